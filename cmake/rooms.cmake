@@ -1,0 +1,24 @@
+# miser_room(NAME [USES library...]) makes the library miser_NAME from the sources below the current folder, and the
+# test program NAME_test from those that end in _test.cc.
+function(miser_room name)
+  cmake_parse_arguments(ROOM "" "" "USES" ${ARGN})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+  set(tests ${sources})
+  list(FILTER sources EXCLUDE REGEX "_test\\.cc$")
+  list(FILTER tests INCLUDE REGEX "_test\\.cc$")
+  if(NOT sources)
+    return()
+  endif()
+
+  add_library(miser_${name} STATIC ${sources})
+  target_include_directories(miser_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(miser_${name} PUBLIC ${ROOM_USES})
+
+  if(MISER_TESTS AND tests)
+    add_executable(${name}_test ${tests})
+    # Test code is unoptimised, which halves its build time.
+    target_compile_options(${name}_test PRIVATE -O0)
+    target_link_libraries(${name}_test PRIVATE miser_${name} GTest::gtest_main)
+    add_test(NAME ${name} COMMAND ${name}_test)
+  endif()
+endfunction()

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/base/result.h"
+#include "core/base/settings.h"
+
+namespace miser::cli {
+
+// One subcommand. Each is made in a file of its name.
+struct Command {
+  std::string_view name;
+  std::string_view summary;
+  std::string_view operand;  // names the positional arguments in help: "MODEL"
+  int min_operands = 0;
+  int max_operands = 0;
+  std::vector<const base::Setting*> settings;
+  // An error is printed as one line, and sets the exit status.
+  Status (*run)(const std::vector<std::string>& operands, const base::Settings& settings) = nullptr;
+};
+
+Command serve_command();
+Command chat_command();
+Command pull_command();
+Command tokenize_command();
+Command bench_command();
+
+}  // namespace miser::cli

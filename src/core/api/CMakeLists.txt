@@ -1,0 +1,1 @@
+miser_room(api USES miser_base)

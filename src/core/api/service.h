@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/api/event.h"
+#include "core/api/request.h"
+
+namespace miser::api {
+
+// Called on any thread, one event at a time, perhaps before submit() returns. It must not block or destroy the Ticket.
+using Sink = std::function<void(Event)>;
+
+// Destroying a Ticket cancels its request, if that still runs. The sink is not called after that.
+class [[nodiscard]] Ticket {
+ public:
+  Ticket() = default;
+  explicit Ticket(std::function<void()> cancel) : cancel_(std::move(cancel)) {}
+  Ticket(Ticket&& other) noexcept;
+  Ticket& operator=(Ticket&& other) noexcept;
+  ~Ticket();
+
+ private:
+  std::function<void()> cancel_;
+};
+
+struct ModelCard {
+  std::string name;
+  int context_tokens = 0;
+  std::string fingerprint;  // changes whenever the numerics do
+};
+
+struct Load {
+  int running = 0;  // sequences
+  int waiting = 0;
+  int64_t kv_pages_used = 0;
+  int64_t kv_pages = 0;
+  bool stalled = false;  // there is work, but no step has ended for far too long
+};
+
+// Something that answers requests. Safe to call from any thread.
+class Service {
+ public:
+  virtual ~Service() = default;
+
+  // These three return at once.
+  virtual const ModelCard& card() const = 0;
+  virtual Load load() const = 0;
+  virtual Ticket submit(Request request, Sink sink) = 0;
+
+  // These take time in proportion to their input, so keep them off an I/O thread.
+  virtual Result<std::vector<TokenId>> tokenize(std::string_view text) const = 0;  // adds no special tokens
+  virtual Result<std::string> detokenize(std::span<const TokenId> tokens) const = 0;
+  virtual Result<std::string> apply_template(const Chat& chat) const = 0;
+};
+
+}  // namespace miser::api

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/api/token.h"
+
+// The plain data that passes between the scheduler and whatever runs the model.
+namespace miser::api {
+
+enum class SequenceId : uint64_t {};
+enum class PageId : int32_t { none = -1 };
+
+inline constexpr int kPageTokens = 32;
+inline constexpr int kMaxPageGroups = 2;
+
+// Applied in this order: penalties, bias and bans, temperature, top-k, top-p, min-p.
+struct Sampling {
+  float temperature = 1;  // 0 takes the most likely token, the lowest id among equals
+  int top_k = 0;          // 0 is off
+  float top_p = 1;
+  float min_p = 0;
+  float repetition_penalty = 1;  // on tokens in the prompt or the reply
+  float presence_penalty = 0;    // on tokens in the reply
+  float frequency_penalty = 0;   // likewise
+  uint64_t seed = 0;             // a draw depends on this and on the position, and on nothing else
+  std::vector<TokenBias> logit_bias;
+  std::vector<TokenId> banned;
+  int top_logprobs = -1;  // -1: no log-probabilities; 0: only the sampled token's
+};
+
+// One sequence's part of a step. The spans stay valid until the step is committed.
+struct SequenceStep {
+  SequenceId id{};
+  std::span<const TokenId> tokens;  // the whole sequence, up to the end of this step
+  int computed = 0;                 // how many of them have their keys and values stored; the rest run now
+  int outputs = 0;                  // a token is sampled after each of the last `outputs` tokens
+  int prompt_tokens = 0;
+  const Sampling* sampling = nullptr;  // needed if outputs > 0
+  // For each group of layers, entry i holds positions from i * kPageTokens. Pages behind a window may be `none`.
+  std::array<std::span<const PageId>, kMaxPageGroups> pages;
+
+  int rows() const { return static_cast<int>(tokens.size()) - computed; }
+};
+
+struct StepPlan {
+  std::vector<SequenceStep> sequences;
+};
+
+struct TokenLogprob {
+  TokenId token = 0;
+  float logprob = 0;
+};
+
+struct Sampled {
+  static constexpr TokenId kFailed = -1;  // the logits were not finite
+
+  TokenLogprob chosen;
+  int top_count = 0;
+  std::array<TokenLogprob, kMaxTopLogprobs> top;
+};
+
+struct StepResult {
+  std::vector<Sampled> outputs;  // in the plan's order
+};
+
+// Layers that share a page table. Each group has its own page ids, from 0.
+struct PageGroup {
+  int pages = 0;
+  int window = 0;  // a token attends to this many positions, its own included; 0 for all
+};
+
+struct ExecutorLimits {
+  int vocabulary = 0;
+  int context = 0;       // tokens in one sequence
+  int step_tokens = 0;   // rows in one step
+  int step_outputs = 0;  // sampled tokens in one step
+  std::vector<PageGroup> page_groups;
+};
+
+// Runs steps, on one thread at a time.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+  virtual const ExecutorLimits& limits() const = 0;
+  virtual void run(const StepPlan& plan, StepResult& result) = 0;
+};
+
+}  // namespace miser::api

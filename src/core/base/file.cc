@@ -1,0 +1,83 @@
+#include "core/base/file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <memory>
+#include <random>
+#include <system_error>
+
+namespace miser::base {
+namespace {
+
+struct Close {
+  void operator()(std::FILE* file) const { std::fclose(file); }
+};
+using File = std::unique_ptr<std::FILE, Close>;
+
+Error from_errno(std::string_view verb, const std::string& path) {
+  const int code = errno;
+  return failure(code == ENOENT ? ErrorKind::not_found : ErrorKind::invalid, "cannot {} {}: {}", verb, path,
+                 std::generic_category().message(code));
+}
+
+}  // namespace
+
+Result<std::string> read_text_file(const std::string& path) {
+  const File file(std::fopen(path.c_str(), "rbe"));
+  if (!file) return from_errno("read", path);
+  std::string text;
+  std::array<char, 1 << 16> chunk;
+  while (std::feof(file.get()) == 0) {
+    text.append(chunk.data(), std::fread(chunk.data(), 1, chunk.size(), file.get()));
+    if (std::ferror(file.get()) != 0) return from_errno("read", path);
+    if (text.size() > kMaxTextFileBytes) return invalid("{} is larger than {} MiB", path, kMaxTextFileBytes >> 20);
+  }
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  return text;
+}
+
+Status write_file(const std::string& path, std::string_view content) {
+  const std::string temporary = fmt::format("{}.{:08x}.tmp", path, std::random_device()());
+  const File file(std::fopen(temporary.c_str(), "wbxe"));
+  if (!file) return from_errno("write", path);
+  if (std::fwrite(content.data(), 1, content.size(), file.get()) == content.size() && std::fflush(file.get()) == 0 &&
+      fsync(fileno(file.get())) == 0 && std::rename(temporary.c_str(), path.c_str()) == 0) {
+    return {};
+  }
+  Error error = from_errno("write", path);
+  std::remove(temporary.c_str());
+  return error;
+}
+
+Result<MappedFile> MappedFile::open(const std::string& path) {
+  const File file(std::fopen(path.c_str(), "rbe"));
+  struct stat facts = {};
+  if (!file || fstat(fileno(file.get()), &facts) != 0) return from_errno("read", path);
+  if (!S_ISREG(facts.st_mode)) return invalid("{} is not a regular file", path);
+  const auto size = static_cast<size_t>(facts.st_size);
+  if (size == 0) return MappedFile({});
+  void* start = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, fileno(file.get()), 0);
+  if (start == MAP_FAILED) return from_errno("map", path);
+  return MappedFile({static_cast<const std::byte*>(start), size});
+}
+
+MappedFile::~MappedFile() {
+  if (!bytes_.empty()) munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
+}
+
+void MappedFile::release(std::span<const std::byte> part) const {
+  MISER_CHECK(part.data() >= bytes_.data() && part.data() + part.size() <= bytes_.data() + bytes_.size());
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const auto offset = static_cast<size_t>(part.data() - bytes_.data());
+  const size_t begin = (offset + page - 1) / page * page;
+  const size_t end = (offset + part.size()) / page * page;
+  if (begin < end) madvise(const_cast<std::byte*>(bytes_.data()) + begin, end - begin, MADV_DONTNEED);
+}
+
+}  // namespace miser::base

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+
+#include "core/base/result.h"
+
+namespace miser::base {
+
+// Objects keep their order, which chat templates and schemas can see.
+using Json = nlohmann::ordered_json;
+
+inline constexpr int kMaxJsonDepth = 128;
+
+// Takes time in proportion to the text. Skips a byte-order mark. Of two equal keys the last wins.
+Result<Json> parse_json(std::string_view text);
+Result<Json> read_json_file(const std::string& path);
+
+// One line. Bytes that are not UTF-8 become U+FFFD.
+std::string to_text(const Json& value);
+
+// The start of a value, for an error message.
+std::string excerpt(const Json& value);
+
+// The member, or nullptr if it is absent or null, or if `object` is no object.
+const Json* member(const Json& object, std::string_view key);
+
+}  // namespace miser::base
+
+namespace miser {
+using base::Json;
+}  // namespace miser

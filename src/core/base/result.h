@@ -1,0 +1,123 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <variant>
+
+#include "core/base/check.h"
+
+namespace miser::base {
+
+// Decides the HTTP status and the exit status.
+enum class ErrorKind {
+  invalid,      // a bad request or file: 400, exit 1
+  usage,        // a bad flag, variable or setting: exit 2
+  not_found,    // 404
+  overloaded,   // 429
+  unavailable,  // not ready, shutting down, or something outside failed: 503
+  internal,     // 500
+};
+
+struct Error {
+  ErrorKind kind = ErrorKind::invalid;
+  std::string message;  // one line that names the cause and the value
+  std::string field;    // the request field at fault, if any
+  std::string code;     // OpenAI's error code, if one applies
+
+  // Puts "context: " before the message.
+  Error within(std::string_view context) const { return {kind, fmt::format("{}: {}", context, message), field, code}; }
+};
+
+template <class... Args>
+Error failure(ErrorKind kind, fmt::format_string<Args...> message, Args&&... args) {
+  return {kind, fmt::format(message, std::forward<Args>(args)...)};
+}
+
+template <class... Args>
+Error invalid(fmt::format_string<Args...> message, Args&&... args) {
+  return failure(ErrorKind::invalid, message, std::forward<Args>(args)...);
+}
+
+// The message should read on from the field's name: invalid_field("top_p", "must be at most 1, not {}", value).
+template <class... Args>
+Error invalid_field(std::string_view field, fmt::format_string<Args...> message, Args&&... args) {
+  return {ErrorKind::invalid, fmt::format("{} {}", field, fmt::format(message, std::forward<Args>(args)...)),
+          std::string(field)};
+}
+
+// A value, or the reason why there is none.
+template <class T>
+class [[nodiscard]] Result {
+ public:
+  template <class U = T>
+    requires std::is_convertible_v<U&&, T> && (!std::is_same_v<std::remove_cvref_t<U>, Error>) &&
+             (!std::is_same_v<std::remove_cvref_t<U>, Result>)
+  Result(U&& value) : state_(std::in_place_index<0>, std::forward<U>(value)) {}
+  Result(Error error) : state_(std::in_place_index<1>, std::move(error)) {}
+
+  bool ok() const { return state_.index() == 0; }
+  T& operator*() & { return *operator->(); }
+  const T& operator*() const& { return *operator->(); }
+  T&& operator*() && { return std::move(*operator->()); }
+  T* operator->() {
+    MISER_CHECK(ok());
+    return std::get_if<0>(&state_);
+  }
+  const T* operator->() const {
+    MISER_CHECK(ok());
+    return std::get_if<0>(&state_);
+  }
+  const Error& error() const {
+    MISER_CHECK(!ok());
+    return *std::get_if<1>(&state_);
+  }
+
+ private:
+  std::variant<T, Error> state_;
+};
+
+// Success, written {}, or an error.
+class [[nodiscard]] Status {
+ public:
+  Status() = default;
+  Status(Error error) : error_(std::move(error)) {}
+
+  bool ok() const { return !error_; }
+  const Error& error() const {
+    MISER_CHECK(error_.has_value());
+    return *error_;
+  }
+
+ private:
+  std::optional<Error> error_;
+};
+
+}  // namespace miser::base
+
+namespace miser {
+using base::Error;
+using base::ErrorKind;
+using base::failure;
+using base::invalid;
+using base::invalid_field;
+using base::Result;
+using base::Status;
+}  // namespace miser
+
+// Returns the error of a Status or Result, if it has one.
+#define MISER_TRY(...) \
+  if (const auto& miser_tried = (__VA_ARGS__); !miser_tried.ok()) return miser_tried.error()
+
+// MISER_ASSIGN(auto file, open(path)) returns the error or else assigns the value.
+#define MISER_ASSIGN(target, ...) MISER_ASSIGN_AS(MISER_JOIN(miser_result_, __COUNTER__), target, __VA_ARGS__)
+#define MISER_ASSIGN_AS(result, target, ...) \
+  auto result = (__VA_ARGS__);               \
+  if (!result.ok()) return result.error();   \
+  target = *std::move(result)
+#define MISER_JOIN(a, b) MISER_JOIN_EXPANDED(a, b)
+#define MISER_JOIN_EXPANDED(a, b) a##b

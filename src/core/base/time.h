@@ -1,0 +1,14 @@
+#pragma once
+
+#include <chrono>
+
+namespace miser::base {
+
+using Clock = std::chrono::steady_clock;
+using TimePoint = Clock::time_point;
+using Duration = Clock::duration;
+
+inline double to_ms(Duration duration) { return std::chrono::duration<double, std::milli>(duration).count(); }
+inline double to_seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
+
+}  // namespace miser::base

@@ -1,0 +1,1 @@
+miser_room(weights USES miser_base simdjson::simdjson)
