@@ -7,7 +7,7 @@
 
 #include "engine/weights/tensor.h"
 
-// Reading the blocks of quantised tensors.
+// The blocks of quantised tensors.
 namespace miser::weights {
 
 inline constexpr std::array<int8_t, 16> kIq4Levels = {-127, -104, -83, -65, -49, -35, -22, -10,
@@ -30,6 +30,9 @@ struct BlockParts {
 };
 
 void split_block(TensorType type, const std::byte* block, BlockParts& parts);
+
+// The inverse, for q4_0, q5_0, q5_1, q4_k, q5_k and q6_k.
+void join_block(TensorType type, const BlockParts& parts, std::byte* block);
 
 // Any type to floats. `out` is a whole number of blocks.
 void dequantize(TensorType type, const std::byte* bytes, std::span<float> out);

@@ -2,12 +2,15 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/base/file.h"
 #include "core/base/result.h"
+#include "engine/weights/tensor.h"
 
 namespace miser::weights {
 
@@ -23,6 +26,47 @@ class GgufMetadata {
   Result<std::vector<int64_t>> integers(std::string_view key) const;
   Result<std::vector<float>> numbers(std::string_view key) const;
   Result<std::vector<std::string_view>> texts(std::string_view key) const;
+
+  // Its bytes have been checked to hold `count` items of `type`.
+  struct Value {
+    uint32_t type = 0;  // GGUF's code; of the items, for an array
+    bool is_array = false;
+    uint64_t count = 1;
+    std::span<const std::byte> bytes;
+  };
+
+ private:
+  friend class GgufFile;
+
+  Result<Value> find(std::string_view key, bool is_array, uint32_t type_mask, std::string_view expected) const;
+
+  std::map<std::string_view, Value> values_;
+};
+
+inline constexpr uint64_t kMaxGgufKeys = 1 << 16;
+inline constexpr uint64_t kMaxGgufTensors = 1 << 20;
+
+// One little-endian GGUF file of version 2 or 3. Copies share its mapping.
+class GgufFile {
+ public:
+  // Reads the metadata, and nothing of the tensors.
+  static Result<GgufFile> open(const std::string& path);
+
+  const GgufMetadata& metadata() const { return metadata_; }
+
+  // With those of the later parts, if this is the first part of a split file.
+  Result<TensorSet> tensors() const;
+
+ private:
+  Status read_header();
+  Status add_tensors(TensorSet& tensors) const;
+  Status add_later_parts(TensorSet& tensors) const;
+
+  std::string path_;
+  std::shared_ptr<const base::MappedFile> file_;
+  GgufMetadata metadata_;
+  uint64_t tensor_count_ = 0;
+  std::span<const std::byte> after_metadata_;
 };
 
 }  // namespace miser::weights

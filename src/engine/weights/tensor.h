@@ -2,10 +2,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/base/file.h"
 
@@ -56,5 +59,24 @@ struct Tensor {
 
   const std::byte* row(int64_t index) const { return bytes.data() + index * row_bytes(type, cols); }
 };
+
+// The tensors of a checkpoint, and the mappings that they lie in.
+struct TensorSet {
+  std::vector<std::shared_ptr<const base::MappedFile>> files;
+  std::map<std::string, Tensor, std::less<>> by_name;
+
+  // Checks the shape, outermost dimension first, and that the tensor fits in `data` from `offset` on.
+  // `data` is a part of the last of `files`.
+  Result<const Tensor*> add(std::string_view name, TensorType type, std::span<const uint64_t> shape,
+                            std::span<const std::byte> data, uint64_t offset);
+  // Fails if two tensors share bytes.
+  Status check_disjoint() const;
+};
+
+// Maps a file of weights. Says so if it is only git-LFS's pointer to one.
+Result<std::shared_ptr<const base::MappedFile>> map_weights(const std::string& path);
+
+// A name from a file, quoted, escaped and cut short for an error message.
+std::string in_quotes(std::string_view name);
 
 }  // namespace miser::weights

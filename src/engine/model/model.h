@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/api/step.h"
+#include "core/base/result.h"
+#include "engine/compute/backend.h"
+#include "engine/weights/checkpoint.h"
+
+namespace miser::model {
+
+struct Options {
+  std::optional<weights::TensorType> quant;  // for unquantised matrices; without it they run as stored
+  compute::KvType kv = compute::KvType::f16;
+  std::optional<int> context;        // without it, the model's own or as much as the KV memory holds
+  std::optional<int64_t> kv_memory;  // bytes; without it, half of what is available once the weights are loaded
+  int max_sequences = 64;            // no more pages are set aside than this many full contexts use
+  int step_tokens = 512;
+  int step_outputs = 64;
+  std::optional<int> vocabulary;  // how many tokens the tokenizer knows; without it, the embedding's rows
+};
+
+// What the model's makers recommend.
+struct Generation {
+  api::Sampling sampling;                 // neutral where they say nothing
+  std::vector<api::TokenId> stop_tokens;  // sorted, each once; the tokenizer may know more
+};
+
+// The work behind one token.
+struct Costs {
+  int64_t weight_bytes = 0;           // of the layers and the head, which every decoding step reads
+  int64_t layer_multiply_adds = 0;    // in the layers' matrices
+  int64_t head_multiply_adds = 0;     // only for a token that is sampled from
+  int64_t kv_bytes_per_position = 0;  // over all layers
+};
+
+struct Description {
+  std::string family;    // such as "llama"
+  std::string numerics;  // such as "q8_0 weights, f16 KV, cpu avx2"
+  int64_t parameters = 0;
+  std::vector<std::string> notes;  // lines for the log: where the model does not run quite as asked, and why
+  Generation generation;
+  Costs costs;
+};
+
+class Decoder;
+
+// A language model, loaded onto a back end.
+class Model final : public api::Executor {
+ public:
+  // The model keeps nothing of the checkpoint.
+  static Result<std::unique_ptr<Model>> load(const weights::Checkpoint& checkpoint,
+                                             std::unique_ptr<compute::Backend> backend, const Options& options);
+  ~Model() override;
+
+  const api::ExecutorLimits& limits() const override { return limits_; }
+  void run(const api::StepPlan& plan, api::StepResult& result) override;
+
+  // The logits behind the last step's `output`-th sample. `logits` holds limits().vocabulary values.
+  void read_logits(int output, std::span<float> logits) const;
+
+  const Description& description() const { return description_; }
+  const compute::Backend& backend() const { return *backend_; }
+
+ private:
+  Model();
+  Status build(const weights::Checkpoint& checkpoint, const Options& options);
+
+  std::unique_ptr<compute::Backend> backend_;
+  std::unique_ptr<Decoder> decoder_;
+  api::ExecutorLimits limits_;
+  Description description_;
+};
+
+}  // namespace miser::model
