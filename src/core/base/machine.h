@@ -2,16 +2,20 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 // Facts about the machine. `root` stands in for "/" in tests.
 namespace miser::base {
 
-// The least of physical cores in the affinity mask and the cgroup's CPU quota, rounded down; at least 1.
+// The logical CPUs in this thread's affinity mask.
+std::vector<int> allowed_cpus();
+
+// The least of the physical cores among `cpus` and the cgroup's CPU quota, rounded down; at least 1.
 struct CpuAllowance {
   int threads = 1;
   std::string reason;  // such as "cgroup quota of 2.5 CPUs"
 };
-CpuAllowance cpu_allowance(const std::string& root = "");
+CpuAllowance cpu_allowance(const std::string& root = "", const std::vector<int>& cpus = allowed_cpus());
 
 // Bytes that this process could still use: the least of the system's available memory and what its cgroup has left.
 int64_t available_memory(const std::string& root = "");
@@ -19,6 +23,6 @@ int64_t available_memory(const std::string& root = "");
 int64_t peak_resident_bytes();
 
 // Such as "AMD EPYC (family 25, model 1)".
-std::string cpu_name();
+std::string cpu_name(const std::string& root = "");
 
 }  // namespace miser::base

@@ -1,0 +1,89 @@
+#include "core/base/config_file.h"
+
+#include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/yaml.h>
+
+#include <sstream>
+
+#include "core/base/file.h"
+
+namespace miser::base {
+namespace {
+
+std::string place_of(const std::string& path, const YAML::Mark& mark) {
+  return mark.is_null() ? path : fmt::format("{}:{}", path, mark.line + 1);
+}
+
+// Notes where the content of a document starts.
+struct FirstContent final : YAML::EventHandler {
+  YAML::Mark mark = YAML::Mark::null_mark();
+
+  void note(const YAML::Mark& at) { mark = mark.is_null() ? at : mark; }
+  void OnDocumentStart(const YAML::Mark&) override {}
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark&, YAML::anchor_t) override {}
+  void OnAlias(const YAML::Mark&, YAML::anchor_t) override {}
+  void OnScalar(const YAML::Mark& at, const std::string&, YAML::anchor_t, const std::string&) override { note(at); }
+  void OnSequenceStart(const YAML::Mark&, const std::string&, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(const YAML::Mark&, const std::string&, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+  void OnMapEnd() override {}
+};
+
+// YAML::Load drops every document but the first, and YAML::LoadAll never returns from a stray comma.
+Status expect_one_document(const std::string& path, const std::string& text) {
+  constexpr int kMostEmptyDocuments = 16;
+  std::istringstream stream(text);
+  YAML::Parser parser(stream);
+  FirstContent first;
+  FirstContent rest;
+  parser.HandleNextDocument(first);
+  for (int empty = 0; parser.HandleNextDocument(rest); ++empty) {
+    if (!rest.mark.is_null()) {
+      return invalid("{}: a second YAML document starts here; only one is read", place_of(path, rest.mark));
+    }
+    if (empty == kMostEmptyDocuments) return invalid("{}: not valid YAML", path);
+  }
+  return {};
+}
+
+Result<ConfigEntry> read_entry(const std::string& path, const YAML::Node& key, const YAML::Node& value) {
+  ConfigEntry entry{.place = place_of(path, key.Mark()), .key = key.Scalar(), .is_list = value.IsSequence()};
+  if (!key.IsScalar()) return invalid("{}: a key must be the name of a setting", entry.place);
+  if (value.IsNull()) return invalid("{}: {} has no value", entry.place, entry.key);
+  if (value.IsMap()) return invalid("{}: {} has keys under it, but settings are not nested", entry.place, entry.key);
+  if (value.IsScalar()) entry.values.push_back(value.Scalar());
+  for (const YAML::Node& item : value) {
+    if (!item.IsScalar()) return invalid("{}: each item of {} must be a plain value", entry.place, entry.key);
+    entry.values.push_back(item.Scalar());
+  }
+  return entry;
+}
+
+Result<std::vector<ConfigEntry>> read_entries(const std::string& path, const std::string& text) {
+  const YAML::Node root = YAML::Load(text);
+  if (!root.IsMap() && !root.IsNull()) {
+    return invalid("{}: expected lines of the form \"key: value\"", place_of(path, root.Mark()));
+  }
+  MISER_TRY(expect_one_document(path, text));
+  std::vector<ConfigEntry> entries;
+  for (const auto& pair : root) {
+    MISER_ASSIGN(ConfigEntry entry, read_entry(path, pair.first, pair.second));
+    entries.push_back(std::move(entry));
+  }
+  return entries;
+}
+
+}  // namespace
+
+Result<std::vector<ConfigEntry>> read_config_file(const std::string& path) {
+  MISER_ASSIGN(const std::string text, read_text_file(path));
+  if (text.size() > kMaxConfigBytes) return invalid("{} is larger than {} MiB", path, kMaxConfigBytes >> 20);
+  try {
+    return read_entries(path, text);
+  } catch (const YAML::Exception& error) {
+    return invalid("{}: not valid YAML: {}", place_of(path, error.mark), error.msg);
+  }
+}
+
+}  // namespace miser::base

@@ -1,0 +1,177 @@
+#include "core/base/machine.h"
+
+#include <sched.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <optional>
+#include <set>
+
+#include "core/base/file.h"
+#include "core/base/words.h"
+
+namespace miser::base {
+namespace {
+
+// Which of these files exist depends on the kernel and the container, so an absent one reads as empty.
+std::string contents(const std::string& path) {
+  const auto text = read_text_file(path);
+  return text.ok() ? std::string(trimmed(*text)) : "";
+}
+
+// The value on the first line of the form "name<separator>value".
+std::string field(const std::string& text, std::string_view name, char separator) {
+  for (const std::string_view line : split(text, '\n')) {
+    const size_t at = line.find(separator);
+    if (at != std::string_view::npos && trimmed(line.substr(0, at)) == name) {
+      return std::string(trimmed(line.substr(at + 1)));
+    }
+  }
+  return "";
+}
+
+bool lists(std::string_view commas, std::string_view item) {
+  const auto items = split(commas, ',');
+  return std::find(items.begin(), items.end(), item) != items.end();
+}
+
+// This process's path in the v1 hierarchy that has `controller`, or in the v2 hierarchy if that is empty.
+std::optional<std::string> cgroup_path(const std::string& root, std::string_view controller) {
+  for (const std::string& line : split(contents(root + "/proc/self/cgroup"), '\n')) {  // id:controllers:path
+    const size_t first = line.find(':');
+    const size_t second = line.find(':', first + 1);
+    if (second == std::string::npos) continue;
+    const std::string controllers = line.substr(first + 1, second - first - 1);
+    if (controller.empty() ? controllers.empty() : lists(controllers, controller)) return line.substr(second + 1);
+  }
+  return std::nullopt;
+}
+
+// The folders of this process's cgroup and of those above it, as far up as is mounted. Each one's limits apply.
+std::vector<std::string> cgroup_folders(const std::string& root, std::string_view controller) {
+  std::vector<std::string> folders;
+  for (const std::string& line : split(contents(root + "/proc/self/mountinfo"), '\n')) {
+    // id parent device subtree mount-point options [tags...] - type source super-options
+    const auto words = split(line, ' ');
+    if (words.size() < 10) continue;
+    const std::string& type = words[words.size() - 3];
+    if (type != "cgroup2" && (type != "cgroup" || !lists(words.back(), controller))) continue;
+    const auto path = cgroup_path(root, type == "cgroup" ? controller : "");
+    if (!path) continue;
+
+    // A container is often given only its own subtree, while its path is still the host's.
+    const auto steps = split(*path, '/');
+    const auto mounted = split(words[3], '/');
+    const auto [unmatched, below] = std::mismatch(mounted.begin(), mounted.end(), steps.begin(), steps.end());
+    folders.push_back(root + words[4]);
+    if (unmatched != mounted.end()) continue;
+    for (auto step = below; step != steps.end() && *step != ".."; ++step)
+      folders.push_back(folders.back() + "/" + *step);
+  }
+  return folders;
+}
+
+// In CPUs. Without a quota, v2 says "max" and v1 says -1.
+double cpu_quota(const std::string& root) {
+  double least = std::numeric_limits<double>::infinity();
+  for (const std::string& folder : cgroup_folders(root, "cpu")) {
+    auto words = split(contents(folder + "/cpu.max"), ' ');
+    if (words.size() != 2) words = {contents(folder + "/cpu.cfs_quota_us"), contents(folder + "/cpu.cfs_period_us")};
+    const double quota = parse_number<double>(words[0]).value_or(0);
+    const double period = parse_number<double>(words[1]).value_or(0);
+    if (quota > 0 && period > 0) least = std::min(least, quota / period);
+  }
+  return least;
+}
+
+int physical_cores(const std::string& root, const std::vector<int>& cpus) {
+  std::set<std::string> cores;
+  for (const int cpu : cpus) {
+    const std::string siblings =
+        contents(fmt::format("{}/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", root, cpu));
+    cores.insert(siblings.empty() ? std::to_string(cpu) : siblings);
+  }
+  return static_cast<int>(cores.size());
+}
+
+struct MemoryFiles {
+  const char* limit;
+  const char* usage;
+  const char* stat_prefix;
+};
+constexpr std::array<MemoryFiles, 3> kMemoryFiles = {{
+    {"/memory.max", "/memory.current", ""},
+    {"/memory.high", "/memory.current", ""},
+    {"/memory.limit_in_bytes", "/memory.usage_in_bytes", "total_"},
+}};
+
+// Cached files count as used, but the kernel drops them before it enforces a limit.
+int64_t memory_left(const std::string& folder, const MemoryFiles& files) {
+  const auto limit = parse_number<int64_t>(contents(folder + files.limit));
+  if (!limit) return std::numeric_limits<int64_t>::max();
+  const std::string stat = contents(folder + "/memory.stat");
+  int64_t used = parse_number<int64_t>(contents(folder + files.usage)).value_or(0);
+  for (const char* name : {"active_file", "inactive_file"}) {
+    used -= parse_number<int64_t>(field(stat, std::string(files.stat_prefix) + name, ' ')).value_or(0);
+  }
+  return std::max<int64_t>(*limit - std::max<int64_t>(used, 0), 0);
+}
+
+int64_t system_memory(const std::string& root) {
+  const std::string available = field(contents(root + "/proc/meminfo"), "MemAvailable", ':');  // "123 kB"
+  const auto kibibytes = parse_number<int64_t>(available.substr(0, available.find(' ')));
+  return kibibytes ? *kibibytes * 1024 : int64_t{sysconf(_SC_AVPHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+}
+
+}  // namespace
+
+std::vector<int> allowed_cpus() {
+  std::array<cpu_set_t, 16> mask = {};  // 16,384 CPUs: twice what Linux can be built for
+  std::vector<int> cpus;
+  if (sched_getaffinity(0, sizeof(mask), mask.data()) != 0) return cpus;
+  for (size_t cpu = 0; cpu < sizeof(mask) * 8; ++cpu) {
+    if (CPU_ISSET_S(cpu, sizeof(mask), mask.data())) cpus.push_back(static_cast<int>(cpu));
+  }
+  return cpus;
+}
+
+CpuAllowance cpu_allowance(const std::string& root, const std::vector<int>& cpus) {
+  const int cores = physical_cores(root, cpus);
+  if (cores == 0) return {1, "unreadable affinity mask"};
+  const double quota = cpu_quota(root);
+  if (quota < cores) {
+    return {std::max(static_cast<int>(quota), 1),
+            fmt::format("cgroup quota of {:g} CPU{}", quota, quota == 1 ? "" : "s")};
+  }
+  return {cores, fmt::format("{} physical core{} in the affinity mask", cores, cores == 1 ? "" : "s")};
+}
+
+int64_t available_memory(const std::string& root) {
+  int64_t least = system_memory(root);
+  for (const std::string& folder : cgroup_folders(root, "memory")) {
+    for (const MemoryFiles& files : kMemoryFiles) least = std::min(least, memory_left(folder, files));
+  }
+  return least;
+}
+
+int64_t peak_resident_bytes() {
+  rusage usage = {};
+  getrusage(RUSAGE_SELF, &usage);
+  return int64_t{usage.ru_maxrss} * 1024;
+}
+
+std::string cpu_name(const std::string& root) {
+  const std::string info = contents(root + "/proc/cpuinfo");
+  const auto fact = [&](std::string_view name) { return field(info, name, ':'); };
+  if (!fact("cpu family").empty()) {
+    return fmt::format("{} (family {}, model {})", fact("model name"), fact("cpu family"), fact("model"));
+  }
+  if (!fact("CPU part").empty())
+    return fmt::format("Arm (implementer {}, part {})", fact("CPU implementer"), fact("CPU part"));
+  return "unknown CPU";
+}
+
+}  // namespace miser::base
