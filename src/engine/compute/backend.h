@@ -5,9 +5,12 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "core/api/step.h"
 #include "core/base/result.h"
+#include "core/base/time.h"
 #include "engine/weights/tensor.h"
 
 namespace miser::compute {
@@ -58,6 +61,14 @@ struct Attention {
   std::optional<Norm> key_norm;
 };
 
+// Where steps spent their time, by kind of op.
+struct OpCost {
+  std::string_view op;
+  base::Duration time{};
+  int64_t bytes = 0;  // of weights, keys and values that it had to read
+  int64_t multiply_adds = 0;
+};
+
 // The device that a model runs on. A step is begin(), some ops, and finish(). Ops are only enqueued, so their results
 // exist once finish() has returned. A row's results never depend on the other rows of its step.
 class Backend {
@@ -100,6 +111,9 @@ class Backend {
   virtual void sample(Buffer logits, int tokens) = 0;
 
   virtual void finish(api::StepResult& result) = 0;
+
+  // Until called with nullptr, every step adds to `costs`.
+  virtual Status profile(std::vector<OpCost>* costs) = 0;
 
   // Copy a row from or to the device, between steps.
   virtual void read_row(Buffer buffer, int row, std::span<float> out) const = 0;

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "core/base/result.h"
+
+namespace miser::base {
+
+// Zeroed memory on huge pages where the system has them. It is committed as it is first touched, and freed together.
+class Arena {
+ public:
+  static constexpr size_t kAlignment = 64;
+
+  Arena() = default;
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+  ~Arena();
+
+  template <class T>
+  Result<T*> allocate(size_t count) {
+    MISER_ASSIGN(std::byte* const bytes, allocate_bytes(count, sizeof(T)));
+    return reinterpret_cast<T*>(bytes);
+  }
+
+ private:
+  Result<std::byte*> allocate_bytes(size_t count, size_t size);
+
+  std::vector<std::span<std::byte>> mappings_;
+  std::span<std::byte> unused_;  // the rest of the last mapping
+};
+
+}  // namespace miser::base

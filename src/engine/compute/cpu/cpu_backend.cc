@@ -1,0 +1,266 @@
+#include "engine/compute/cpu/cpu_backend.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "engine/compute/cpu/isa/choose.h"
+#include "engine/compute/cpu/ops.h"
+
+namespace miser::compute {
+namespace {
+
+// Records a step's ops, and runs them all in one parallel region when it is finished.
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(Isa isa, std::unique_ptr<base::ThreadPool> pool)
+      : isa_(isa),
+        pool_(std::move(pool)),
+        attention_(*isa.kernels, pool_->threads()),
+        samplers_(pool_->threads(), Sampler(*isa.kernels)) {}
+
+  std::string name() const override { return fmt::format("cpu {}", isa_.name); }
+
+  Result<Matrix> load_matrix(std::span<const WeightSource> parts) override { return pack(parts, false); }
+
+  Result<Matrix> load_gated(const WeightSource& gate, const WeightSource& up) override {
+    MISER_CHECK(gate.tensor.rows == up.tensor.rows);
+    return pack(std::array{gate, up}, true);
+  }
+
+  Vector load_vector(std::span<const float> values) override {
+    return add<Vector>(vectors_, std::vector(values.begin(), values.end()));
+  }
+
+  Result<Buffer> create_buffer(int max_rows, int width) override {
+    // Rows end on a whole run for the sampler. One more cache line keeps them from all falling into one cache set.
+    FloatRows buffer = {.width = width, .stride = round_up(width, kLogitRun) + 16, .capacity = max_rows};
+    MISER_ASSIGN(buffer.data, work_memory_.allocate<float>(buffer.stride * max_rows));
+    most_rows_ = std::max(most_rows_, max_rows);
+    MISER_TRY(reserve_scratch());
+    return add<Buffer>(buffers_, buffer);
+  }
+
+  Result<KvLayer> create_kv(const KvShape& shape) override {
+    KvCache cache = {shape, KvCache::head_page(shape),
+                     shape.type == KvType::q8 ? &isa_.kernels->kv_q8 : &isa_.kernels->kv_f16};
+    MISER_ASSIGN(cache.data, kv_memory_.allocate<std::byte>(cache.page_bytes() * shape.pages));
+    if (cache.head.head_size > widest_head_.head_size) widest_head_ = cache.head;
+    MISER_TRY(reserve_scratch());
+    return add<KvLayer>(caches_, cache);
+  }
+
+  int64_t kv_page_bytes(const KvShape& shape) const override {
+    return KvCache::head_page(shape).bytes * shape.kv_heads;
+  }
+
+  void begin(const api::StepPlan& plan) override {
+    list_rows(plan, all_rows_);
+    rows_ = all_rows_;
+    ops_.clear();
+    turned_by_.reset();
+    output_count_ = 0;
+  }
+
+  void embed(Matrix table, Buffer out) override { enqueue(EmbedOp{rows_, &at(table), at(out, at(table).inputs())}); }
+
+  void rms_norm(Buffer in, Norm norm, Buffer out) override {
+    const auto width = static_cast<int>(at(norm.weight).size());
+    enqueue(NormOp{row_count(), at(in, width), at(norm.weight).data(), norm.epsilon, at(out, width)});
+  }
+
+  void linear(Buffer in, Matrix weights, std::optional<Vector> bias, Buffer out) override {
+    multiply(in, weights, bias, PanelStore::Mode::assign, out);
+  }
+
+  void add_linear(Buffer in, Matrix weights, std::optional<Vector> bias, Buffer sum) override {
+    multiply(in, weights, bias, PanelStore::Mode::add, sum);
+  }
+
+  void gated_linear(Buffer in, Matrix gate_and_up, Buffer out) override {
+    multiply(in, gate_and_up, std::nullopt, PanelStore::Mode::gate, out);
+  }
+
+  void rotate_and_store(Buffer qkv, const Attention& attention) override {
+    const KvCache& cache = at(attention.cache);
+    const Rope& rope = attention.rope;
+    MISER_CHECK(2 * std::ssize(at(rope.frequencies)) == cache.shape.head_size);
+    if (turned_by_ != std::pair(rope.frequencies, rope.magnitude)) {
+      turned_by_ = {rope.frequencies, rope.magnitude};
+      enqueue(TurnsOp{rows_, at(rope.frequencies), rope.magnitude, turns_.data()});
+    }
+    const auto head_norm = [&](const std::optional<Norm>& norm) {
+      return norm ? KvWrite::HeadNorm{at(norm->weight).data(), norm->epsilon} : KvWrite::HeadNorm{};
+    };
+    enqueue(KvWrite{rows_, qkv_rows(qkv, attention), &cache, attention.query_heads, head_norm(attention.query_norm),
+                    head_norm(attention.key_norm), rope.pairs == Rope::Pairs::adjacent, turns_.data()});
+  }
+
+  void attend(Buffer qkv, const Attention& attention, Buffer out) override {
+    const KvCache& cache = at(attention.cache);
+    enqueue(AttentionOp{rows_, qkv_rows(qkv, attention), &cache, attention.query_heads, attention.scale,
+                        attention.window, at(out, attention.query_heads * cache.shape.head_size)});
+  }
+
+  void keep_output_rows(std::initializer_list<Buffer> buffers) override {
+    output_rows_.clear();
+    std::ranges::copy_if(all_rows_, std::back_inserter(output_rows_), &Row::is_output);
+    if (output_rows_.size() == rows_.size()) return;
+    for (const Buffer buffer : buffers) enqueue(KeepRowsOp{rows_, buffers_[static_cast<size_t>(buffer)]});
+    rows_ = output_rows_;
+    turned_by_.reset();
+  }
+
+  void sample(Buffer logits, int tokens) override {
+    const FloatRows& buffer = buffers_[static_cast<size_t>(logits)];
+    MISER_CHECK(tokens <= buffer.width && row_count() <= buffer.capacity);
+    for (Sampler& sampler : samplers_) sampler.reserve(tokens);
+    auto* const last = ops_.empty() ? nullptr : std::get_if<LinearOp>(&ops_.back());
+    if (last != nullptr && last->product.out.data == buffer.data) last->is_head = true;
+    output_count_ = rows_.size();
+    enqueue(SampleOp{rows_, buffer, tokens});
+  }
+
+  void finish(api::StepResult& result) override {
+    result.outputs.resize(output_count_);
+    if (costs_ != nullptr) ends_.resize(ops_.size());
+    const base::TimePoint start = base::Clock::now();
+    pool_->run([&](Member& member) {
+      const OpRunner runner = {*isa_.kernels,        member, blocks_.data(), attention_, samplers_[member.index()],
+                               result.outputs.data()};
+      for (size_t i = 0; i < ops_.size(); ++i) {
+        std::visit(runner, ops_[i]);
+        if (costs_ != nullptr && member.index() == 0) ends_[i] = base::Clock::now();
+      }
+    });
+    if (costs_ != nullptr) add_costs(start);
+  }
+
+  Status profile(std::vector<OpCost>* costs) override {
+    costs_ = costs;
+    return {};
+  }
+
+  void read_row(Buffer buffer, int row, std::span<float> out) const override {
+    std::ranges::copy(whole_row(buffer, row, out.size()), out.begin());
+  }
+
+  void write_row(Buffer buffer, int row, std::span<const float> values) override {
+    std::ranges::copy(values, whole_row(buffer, row, values.size()).begin());
+  }
+
+ private:
+  template <class Handle, class Things>
+  static Handle add(Things& things, typename Things::value_type thing) {
+    things.push_back(std::move(thing));
+    return static_cast<Handle>(things.size() - 1);
+  }
+
+  const PackedMatrix& at(Matrix matrix) const { return matrices_[static_cast<size_t>(matrix)]; }
+  const std::vector<float>& at(Vector vector) const { return vectors_[static_cast<size_t>(vector)]; }
+  const KvCache& at(KvLayer layer) const { return caches_[static_cast<size_t>(layer)]; }
+
+  FloatRows at(Buffer buffer, int width) const {
+    const FloatRows& rows = buffers_[static_cast<size_t>(buffer)];
+    MISER_CHECK(rows.width == width && row_count() <= rows.capacity);
+    return rows;
+  }
+
+  FloatRows qkv_rows(Buffer qkv, const Attention& attention) const {
+    const KvShape& shape = at(attention.cache).shape;
+    return at(qkv, (attention.query_heads + 2 * shape.kv_heads) * shape.head_size);
+  }
+
+  std::span<float> whole_row(Buffer buffer, int row, size_t size) const {
+    const FloatRows& rows = buffers_[static_cast<size_t>(buffer)];
+    MISER_CHECK(row < rows.capacity && size <= static_cast<size_t>(rows.width));
+    return {rows.row(row), size};
+  }
+
+  int row_count() const { return static_cast<int>(rows_.size()); }
+
+  void enqueue(const Op& op) {
+    if (!rows_.empty()) ops_.push_back(op);
+  }
+
+  Result<Matrix> pack(std::span<const WeightSource> parts, bool gated) {
+    MISER_ASSIGN(PackedMatrix matrix, PackedMatrix::pack(parts, gated, *isa_.kernels, weight_memory_, *pool_));
+    most_inputs_ = std::max(most_inputs_, matrix.inputs());
+    MISER_TRY(reserve_scratch());
+    return add<Matrix>(matrices_, std::move(matrix));
+  }
+
+  Status reserve_scratch() {
+    all_rows_.reserve(most_rows_);
+    output_rows_.reserve(most_rows_);
+    MISER_TRY(blocks_.reserve(work_memory_, int64_t{most_rows_} * (most_inputs_ / kBlock)));
+    MISER_TRY(turns_.reserve(work_memory_, int64_t{most_rows_} * widest_head_.head_size));
+    return attention_.reserve(work_memory_, widest_head_, most_rows_);
+  }
+
+  void multiply(Buffer in, Matrix weights, std::optional<Vector> bias, PanelStore::Mode mode, Buffer out) {
+    const PackedMatrix& matrix = at(weights);
+    MISER_CHECK(matrix.gated() == (mode == PanelStore::Mode::gate) && in != out);
+    MISER_CHECK(!bias || std::ssize(at(*bias)) == matrix.outputs());
+    enqueue(LinearOp{
+        &matrix,
+        {at(in, matrix.inputs()), row_count(), bias ? at(*bias).data() : nullptr, mode, at(out, matrix.outputs())}});
+  }
+
+  void add_costs(base::TimePoint start) {
+    for (size_t i = 0; i < ops_.size(); ++i) {
+      const OpCost cost = cost_of(ops_[i]);
+      auto total = std::ranges::find(*costs_, cost.op, &OpCost::op);
+      if (total == costs_->end()) total = costs_->insert(total, {cost.op});
+      total->time += ends_[i] - (i == 0 ? start : ends_[i - 1]);
+      total->bytes += cost.bytes;
+      total->multiply_adds += cost.multiply_adds;
+    }
+  }
+
+  Isa isa_;
+  std::unique_ptr<base::ThreadPool> pool_;
+  base::Arena weight_memory_;  // in the order of loading, so that a prefetch past one matrix finds the next
+  base::Arena work_memory_;
+  base::Arena kv_memory_;
+
+  std::deque<PackedMatrix> matrices_;
+  std::deque<KvCache> caches_;
+  std::vector<std::vector<float>> vectors_;
+  std::vector<FloatRows> buffers_;
+
+  int most_rows_ = 0;
+  int most_inputs_ = 0;
+  HeadPage widest_head_ = {};
+  Scratch<ActivationBlock> blocks_;
+  Scratch<float> turns_;
+  PagedAttention attention_;
+  std::vector<Sampler> samplers_;
+
+  std::vector<Row> all_rows_;
+  std::vector<Row> output_rows_;
+  std::span<const Row> rows_;  // one of the two
+  std::vector<Op> ops_;
+  std::optional<std::pair<Vector, float>> turned_by_;  // what turns_ will hold
+  size_t output_count_ = 0;
+
+  std::vector<OpCost>* costs_ = nullptr;
+  std::vector<base::TimePoint> ends_;  // of each op
+};
+
+}  // namespace
+
+std::vector<std::string_view> usable_isas() {
+  std::vector<std::string_view> names;
+  for (const Isa& isa : built_isas()) {
+    if (isa.usable) names.push_back(isa.name);
+  }
+  return names;
+}
+
+Result<std::unique_ptr<Backend>> make_cpu_backend(std::string_view isa, int threads) {
+  MISER_ASSIGN(const Isa chosen, choose_isa(isa));
+  MISER_ASSIGN(auto pool, base::ThreadPool::start(threads));
+  return std::make_unique<CpuBackend>(chosen, std::move(pool));
+}
+
+}  // namespace miser::compute

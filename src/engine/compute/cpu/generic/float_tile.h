@@ -1,0 +1,115 @@
+#pragma once
+
+// Floats times narrow elements, for unquantised weights and for attention. Each sum is one chain of multiply-adds in
+// order of depth, so it does not depend on the tile's shape.
+
+#include "engine/compute/cpu/generic/vectors.h"
+#include "engine/compute/cpu/kernels.h"
+
+namespace miser::compute::MISER_ISA {
+
+// Element types. read() gives vector `v` of a line.
+struct F32 {
+  using Stored = float;
+  MISER_INLINE static int place(int row) { return row; }
+  MISER_INLINE static Float read(const std::byte* line, int v) { return load<Float>(line + v * kVectorBytes); }
+};
+
+struct F16 {
+  using Stored = uint16_t;
+  MISER_INLINE static int place(int row) { return row; }
+  MISER_INLINE static Float read(const std::byte* line, int v) { return load_f16(line + v * 2 * kLanes); }
+};
+
+// A panel's two vectors share their 32-bit lanes, so that each is widened by one shift or mask.
+struct Bf16 {
+  using Stored = uint16_t;
+  MISER_INLINE static int place(int row) { return row % kLanes * 2 + row / kLanes; }
+  MISER_INLINE static Float read(const std::byte* line, int v) {
+    return as<Float>(v == 0 ? load<Bits>(line) << 16 : load<Bits>(line) & 0xffff0000);
+  }
+};
+
+struct I8 {
+  using Stored = int8_t;
+  MISER_INLINE static Float read(const std::byte* line, int v) { return to_float(load_i8(line + v * kLanes)); }
+};
+
+// sums[row][v] += a[row][k] * lines[k][v] for k below `depth`, while asking for as many lines at `ahead`.
+template <class Element, int LineElements, int Rows, int Vectors>
+MISER_INLINE void float_tile(const float* a, int64_t stride, const std::byte* lines, int depth, const std::byte* ahead,
+                             Float (&sums)[Rows][Vectors]) {
+  constexpr int kLineBytes = LineElements * sizeof(typename Element::Stored);
+#pragma GCC unroll 2
+  for (int k = 0; k < depth; ++k, lines += kLineBytes, ahead += kLineBytes) {
+    MISER_UNROLL
+    for (int byte = 0; byte < kLineBytes; byte += 64) __builtin_prefetch(ahead + byte);
+    Float b[Vectors];
+    MISER_UNROLL
+    for (int v = 0; v < Vectors; ++v) b[v] = Element::read(lines, v);
+    MISER_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Float factor = splat(a[row * stride + k]);
+      MISER_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[row][v] = multiply_add(factor, b[v], sums[row][v]);
+    }
+  }
+}
+
+template <int Rows, int Vectors>
+MISER_INLINE void store_tile(float* to, int64_t stride, const Float (&sums)[Rows][Vectors]) {
+  MISER_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    MISER_UNROLL
+    for (int v = 0; v < Vectors; ++v) store(to + row * stride + v * kLanes, sums[row][v]);
+  }
+}
+
+template <int Rows = kFloatRows, class Tile>
+MISER_INLINE void call_tile(int rows, int first, const Tile& tile) {
+  if (rows == Rows) {
+    tile.template operator()<Rows>(first);
+  } else if constexpr (Rows > 1) {
+    call_tile<Rows - 1>(rows, first, tile);
+  }
+}
+
+// Covers `count` rows with tiles of about equal height, calling tile<height>(first row).
+template <class Tile>
+MISER_INLINE void for_each_tile(int count, const Tile& tile) {
+  for (int first = 0, tiles = (count + kFloatRows - 1) / kFloatRows; tiles > 0; --tiles) {
+    const int rows = (count - first + tiles - 1) / tiles;
+    call_tile(rows, first, tile);
+    first += rows;
+  }
+}
+
+template <class Element>
+void pack_floats(const std::byte* source, int cols, int row, std::byte* panel) {
+  using Stored = typename Element::Stored;
+  for (int64_t k = 0; k < cols; ++k) {
+    store(panel + (k * kPanelRows + Element::place(row)) * sizeof(Stored), load<Stored>(source + k * sizeof(Stored)));
+  }
+}
+
+template <class Element>
+void unpack_floats(const std::byte* panel, int cols, int row, float* out) {
+  for (int64_t k = 0; k < cols; ++k) {
+    out[k] = Element::read(panel + k * kPanelRows * sizeof(typename Element::Stored), row / kLanes)[row % kLanes];
+  }
+}
+
+template <class Element>
+void multiply_floats(const PanelProduct& product) {
+  const int64_t panel_bytes = int64_t{product.cols} * kPanelRows * sizeof(typename Element::Stored);
+  for_each_tile(product.tokens, [&]<int Rows>(int first) {
+    // A lone tile waits for memory, and looks a little ahead. The last of several fetches the next panel.
+    const bool fetch_next = first > 0 && first + Rows == product.tokens;
+    Float sums[Rows][2] = {};
+    float_tile<Element, kPanelRows>(product.floats + first * product.stride, product.stride, product.panel,
+                                    product.cols, product.panel + (fetch_next ? panel_bytes : 2048), sums);
+    store_tile(product.sums + first * kPanelRows, kPanelRows, sums);
+  });
+}
+
+}  // namespace miser::compute::MISER_ISA

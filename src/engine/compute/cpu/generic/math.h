@@ -1,0 +1,53 @@
+#pragma once
+
+#include "engine/compute/cpu/generic/vectors.h"
+
+namespace miser::compute::MISER_ISA {
+
+inline constexpr float kInfinity = __builtin_inff();
+
+MISER_INLINE Int lane_numbers() {
+  Int numbers = {};
+  MISER_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// Absolute values as integers, which order as the floats do, with NaN above all.
+MISER_INLINE Int magnitude(Float value) { return as<Int>(value) & 0x7fffffff; }
+
+// The first `count` lanes; the others read as 0.
+MISER_INLINE Float load_first(const float* from, int count) {
+  if (count >= kLanes) return load<Float>(from);
+  Float value = {};
+  __builtin_memcpy(&value, from, count * sizeof(float));
+  return value;
+}
+
+MISER_INLINE void store_first(float* to, int count, Float value) {
+  if (count >= kLanes) {
+    store(to, value);
+  } else {
+    __builtin_memcpy(to, &value, count * sizeof(float));
+  }
+}
+
+// e^x for x up to 88, to 2 units in the last place. Below -60 it is 0, which keeps slow subnormals out of later
+// products.
+MISER_INLINE Float exponential(Float x) {
+  // Adding 1.5 * 2^23 leaves a rounded integer in the low bits; 127 more makes it the exponent field of 2^n.
+  constexpr float kRounder = 0x1.8p23F + 127;
+  const Float shifted = multiply_add(x, splat(1.44269504F), splat(kRounder));
+  const Float n = shifted - kRounder;
+  const Float r = multiply_add(n, splat(2.12194440e-4F), multiply_add(n, splat(-0.693359375F), x));  // x - n ln 2
+  Float series = multiply_add(r, splat(0x1.0e4020p-7F), splat(0x1.573e2ep-5F));
+  series = multiply_add(series, r, splat(0x1.555e66p-3F));
+  series = multiply_add(series, r, splat(0x1.fffdb6p-2F));
+  series = multiply_add(series, r, splat(0x1.ffffecp-1F));
+  series = multiply_add(series, r, splat(1));
+  return x < -60.0F ? Float{} : series * as<Float>(as<Bits>(shifted) << 23);
+}
+
+MISER_INLINE Float silu(Float x) { return x / (1.0F + exponential(smaller(splat(80), -x))); }
+
+}  // namespace miser::compute::MISER_ISA

@@ -1,0 +1,67 @@
+#pragma once
+
+// Defines MISER_ISA::kKernels. An instruction set includes this after vectors.h and these primitives:
+//
+//   kRegisters                  vector registers
+//   kTileVectors, kTileTokens   how many of a panel's vectors the integer tile holds, and tokens it takes at once
+//   kFloatRows                  the height of the float tile
+//   kSignedWeights              whether add_dot takes signed weights; else they are unsigned
+//   kPairsSaturate              whether it first adds two products in 16 bits
+//   add_dot(sum, w, x)          adds to each lane the dot product of its four bytes in w and (signed) in x
+//   block_dot<Bits>(w, x, stride, out)   out[token][vector] = all steps of w[vector] times the bytes at x + token *
+//   stride multiply_add, round_to_int, largest_lane, lane_sum, load_f16, store_f16, load_i8, store_i8 look_up(table,
+//   indices)     each byte through a table of 16 conceal(vector)             keeps the compiler from reasoning about a
+//   value
+
+#include <utility>
+
+#include "engine/compute/cpu/generic/attention.h"
+#include "engine/compute/cpu/generic/ceilings.h"
+#include "engine/compute/cpu/generic/float_tile.h"
+#include "engine/compute/cpu/generic/int_tile.h"
+#include "engine/compute/cpu/generic/row_ops.h"
+
+namespace miser::compute::MISER_ISA {
+
+template <Layout L>
+consteval TypeKernels for_codes() {
+  return {L.type, L.group, L.group_bytes(), pack_codes<L>, unpack_codes<L>, quantize_activations<L>, multiply_codes<L>};
+}
+
+template <class Element>
+consteval TypeKernels for_floats(weights::TensorType type) {
+  return {type,
+          1,
+          sizeof(typename Element::Stored),
+          pack_floats<Element>,
+          unpack_floats<Element>,
+          nullptr,
+          multiply_floats<Element>};
+}
+
+template <int... Index>
+consteval Kernels make_table(std::integer_sequence<int, Index...> /*layouts*/) {
+  return {
+      .lanes = kLanes,
+      .types = {for_codes<kLayouts[Index]>()..., for_floats<F32>(weights::TensorType::f32),
+                for_floats<F16>(weights::TensorType::f16), for_floats<Bf16>(weights::TensorType::bf16)},
+      .store_panel = store_panel,
+      .rms_norm = rms_norm,
+      .rotate = rotate,
+      .spread = spread,
+      .kv_f16 = {store_kv<F16>, attend<F16>},
+      .kv_q8 = {store_kv<I8>, attend<I8>},
+      .merge = merge,
+      .run_maxima = run_maxima,
+      .run_masses = run_masses,
+      .int8_burst = int8_burst,
+      .float_burst = float_burst,
+      .read_memory = read_memory,
+  };
+}
+
+extern const Kernels kKernels;
+// NOLINTNEXTLINE(misc-definitions-in-headers): each instruction set includes this once, in its own namespace.
+constinit const Kernels kKernels = make_table(std::make_integer_sequence<int, kLayoutCount>());
+
+}  // namespace miser::compute::MISER_ISA

@@ -1,0 +1,22 @@
+#if defined(__x86_64__)
+
+#define MISER_ISA avx_vnni
+#include "engine/compute/cpu/isa/x86_256.h"
+
+namespace miser::compute::avx_vnni {
+
+inline constexpr int kTileTokens = 4;
+inline constexpr bool kPairsSaturate = false;
+
+MISER_INLINE Int add_dot(Int sum, Bits weights, Bits activations) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(activations));
+  return sum;
+}
+
+}  // namespace miser::compute::avx_vnni
+
+#include "engine/compute/cpu/generic/wide_dot.h"
+// After every primitive.
+#include "engine/compute/cpu/generic/table.h"
+
+#endif

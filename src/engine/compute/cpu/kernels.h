@@ -1,0 +1,136 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/api/step.h"
+#include "engine/compute/cpu/layout.h"
+
+// What an instruction set provides: a table of functions that allocate nothing and know nothing of threads.
+//
+// The files in isa/ are compiled with their own flags. An inline function or template that they shared with other files
+// could reach a CPU that cannot run it, so these structs have no code, and the kernels use none from elsewhere.
+namespace miser::compute {
+
+// 32 activations, ready to meet weights of one layout.
+struct ActivationBlock {
+  int8_t codes[kBlock];
+  float scale;
+  // For each sub-block, the sum of its values: as it is for an affine layout, else times minus the zero code.
+  float sums[2];
+};
+
+// Multiplies some tokens by one panel. The sums, [token][row of the panel], are overwritten.
+struct PanelProduct {
+  const std::byte* panel;
+  int cols;
+  int tokens;
+  const ActivationBlock* blocks;  // for quantised weights: [block][token]
+  const float* floats;            // for float weights: [token][stride]
+  int64_t stride;
+  float* sums;
+};
+
+// The kernels for one tensor type.
+struct TypeKernels {
+  weights::TensorType type;
+  int group;        // columns
+  int group_bytes;  // per row
+  // Puts `cols` weights in the file's format into one row of a zeroed panel.
+  void (*pack)(const std::byte* source, int cols, int row, std::byte* panel);
+  void (*unpack)(const std::byte* panel, int cols, int row, float* out);
+  // One token's activations to out[0], out[stride], ... Is nullptr for float weights.
+  void (*quantize)(const float* in, int cols, ActivationBlock* out, int stride);
+  void (*multiply)(const PanelProduct& product);
+};
+
+// Moves a panel's sums to where they belong.
+struct PanelStore {
+  enum class Mode { assign, add, gate };
+
+  Mode mode;
+  const float* sums;
+  int tokens;
+  int width;          // outputs to write
+  const float* bias;  // [width], or nullptr
+  float* out;         // [token][stride]
+  int64_t stride;
+};
+
+// One head's part of a KV page holds keys as [dimension][position], then values as [32 dimensions][position][32], and
+// for 8-bit codes then a float scale for each position's key and one for its value. So in both a lane is an output.
+inline constexpr int kValueChunk = 32;
+static_assert(kValueChunk == api::kPageTokens, "one tile serves keys and values");
+
+struct HeadPage {
+  int head_size;
+  int padded_size;  // a multiple of kValueChunk
+  int64_t values_at;
+  int64_t scales_at;
+  int64_t bytes;
+};
+
+// The softmax is taken over fixed runs of absolute positions, which are then merged in order. So its roundings do not
+// depend on how a step or its threads divide the work.
+inline constexpr int kSegment = 256;
+
+// A query's softmax over some positions: this header, and at kPartialSumAt a weighted sum of values, [padded_size].
+struct Partial {
+  float max;
+  float total;  // 0 if there were no positions
+};
+inline constexpr size_t kPartialSumAt = 64;
+
+struct Query {
+  int first;  // the positions that it sees
+  int last;
+};
+
+// Queries of one sequence that share a KV head, against one segment. Merges the results into `partials`.
+struct SegmentAttention {
+  HeadPage shape;
+  const std::byte* head;  // in page 0
+  int64_t page_bytes;
+  const api::PageId* pages;
+  int segment;
+  int count;
+  const Query* queries;  // by ascending position
+  const float* vectors;  // [query][head_size], scaled
+  std::byte* partials;   // [query]
+};
+
+struct KvKernels {
+  void (*store)(const HeadPage& shape, const float* key, const float* value, int slot, std::byte* page);
+  void (*attend)(const SegmentAttention& job);
+};
+
+// The sampler sees a vocabulary through a summary of each run of this many logits.
+inline constexpr int kLogitRun = 128;
+
+inline constexpr int kTypeCount = kLayoutCount + 3;
+
+struct Kernels {
+  int lanes;
+  TypeKernels types[kTypeCount];
+  void (*store_panel)(const PanelStore& store);
+
+  void (*rms_norm)(const float* in, const float* weight, int size, float epsilon, float* out);
+  // cosines and sines are [size / 2].
+  void (*rotate)(float* head, int size, bool adjacent, const float* cosines, const float* sines);
+  // An orthogonal transform that spreads a head's outliers over its dimensions.
+  void (*spread)(float* head, int size);
+  KvKernels kv_f16;
+  KvKernels kv_q8;
+  void (*merge)(const std::byte* partial, int padded_size, std::byte* into);
+
+  // Both take whole runs. run_maxima returns false if a logit is not finite; run_masses sums exp((x - max) * scale).
+  bool (*run_maxima)(const float* logits, int runs, float* maxima);
+  void (*run_masses)(const float* logits, int runs, float max, float scale, float* masses);
+
+  // For measuring ceilings. The first two return the multiply-adds that they did.
+  int64_t (*int8_burst)(int rounds);
+  int64_t (*float_burst)(int rounds);
+  uint32_t (*read_memory)(const std::byte* bytes, int64_t size);
+};
+
+}  // namespace miser::compute

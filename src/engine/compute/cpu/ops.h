@@ -1,0 +1,78 @@
+#pragma once
+
+#include <span>
+#include <variant>
+
+#include "engine/compute/cpu/kv_cache.h"
+#include "engine/compute/cpu/packed_matrix.h"
+#include "engine/compute/cpu/paged_attention.h"
+#include "engine/compute/cpu/sampler.h"
+
+// A step as the CPU back end records it, with every handle resolved. All threads run each op in turn, and an op is
+// complete on every thread before the next begins.
+namespace miser::compute {
+
+struct EmbedOp {
+  std::span<const Row> rows;
+  const PackedMatrix* table;
+  FloatRows out;
+};
+
+struct NormOp {
+  int rows;
+  FloatRows in;
+  const float* weight;
+  float epsilon;
+  FloatRows out;
+};
+
+struct LinearOp {
+  const PackedMatrix* matrix;
+  PackedMatrix::Product product;
+  bool is_head;  // its result is sampled
+};
+
+// The cosines and sines for KvWrite, which all layers with the same rotation share.
+struct TurnsOp {
+  std::span<const Row> rows;
+  std::span<const float> frequencies;
+  float magnitude;
+  float* turns;
+};
+
+struct KeepRowsOp {
+  std::span<const Row> rows;
+  FloatRows buffer;
+};
+
+struct SampleOp {
+  std::span<const Row> rows;
+  FloatRows logits;
+  int tokens;
+};
+
+using Op = std::variant<EmbedOp, NormOp, LinearOp, TurnsOp, KvWrite, AttentionOp, KeepRowsOp, SampleOp>;
+
+// What a thread needs to run an op.
+struct OpRunner {
+  const Kernels& kernels;
+  Member& member;
+  ActivationBlock* blocks;
+  PagedAttention& attention;
+  Sampler& sampler;
+  api::Sampled* outputs;
+
+  void operator()(const EmbedOp& op) const;
+  void operator()(const NormOp& op) const;
+  void operator()(const LinearOp& op) const { op.matrix->multiply(op.product, blocks, member); }
+  void operator()(const TurnsOp& op) const;
+  void operator()(const KvWrite& op) const { op.run(kernels, member); }
+  void operator()(const AttentionOp& op) const { attention.run(op, member); }
+  void operator()(const KeepRowsOp& op) const;
+  void operator()(const SampleOp& op) const;
+};
+
+// The op's name and the work that it must do.
+OpCost cost_of(const Op& op);
+
+}  // namespace miser::compute

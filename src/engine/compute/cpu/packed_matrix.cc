@@ -1,0 +1,156 @@
+#include "engine/compute/cpu/packed_matrix.h"
+
+#include <algorithm>
+
+#include "engine/weights/blocks.h"
+#include "engine/weights/quantize.h"
+
+namespace miser::compute {
+namespace {
+
+// A panel's sums for this many tokens stay in the first-level cache, and its weights are read once for all of them.
+constexpr int kChunkTokens = 128;
+constexpr int kMostPanelRows = 32;
+constexpr int64_t kLargestSide = int64_t{1} << 24;
+
+// Packs rows of a file's tensors, quantising them on the way if asked to.
+class RowPacker {
+ public:
+  RowPacker(const TypeKernels& type, int cols)
+      : type_(type), floats_(cols), blocks_(weights::row_bytes(type.type, cols)) {}
+
+  void pack(const weights::Tensor& tensor, int64_t first, int count, int first_lane, std::byte* panel) {
+    for (int i = 0; i < count; ++i) {
+      const std::byte* row = tensor.row(first + i);
+      if (tensor.type != type_.type) {
+        weights::dequantize(tensor.type, row, floats_);
+        weights::quantize(type_.type, floats_, blocks_.data());
+        row = blocks_.data();
+      }
+      type_.pack(row, static_cast<int>(tensor.cols), first_lane + i, panel);
+    }
+  }
+
+ private:
+  const TypeKernels& type_;
+  std::vector<float> floats_;
+  std::vector<std::byte> blocks_;
+};
+
+}  // namespace
+
+Result<PackedMatrix> PackedMatrix::pack(std::span<const WeightSource> parts, bool gated, const Kernels& kernels,
+                                        base::Arena& arena, base::ThreadPool& pool) {
+  for (const auto& [tensor, type] : parts) {
+    MISER_CHECK(tensor.cols == parts[0].tensor.cols && tensor.cols % weights::facts(type).block_weights == 0);
+    if (tensor.rows > kLargestSide || tensor.cols > kLargestSide) {
+      return invalid("tensor {} has a side of more than {}", tensor.name, kLargestSide);
+    }
+  }
+  if (gated && parts[0].type != parts[1].type) {
+    return invalid("tensors {} and {} must have one type, not {} and {}", parts[0].tensor.name, parts[1].tensor.name,
+                   weights::facts(parts[0].type).name, weights::facts(parts[1].type).name);
+  }
+  PackedMatrix matrix;
+  matrix.kernels_ = &kernels;
+  matrix.inputs_ = static_cast<int>(parts[0].tensor.cols);
+  matrix.gated_ = gated;
+  while (!parts.empty()) {
+    const auto other = std::find_if(parts.begin(), parts.end(), [&](auto& part) { return part.type != parts[0].type; });
+    MISER_TRY(matrix.add_run({parts.begin(), other}, arena, pool));
+    parts = {other, parts.end()};
+  }
+  return matrix;
+}
+
+Status PackedMatrix::add_run(std::span<const WeightSource> parts, base::Arena& arena, base::ThreadPool& pool) {
+  Run& run = runs_.emplace_back();
+  run.type = std::find_if(kernels_->types, kernels_->types + kTypeCount,
+                          [&](const TypeKernels& type) { return type.type == parts[0].type; });
+  MISER_CHECK(run.type != kernels_->types + kTypeCount);
+  const int lanes = kernels_->lanes;
+  run.panel_bytes = int64_t{inputs_} / run.type->group * run.type->group_bytes * 2 * lanes;
+
+  struct Origin {
+    const WeightSource* part;
+    int64_t first_row;
+  };
+  std::vector<Origin> origins;
+  const int height = gated_ ? lanes : 2 * lanes;
+  for (const WeightSource& part : gated_ ? parts.first(1) : parts) {
+    for (int64_t row = 0; row < part.tensor.rows; row += height) {
+      origins.push_back({&part, row});
+      run.panels.push_back({outputs_, static_cast<int>(std::min<int64_t>(height, part.tensor.rows - row))});
+      outputs_ += run.panels.back().width;
+    }
+  }
+  const auto panels = static_cast<int64_t>(run.panels.size());
+  MISER_ASSIGN(run.data, arena.allocate<std::byte>(panels * run.panel_bytes));
+
+  std::vector<RowPacker> packers(pool.threads(), RowPacker(*run.type, inputs_));
+  // The file's pages are dropped after each slice, so that memory never holds much of the model twice.
+  const int64_t slice = divide_up(int64_t{16} << 20, run.panel_bytes);
+  for (int64_t first = 0; first < panels; first += slice) {
+    pool.run([&](Member& member) {
+      member.share(std::min(slice, panels - first), [&](int64_t item) {
+        const auto [part, row] = origins[first + item];
+        for (int half = 0; half < (gated_ ? 2 : 1); ++half) {
+          packers[member.index()].pack(part[half].tensor, row, run.panels[first + item].width, half * lanes,
+                                       run.data + (first + item) * run.panel_bytes);
+        }
+      });
+    });
+    for (const WeightSource& part : parts) {
+      if (part.tensor.file != nullptr) part.tensor.file->release(part.tensor.bytes);
+    }
+  }
+  return {};
+}
+
+int64_t PackedMatrix::bytes() const {
+  int64_t total = 0;
+  for (const Run& run : runs_) total += run.panel_bytes * static_cast<int64_t>(run.panels.size());
+  return total;
+}
+
+void PackedMatrix::read_row(int row, float* out) const {
+  MISER_CHECK(runs_.size() == 1 && !gated_ && row >= 0 && row < outputs_);
+  const Run& run = runs_[0];
+  const int height = 2 * kernels_->lanes;
+  run.type->unpack(run.data + row / height * run.panel_bytes, inputs_, row % height, out);
+}
+
+void PackedMatrix::multiply(const Product& product, ActivationBlock* blocks, Member& member) const {
+  for (const Run& run : runs_) multiply_run(run, product, blocks, member);
+}
+
+void PackedMatrix::multiply_run(const Run& run, const Product& product, ActivationBlock* blocks, Member& member) const {
+  const int64_t chunks = divide_up(product.rows, kChunkTokens);
+  const auto chunk_size = static_cast<int>(divide_up(product.rows, chunks));
+  const auto tokens_from = [&](int first) { return std::min(chunk_size, product.rows - first); };
+  const auto blocks_from = [&](int first) { return blocks + int64_t{first} * (inputs_ / kBlock); };
+
+  if (run.type->quantize != nullptr) {
+    for_own_rows(member, product.rows, [&](int row) {
+      const int first = row - row % chunk_size;
+      run.type->quantize(product.in.row(row), inputs_, blocks_from(first) + (row - first), tokens_from(first));
+    });
+    member.barrier();
+  }
+
+  const auto panels = static_cast<int64_t>(run.panels.size());
+  member.share(chunks * panels, [&](int64_t item) {
+    const int64_t index = item % panels;
+    const int first = static_cast<int>(item / panels) * chunk_size;
+    const int tokens = tokens_from(first);
+    const Panel panel = run.panels[index];
+    alignas(64) float sums[kChunkTokens * kMostPanelRows];
+    run.type->multiply({run.data + index * run.panel_bytes, inputs_, tokens, blocks_from(first), product.in.row(first),
+                        product.in.stride, sums});
+    kernels_->store_panel({product.mode, sums, tokens, panel.width,
+                           product.bias == nullptr ? nullptr : product.bias + panel.first_output,
+                           product.out.row(first) + panel.first_output, product.out.stride});
+  });
+}
+
+}  // namespace miser::compute

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "engine/compute/backend.h"
+#include "engine/compute/cpu/kernels.h"
+#include "engine/compute/cpu/workspace.h"
+
+namespace miser::compute {
+
+// Weights in the panels of layout.h.
+class PackedMatrix {
+ public:
+  struct Product {
+    FloatRows in;
+    int rows = 0;
+    const float* bias = nullptr;
+    PanelStore::Mode mode = PanelStore::Mode::assign;
+    FloatRows out;
+  };
+
+  // A gated matrix has the two parts gate and up.
+  static Result<PackedMatrix> pack(std::span<const WeightSource> parts, bool gated, const Kernels& kernels,
+                                   base::Arena& arena, base::ThreadPool& pool);
+
+  int inputs() const { return inputs_; }
+  int outputs() const { return outputs_; }
+  bool gated() const { return gated_; }
+  int64_t bytes() const;
+
+  void read_row(int row, float* out) const;
+
+  // `blocks` has room for every row of the input.
+  void multiply(const Product& product, ActivationBlock* blocks, Member& member) const;
+
+ private:
+  struct Panel {
+    int first_output = 0;
+    int width = 0;
+  };
+
+  // Consecutive panels of one type, which take the same activations.
+  struct Run {
+    const TypeKernels* type = nullptr;
+    std::byte* data = nullptr;
+    int64_t panel_bytes = 0;
+    std::vector<Panel> panels;
+  };
+
+  Status add_run(std::span<const WeightSource> parts, base::Arena& arena, base::ThreadPool& pool);
+  void multiply_run(const Run& run, const Product& product, ActivationBlock* blocks, Member& member) const;
+
+  const Kernels* kernels_ = nullptr;
+  int inputs_ = 0;
+  int outputs_ = 0;
+  bool gated_ = false;
+  std::vector<Run> runs_;
+};
+
+}  // namespace miser::compute

@@ -1,0 +1,139 @@
+#include "engine/compute/cpu/paged_attention.h"
+
+#include <algorithm>
+#include <array>
+
+namespace miser::compute {
+namespace {
+
+// Queries that pass over a segment while it is in the second-level cache.
+constexpr int kTaskQueries = 96;
+constexpr int kTasksPerThread = 8;
+constexpr int64_t kSplitBytes = int64_t{16} << 20;
+
+int64_t partial_bytes(const HeadPage& shape) {
+  return static_cast<int64_t>(kPartialSumAt + shape.padded_size * sizeof(float));
+}
+int group_of(const AttentionOp& op) { return op.query_heads / op.cache->shape.kv_heads; }
+
+// Query i of a task is head i % group of row i / group.
+float* head_of(const FloatRows& buffer, const AttentionOp& op, int first_row, int head, int query) {
+  const int group = group_of(op);
+  return buffer.row(first_row + query / group) + int64_t{head * group + query % group} * op.cache->shape.head_size;
+}
+
+void clear(std::byte* partials, int count, const HeadPage& shape) {
+  for (int i = 0; i < count; ++i) *reinterpret_cast<Partial*>(partials + i * partial_bytes(shape)) = {};
+}
+
+void write_result(const std::byte* partial, int size, float* out) {
+  const float factor = 1 / reinterpret_cast<const Partial*>(partial)->total;
+  const auto* const sums = reinterpret_cast<const float*>(partial + kPartialSumAt);
+  for (int d = 0; d < size; ++d) out[d] = sums[d] * factor;
+}
+
+}  // namespace
+
+Status PagedAttention::reserve(base::Arena& arena, const HeadPage& shape, int rows) {
+  for (Worker& worker : workers_) {
+    worker.spans.reserve(rows);
+    MISER_TRY(worker.vectors.reserve(arena, int64_t{kTaskQueries} * shape.head_size));
+    MISER_TRY(worker.results.reserve(arena, kTaskQueries * partial_bytes(shape)));
+  }
+  return split_.reserve(arena, kSplitBytes);
+}
+
+void PagedAttention::run(const AttentionOp& op, Member& member) {
+  Worker& worker = workers_[member.index()];
+  plan(op, worker);
+  const int heads = op.cache->shape.kv_heads;
+  member.share(heads * worker.tasks, [&](int64_t item) {
+    const int64_t task = item % worker.tasks;
+    const Span& span = *(std::ranges::upper_bound(worker.spans, task, {}, &Span::first_task) - 1);
+    attend(op, span, static_cast<int>(item / worker.tasks), task - span.first_task, worker);
+  });
+  if (worker.partials == 0) return;
+  const int64_t spans = std::ssize(worker.spans);
+  member.share(heads * spans, [&](int64_t item) {
+    const Span& span = worker.spans[item % spans];
+    if (span.split) merge(op, span, static_cast<int>(item / spans), worker);
+  });
+}
+
+void PagedAttention::plan(const AttentionOp& op, Worker& worker) const {
+  const int group = group_of(op);
+  const int most_rows = std::max(1, kTaskQueries / group);
+  worker.spans.clear();
+  for (int r = 0; r < std::ssize(op.rows); ++r) {
+    const Row& row = op.rows[r];
+    if (r == 0 || row.sequence != op.rows[r - 1].sequence || worker.spans.back().rows == most_rows) {
+      worker.spans.push_back({.first_row = r, .first_segment = op.sees(row.position).first / kSegment});
+    }
+    Span& span = worker.spans.back();
+    ++span.rows;
+    span.segments = row.position / kSegment + 1 - span.first_segment;
+  }
+
+  const int heads = op.cache->shape.kv_heads;
+  const bool too_few = workers_.size() > 1 && worker.spans.size() * heads < workers_.size() * kTasksPerThread;
+  const int64_t room = split_.size() / partial_bytes(op.cache->head) / heads;
+  worker.tasks = worker.partials = 0;
+  for (Span& span : worker.spans) {
+    const int64_t partials = int64_t{span.segments} * span.rows * group;
+    span.split = too_few && span.segments > 1 && worker.partials + partials <= room;
+    span.first_task = std::exchange(worker.tasks, worker.tasks + (span.split ? span.segments : 1));
+    span.first_partial = std::exchange(worker.partials, worker.partials + (span.split ? partials : 0));
+  }
+}
+
+std::byte* PagedAttention::split_partials(const AttentionOp& op, const Span& span, int head, int64_t part,
+                                          const Worker& worker) const {
+  const int64_t index = head * worker.partials + span.first_partial + part * span.rows * group_of(op);
+  return split_.data() + index * partial_bytes(op.cache->head);
+}
+
+void PagedAttention::attend(const AttentionOp& op, const Span& span, int head, int64_t part, Worker& worker) const {
+  const KvCache& cache = *op.cache;
+  const int size = cache.shape.head_size;
+  const int group = group_of(op);
+  const int64_t stride = partial_bytes(cache.head);
+  const int first_segment = span.first_segment + static_cast<int>(part);
+  const int end_segment = first_segment + (span.split ? 1 : span.segments);
+
+  // Only a group of more than kTaskQueries heads takes several rounds.
+  for (int first = 0; first < span.rows * group; first += kTaskQueries) {
+    const int count = std::min(kTaskQueries, span.rows * group - first);
+    std::array<Query, kTaskQueries> queries;
+    for (int i = 0; i < count; ++i) {
+      queries[i] = op.sees(op.rows[span.first_row + (first + i) / group].position);
+      const float* const query = head_of(op.qkv, op, span.first_row, head, first + i);
+      std::transform(query, query + size, worker.vectors.data() + int64_t{i} * size,
+                     [scale = op.scale](float value) { return value * scale; });
+    }
+    std::byte* const partials =
+        span.split ? split_partials(op, span, head, part, worker) + first * stride : worker.results.data();
+    clear(partials, count, cache.head);
+    for (int segment = first_segment; segment < end_segment; ++segment) {
+      cache.kernels->attend({cache.head, cache.data + head * cache.head.bytes, cache.page_bytes(),
+                             op.rows[span.first_row].sequence->pages[cache.shape.group].data(), segment, count,
+                             queries.data(), worker.vectors.data(), partials});
+    }
+    for (int i = 0; i < count && !span.split; ++i) {
+      write_result(partials + i * stride, size, head_of(op.out, op, span.first_row, head, first + i));
+    }
+  }
+}
+
+void PagedAttention::merge(const AttentionOp& op, const Span& span, int head, Worker& worker) const {
+  const HeadPage& shape = op.cache->head;
+  for (int i = 0; i < span.rows * group_of(op); ++i) {
+    clear(worker.results.data(), 1, shape);
+    for (int part = 0; part < span.segments; ++part) {
+      kernels_.merge(split_partials(op, span, head, part, worker) + i * partial_bytes(shape), shape.padded_size,
+                     worker.results.data());
+    }
+    write_result(worker.results.data(), shape.head_size, head_of(op.out, op, span.first_row, head, i));
+  }
+}
+
+}  // namespace miser::compute

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "engine/compute/cpu/kv_cache.h"
+
+namespace miser::compute {
+
+struct AttentionOp {
+  std::span<const Row> rows;
+  FloatRows qkv;
+  const KvCache* cache = nullptr;
+  int query_heads = 0;
+  float scale = 1;
+  int window = 0;
+  FloatRows out;
+
+  Query sees(int position) const { return {window > 0 ? std::max(0, position + 1 - window) : 0, position}; }
+};
+
+// Divides attention among threads. A task is the queries of one sequence that share a KV head, so that they read its
+// pages together. When tasks are too few to keep the threads level, long ones are split by segment.
+class PagedAttention {
+ public:
+  PagedAttention(const Kernels& kernels, int threads) : kernels_(kernels), workers_(threads) {}
+
+  Status reserve(base::Arena& arena, const HeadPage& shape, int rows);
+  void run(const AttentionOp& op, Member& member);
+
+ private:
+  // Some consecutive rows of one sequence.
+  struct Span {
+    int first_row = 0;
+    int rows = 0;
+    int first_segment = 0;
+    int segments = 0;
+    bool split = false;
+    int64_t first_task = 0;     // among those of one KV head
+    int64_t first_partial = 0;  // likewise, if split
+  };
+
+  // Every thread makes the same plan, which is cheaper than waiting for one to share it.
+  struct alignas(64) Worker {
+    std::vector<Span> spans;
+    int64_t tasks = 0;     // for one KV head
+    int64_t partials = 0;  // likewise
+    Scratch<float> vectors;
+    Scratch<std::byte> results;
+  };
+
+  void plan(const AttentionOp& op, Worker& worker) const;
+  void attend(const AttentionOp& op, const Span& span, int head, int64_t part, Worker& worker) const;
+  void merge(const AttentionOp& op, const Span& span, int head, Worker& worker) const;
+  std::byte* split_partials(const AttentionOp& op, const Span& span, int head, int64_t part,
+                            const Worker& worker) const;
+
+  const Kernels& kernels_;
+  std::vector<Worker> workers_;
+  Scratch<std::byte> split_;  // [KV head][span][segment][query]
+};
+
+}  // namespace miser::compute

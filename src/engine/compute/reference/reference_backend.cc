@@ -1,0 +1,245 @@
+#include "engine/compute/reference/reference_backend.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <vector>
+
+#include "core/base/half.h"
+#include "engine/compute/reference/sample.h"
+#include "engine/compute/rows.h"
+#include "engine/weights/blocks.h"
+#include "engine/weights/quantize.h"
+
+namespace miser::compute {
+namespace {
+
+using Floats = std::vector<float>;
+using Table = std::vector<Floats>;  // [row][column]
+
+double dot(std::span<const float> a, std::span<const float> b) {
+  double sum = 0;
+  for (size_t i = 0; i < a.size(); ++i) sum += static_cast<double>(a[i]) * b[i];
+  return sum;
+}
+
+void append_rows(const WeightSource& source, Table& table) {
+  const weights::Tensor& tensor = source.tensor;
+  std::vector<std::byte> blocks(weights::row_bytes(source.type, tensor.cols));
+  for (int64_t index = 0; index < tensor.rows; ++index) {
+    Floats& row = table.emplace_back(tensor.cols);
+    weights::dequantize(tensor.type, tensor.row(index), row);
+    if (source.type == tensor.type) continue;
+    weights::quantize(source.type, row, blocks.data());
+    weights::dequantize(source.type, blocks.data(), row);
+  }
+}
+
+class ReferenceBackend final : public Backend {
+ public:
+  std::string name() const override { return "reference"; }
+
+  Result<Matrix> load_matrix(std::span<const WeightSource> parts) override {
+    Table& table = matrices_.emplace_back();
+    for (const WeightSource& part : parts) append_rows(part, table);
+    return last<Matrix>(matrices_);
+  }
+
+  Result<Matrix> load_gated(const WeightSource& gate, const WeightSource& up) override {
+    return load_matrix(std::array{gate, up});
+  }
+
+  Vector load_vector(std::span<const float> values) override {
+    vectors_.emplace_back(values.begin(), values.end());
+    return last<Vector>(vectors_);
+  }
+
+  Result<Buffer> create_buffer(int max_rows, int width) override {
+    buffers_.emplace_back(max_rows, Floats(width));
+    return last<Buffer>(buffers_);
+  }
+
+  Result<KvLayer> create_kv(const KvShape& shape) override {
+    if (shape.type != KvType::f16) return failure(ErrorKind::usage, "the reference back end has only --kv f16");
+    caches_.push_back({shape});
+    return last<KvLayer>(caches_);
+  }
+
+  int64_t kv_page_bytes(const KvShape& shape) const override {
+    return int64_t{api::kPageTokens} * 2 * shape.kv_heads * shape.head_size * int64_t{sizeof(float)};
+  }
+
+  void begin(const api::StepPlan& plan) override {
+    list_rows(plan, rows_);
+    outputs_.clear();
+  }
+
+  void embed(Matrix table, Buffer out) override {
+    for (size_t r = 0; r < rows_.size(); ++r) at(out)[r] = at(table)[rows_[r].token()];
+  }
+
+  void rms_norm(Buffer in, Norm norm, Buffer out) override {
+    for (size_t r = 0; r < rows_.size(); ++r) {
+      at(out)[r] = at(in)[r];
+      normalize(at(out)[r], norm);
+    }
+  }
+
+  void linear(Buffer in, Matrix weights, std::optional<Vector> bias, Buffer out) override {
+    for (size_t r = 0; r < rows_.size(); ++r) std::fill(at(out)[r].begin(), at(out)[r].end(), 0.0F);
+    add_linear(in, weights, bias, out);
+  }
+
+  void add_linear(Buffer in, Matrix weights, std::optional<Vector> bias, Buffer sum) override {
+    for (size_t r = 0; r < rows_.size(); ++r) {
+      for (size_t i = 0; i < at(weights).size(); ++i) {
+        at(sum)[r][i] += static_cast<float>(dot(at(in)[r], at(weights)[i]) + (bias ? at(*bias)[i] : 0));
+      }
+    }
+  }
+
+  void gated_linear(Buffer in, Matrix gate_and_up, Buffer out) override {
+    const size_t width = at(gate_and_up).size() / 2;
+    for (size_t r = 0; r < rows_.size(); ++r) {
+      for (size_t i = 0; i < width; ++i) {
+        const double gate = dot(at(in)[r], at(gate_and_up)[i]);
+        at(out)[r][i] = static_cast<float>(gate / (1 + std::exp(-gate)) * dot(at(in)[r], at(gate_and_up)[width + i]));
+      }
+    }
+  }
+
+  void rotate_and_store(Buffer qkv, const Attention& attention) override {
+    Cache& cache = caches_[static_cast<size_t>(attention.cache)];
+    const size_t size = cache.shape.head_size;
+    for (size_t r = 0; r < rows_.size(); ++r) {
+      const std::span<float> row = at(qkv)[r];
+      for (int head = 0; head < attention.query_heads + cache.shape.kv_heads; ++head) {
+        const std::optional<Norm>& norm = head < attention.query_heads ? attention.query_norm : attention.key_norm;
+        if (norm) normalize(row.subspan(head * size, size), *norm);
+        rotate(row.subspan(head * size, size), attention.rope, rows_[r].position);
+      }
+      Floats& stored = cache.slot(*rows_[r].sequence, rows_[r].position);
+      stored.clear();
+      for (const float value : row.subspan(attention.query_heads * size)) {
+        stored.push_back(base::f16_to_float(base::float_to_f16(value)));
+      }
+    }
+  }
+
+  void attend(Buffer qkv, const Attention& attention, Buffer out) override {
+    const size_t size = caches_[static_cast<size_t>(attention.cache)].shape.head_size;
+    for (size_t r = 0; r < rows_.size(); ++r) {
+      for (int head = 0; head < attention.query_heads; ++head) {
+        attend_head(rows_[r], attention, head, std::span(at(qkv)[r]).subspan(head * size, size),
+                    std::span(at(out)[r]).subspan(head * size, size));
+      }
+    }
+  }
+
+  void keep_output_rows(std::initializer_list<Buffer> buffers) override {
+    size_t kept = 0;
+    for (size_t r = 0; r < rows_.size(); ++r) {
+      if (!rows_[r].is_output()) continue;
+      for (const Buffer buffer : buffers) at(buffer)[kept] = at(buffer)[r];
+      rows_[kept++] = rows_[r];
+    }
+    rows_.resize(kept);
+  }
+
+  void sample(Buffer logits, int tokens) override {
+    for (size_t r = 0; r < rows_.size(); ++r) {
+      outputs_.push_back(reference_sample(std::span(at(logits)[r]).first(tokens), rows_[r]));
+    }
+  }
+
+  void finish(api::StepResult& result) override { result.outputs = outputs_; }
+
+  Status profile(std::vector<OpCost>* /*costs*/) override {
+    return failure(ErrorKind::usage, "the reference back end keeps no profile");
+  }
+
+  void read_row(Buffer buffer, int row, std::span<float> out) const override {
+    std::copy_n(buffers_[static_cast<size_t>(buffer)][row].begin(), out.size(), out.begin());
+  }
+
+  void write_row(Buffer buffer, int row, std::span<const float> values) override {
+    std::copy(values.begin(), values.end(), at(buffer)[row].begin());
+  }
+
+ private:
+  struct Cache {
+    KvShape shape;
+    std::map<std::pair<api::PageId, int>, Floats> slots;  // [key heads | value heads]
+
+    Floats& slot(const api::SequenceStep& sequence, int position) {
+      const api::PageId page = sequence.pages[shape.group][position / api::kPageTokens];
+      MISER_CHECK(page != api::PageId::none && static_cast<int>(page) < shape.pages);
+      return slots[{page, position % api::kPageTokens}];
+    }
+  };
+
+  template <class Handle, class Things>
+  static Handle last(const Things& things) {
+    return static_cast<Handle>(things.size() - 1);
+  }
+  Table& at(Matrix matrix) { return matrices_[static_cast<size_t>(matrix)]; }
+  Table& at(Buffer buffer) { return buffers_[static_cast<size_t>(buffer)]; }
+  Floats& at(Vector vector) { return vectors_[static_cast<size_t>(vector)]; }
+
+  void normalize(std::span<float> values, Norm norm) {
+    const double scale = 1 / std::sqrt(dot(values, values) / static_cast<double>(values.size()) + norm.epsilon);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(values[i] * scale * at(norm.weight)[i]);
+  }
+
+  void rotate(std::span<float> head, const Rope& rope, int position) {
+    const size_t pairs = head.size() / 2;
+    for (size_t i = 0; i < pairs; ++i) {
+      // Models are trained with the angle rounded to a float.
+      const double angle = static_cast<float>(position) * at(rope.frequencies)[i];
+      float& x = head[rope.pairs == Rope::Pairs::halves ? i : 2 * i];
+      float& y = head[rope.pairs == Rope::Pairs::halves ? i + pairs : 2 * i + 1];
+      const double turned_x = x * std::cos(angle) - y * std::sin(angle);
+      y = static_cast<float>((y * std::cos(angle) + x * std::sin(angle)) * rope.magnitude);
+      x = static_cast<float>(turned_x * rope.magnitude);
+    }
+  }
+
+  void attend_head(const Row& row, const Attention& attention, int head, std::span<const float> query,
+                   std::span<float> out) {
+    Cache& cache = caches_[static_cast<size_t>(attention.cache)];
+    const size_t size = query.size();
+    const size_t key = head / (attention.query_heads / cache.shape.kv_heads) * size;
+    const size_t value = key + cache.shape.kv_heads * size;
+    const int first = attention.window > 0 ? std::max(0, row.position + 1 - attention.window) : 0;
+
+    std::vector<const Floats*> slots;
+    std::vector<double> scores;
+    for (int position = first; position <= row.position; ++position) {
+      slots.push_back(&cache.slot(*row.sequence, position));
+      MISER_CHECK(!slots.back()->empty());
+      scores.push_back(attention.scale * dot(query, std::span(*slots.back()).subspan(key, size)));
+    }
+    const double best = *std::max_element(scores.begin(), scores.end());
+    for (double& score : scores) score = std::exp(score - best);
+    const double total = std::accumulate(scores.begin(), scores.end(), 0.0);
+    for (size_t i = 0; i < size; ++i) {
+      double sum = 0;
+      for (size_t p = 0; p < slots.size(); ++p) sum += scores[p] * (*slots[p])[value + i];
+      out[i] = static_cast<float>(sum / total);
+    }
+  }
+
+  std::vector<Table> matrices_;
+  std::vector<Table> buffers_;
+  std::vector<Floats> vectors_;
+  std::vector<Cache> caches_;
+  std::vector<Row> rows_;
+  std::vector<api::Sampled> outputs_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_reference_backend() { return std::make_unique<ReferenceBackend>(); }
+
+}  // namespace miser::compute

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <vector>
+
+#include "core/api/step.h"
+
+namespace miser::compute {
+
+// The token that a row of a step's buffers stands for.
+struct Row {
+  const api::SequenceStep* sequence = nullptr;
+  int position = 0;
+
+  api::TokenId token() const { return sequence->tokens[position]; }
+  bool is_output() const { return position >= static_cast<int>(sequence->tokens.size()) - sequence->outputs; }
+  // The tokens that a sample after this row follows.
+  std::span<const api::TokenId> history() const { return sequence->tokens.first(position + 1); }
+};
+
+inline void list_rows(const api::StepPlan& plan, std::vector<Row>& rows) {
+  rows.clear();
+  for (const api::SequenceStep& sequence : plan.sequences) {
+    for (int row = 0; row < sequence.rows(); ++row) rows.push_back({&sequence, sequence.computed + row});
+  }
+}
+
+}  // namespace miser::compute
