@@ -1,0 +1,1 @@
+miser_room(schedule USES miser_api)
