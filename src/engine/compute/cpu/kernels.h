@@ -46,7 +46,12 @@ struct TypeKernels {
 
 // Moves a panel's sums to where they belong.
 struct PanelStore {
-  enum class Mode { assign, add, gate };
+  enum class Mode {
+    assign,
+    add,
+    gate,         // the panel's second vector times the SiLU of its first
+    gate_by_out,  // the sums times the SiLU of what `out` holds
+  };
 
   Mode mode;
   const float* sums;

@@ -47,10 +47,6 @@ Result<PackedMatrix> PackedMatrix::pack(std::span<const WeightSource> parts, boo
       return invalid("tensor {} has a side of more than {}", tensor.name, kLargestSide);
     }
   }
-  if (gated && parts[0].type != parts[1].type) {
-    return invalid("tensors {} and {} must have one type, not {} and {}", parts[0].tensor.name, parts[1].tensor.name,
-                   weights::facts(parts[0].type).name, weights::facts(parts[1].type).name);
-  }
   PackedMatrix matrix;
   matrix.kernels_ = &kernels;
   matrix.inputs_ = static_cast<int>(parts[0].tensor.cols);
@@ -76,8 +72,10 @@ Status PackedMatrix::add_run(std::span<const WeightSource> parts, base::Arena& a
     int64_t first_row;
   };
   std::vector<Origin> origins;
-  const int height = gated_ ? lanes : 2 * lanes;
-  for (const WeightSource& part : gated_ ? parts.first(1) : parts) {
+  const bool paired = gated_ && parts.size() == 2;
+  const int height = paired ? lanes : 2 * lanes;
+  if (gated_) outputs_ = 0;
+  for (const WeightSource& part : paired ? parts.first(1) : parts) {
     for (int64_t row = 0; row < part.tensor.rows; row += height) {
       origins.push_back({&part, row});
       run.panels.push_back({outputs_, static_cast<int>(std::min<int64_t>(height, part.tensor.rows - row))});
@@ -94,7 +92,7 @@ Status PackedMatrix::add_run(std::span<const WeightSource> parts, base::Arena& a
     pool.run([&](Member& member) {
       member.share(std::min(slice, panels - first), [&](int64_t item) {
         const auto [part, row] = origins[first + item];
-        for (int half = 0; half < (gated_ ? 2 : 1); ++half) {
+        for (int half = 0; half < (paired ? 2 : 1); ++half) {
           packers[member.index()].pack(part[half].tensor, row, run.panels[first + item].width, half * lanes,
                                        run.data + (first + item) * run.panel_bytes);
         }
@@ -121,7 +119,13 @@ void PackedMatrix::read_row(int row, float* out) const {
 }
 
 void PackedMatrix::multiply(const Product& product, ActivationBlock* blocks, Member& member) const {
-  for (const Run& run : runs_) multiply_run(run, product, blocks, member);
+  Product part = product;
+  for (const Run& run : runs_) {
+    // Gate and up rows of two types cannot share panels.
+    if (gated_ && runs_.size() == 2)
+      part.mode = &run == runs_.data() ? PanelStore::Mode::assign : PanelStore::Mode::gate_by_out;
+    multiply_run(run, part, blocks, member);
+  }
 }
 
 void PackedMatrix::multiply_run(const Run& run, const Product& product, ActivationBlock* blocks, Member& member) const {

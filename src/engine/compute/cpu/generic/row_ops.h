@@ -15,6 +15,7 @@ inline void store_panel(const PanelStore& job) {
       float* const out = panel.out + t * panel.stride + at;
       Float value = load<Float>(sums) + bias;
       if (panel.mode == PanelStore::Mode::gate) value = silu(value) * load<Float>(sums + kLanes);
+      if (panel.mode == PanelStore::Mode::gate_by_out) value *= silu(load_first(out, count));
       if (panel.mode == PanelStore::Mode::add) value += load_first(out, count);
       store_first(out, count, value);
     }

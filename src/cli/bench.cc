@@ -1,0 +1,164 @@
+#include <algorithm>
+
+#include "cli/bench_case.h"
+#include "cli/command.h"
+#include "cli/common_settings.h"
+#include "cli/local_model.h"
+#include "core/base/json.h"
+#include "core/base/log.h"
+#include "core/base/machine.h"
+#include "engine/compute/cpu/ceilings.h"
+
+namespace miser::cli {
+namespace {
+
+using Kind = base::Setting::Kind;
+
+constexpr base::Setting kCases{
+    .name = "cases",
+    .unit = "LIST",
+    .preset = "prefill-32,prefill-512,decode,decode-4-streams,decode-16-streams",
+    .help = "What to time, separated by commas. Add -at-N to a case to start it N tokens deep.",
+};
+constexpr base::Setting kRounds{
+    .name = "rounds",
+    .kind = Kind::integer,
+    .unit = "N",
+    .preset = "3",
+    .min = 1,
+    .max = 1000,
+    .help = "Runs of each case. The median is reported.",
+};
+constexpr base::Setting kDecodeTokens{
+    .name = "decode-tokens",
+    .kind = Kind::integer,
+    .unit = "TOKENS",
+    .preset = "32",
+    .min = 1,
+    .max = 1 << 20,
+    .help = "Tokens that each stream of a decode case generates.",
+};
+constexpr base::Setting kProfile{
+    .name = "profile",
+    .kind = Kind::toggle,
+    .preset = "false",
+    .help = "Also show the time of each kind of op.",
+};
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
+}
+
+Result<std::vector<BenchCase>> parse_cases(std::string_view list, int decode_tokens) {
+  std::vector<BenchCase> cases;
+  for (size_t begin = 0, end = 0; end != std::string_view::npos; begin = end + 1) {
+    end = list.find(',', begin);
+    MISER_ASSIGN(cases.emplace_back(), BenchCase::parse(list.substr(begin, end - begin), decode_tokens));
+  }
+  return cases;
+}
+
+// The rates of some work, and their shares of the ceilings.
+Json rates(const compute::OpCost& cost, const compute::Ceilings& ceilings) {
+  const double bytes = static_cast<double>(cost.bytes) / base::to_seconds(cost.time);
+  const double ops = 2 * static_cast<double>(cost.multiply_adds) / base::to_seconds(cost.time);
+  const auto counted = [](double value) { return value > 0 ? Json(value) : Json(); };
+  return {{"gb_per_s", counted(bytes / 1e9)},
+          {"memory_share", counted(bytes / ceilings.memory)},
+          {"gop_per_s", counted(ops / 1e9)},
+          {"int8_share", counted(ops / ceilings.int8)}};
+}
+
+Result<Json> measure(const BenchCase& bench_case, model::Model& model, compute::CeilingProbe& probe,
+                     const base::Settings& settings) {
+  base::log("timing {}", bench_case.name);
+  MISER_ASSIGN(BenchTrial trial, BenchTrial::prepare(bench_case, model));
+  const compute::Ceilings ceilings = probe.measure();
+  std::vector<compute::OpCost> costs;
+  std::vector<double> speeds;
+  MISER_TRY(model.backend().profile(&costs));
+  for (int round = 0; round < settings.integer(kRounds); ++round) {
+    speeds.push_back(bench_case.tokens * bench_case.streams / base::to_seconds(trial.run()));
+  }
+  MISER_TRY(model.backend().profile(nullptr));
+
+  compute::OpCost total;
+  for (const compute::OpCost& cost : costs) {
+    total = {"", total.time + cost.time, total.bytes + cost.bytes, total.multiply_adds + cost.multiply_adds};
+  }
+  Json result = {{"name", bench_case.name}, {"tokens_per_s", median(speeds)}, {"rounds", speeds}};
+  result.update(rates(total, ceilings));
+  result["ceilings"] = {{"int8_gop_per_s", ceilings.int8 / 1e9},
+                        {"f32_gop_per_s", ceilings.f32 / 1e9},
+                        {"memory_gb_per_s", ceilings.memory / 1e9}};
+  if (!settings.toggle(kProfile)) return result;
+  std::ranges::sort(costs, std::greater(), &compute::OpCost::time);
+  for (const compute::OpCost& cost : costs) {
+    Json& op = result["ops"].emplace_back(Json{{"name", cost.op},
+                                               {"ms", base::to_ms(cost.time) / static_cast<double>(speeds.size())},
+                                               {"time_share", base::to_ms(cost.time) / base::to_ms(total.time)}});
+    op.update(rates(cost, ceilings));
+  }
+  return result;
+}
+
+void print_table(const Json& report) {
+  const auto rate_columns = [](const Json& row) {
+    if (row["gb_per_s"].is_null()) return std::string();
+    return fmt::format("{:8.1f}{:6.0f}%{:9.0f}{:6.0f}%", row["gb_per_s"].get<double>(),
+                       100 * row["memory_share"].get<double>(), row["gop_per_s"].get<double>(),
+                       100 * row["int8_share"].get<double>());
+  };
+  fmt::print("{}, {} threads, {}\n\n{:30}{:>10}{:>8}{:>7}{:>9}{:>7}   ceilings: GB/s, int8 and f32 GOP/s\n",
+             report["cpu"].get<std::string>(), report["threads"].get<int>(), report["numerics"].get<std::string>(),
+             "case", "tokens/s", "GB/s", "", "GOP/s", "");
+  for (const Json& row : report["cases"]) {
+    const Json& ceilings = row["ceilings"];
+    fmt::print("{:30}{:10.1f}{}   {:.1f}, {:.0f}, {:.0f}\n", row["name"].get<std::string>(),
+               row["tokens_per_s"].get<double>(), rate_columns(row), ceilings["memory_gb_per_s"].get<double>(),
+               ceilings["int8_gop_per_s"].get<double>(), ceilings["f32_gop_per_s"].get<double>());
+    for (const Json& op : row.value("ops", Json::array())) {
+      fmt::print("  {:18}{:9.2f} ms{:7.1f}%{}\n", op["name"].get<std::string>(), op["ms"].get<double>(),
+                 100 * op["time_share"].get<double>(), rate_columns(op));
+    }
+  }
+}
+
+Status bench(const std::vector<std::string>& operands, const base::Settings& settings) {
+  MISER_ASSIGN(const auto cases, parse_cases(settings.text(kCases), static_cast<int>(settings.integer(kDecodeTokens))));
+  MISER_ASSIGN(const auto model, load_model(operands[0], settings));
+  const int threads = thread_count(settings);
+  MISER_TRY(model->backend().profile(nullptr));
+  MISER_ASSIGN(const auto probe, compute::CeilingProbe::create(isa_name(settings), threads));
+  MISER_ASSIGN(BenchTrial warm_up, BenchTrial::prepare({.name = "warming up", .tokens = 2}, *model));
+  warm_up.run();
+
+  Json report = {{"model", operands[0]},
+                 {"numerics", model->description().numerics},
+                 {"cpu", base::cpu_name()},
+                 {"threads", threads}};
+  for (const BenchCase& bench_case : cases) {
+    MISER_ASSIGN(report["cases"].emplace_back(), measure(bench_case, *model, *probe, settings));
+  }
+  settings.toggle(kJson) ? fmt::print("{}\n", base::to_text(report)) : print_table(report);
+  return {};
+}
+
+}  // namespace
+
+Command bench_command() {
+  std::vector<const base::Setting*> settings = model_settings();
+  settings.insert(settings.end(), {&kCases, &kRounds, &kDecodeTokens, &kProfile, &kJson, &kConfig});
+  return {
+      .name = "bench",
+      .summary = "Time the engine's prefill, decode and batched decode, beside the machine's ceilings.",
+      .operand = "MODEL",
+      .min_operands = 1,
+      .max_operands = 1,
+      .settings = settings,
+      .run = bench,
+  };
+}
+
+}  // namespace miser::cli

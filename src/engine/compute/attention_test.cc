@@ -1,0 +1,128 @@
+#include <cmath>
+#include <numeric>
+
+#include "engine/compute/test_support.h"
+
+namespace miser::compute {
+namespace {
+
+struct Shape {
+  int query_heads;
+  int kv_heads;
+  int head_size;
+  int tokens;
+  int window = 0;
+  Rope::Pairs pairs = Rope::Pairs::halves;
+  bool norms = false;
+  KvType type = KvType::f16;
+};
+
+const std::array kShapes = {
+    Shape{1, 1, 64, 530},
+    Shape{7, 1, 10, 70, 0, Rope::Pairs::adjacent},
+    Shape{4, 2, 80, 40, 0, Rope::Pairs::halves, true},
+    Shape{2, 1, 16, 600, 45},
+    Shape{100, 1, 2, 5},
+};
+
+class Attend : public OpTest {
+ protected:
+  std::vector<Floats> inputs(const Shape& shape) {
+    std::vector<Floats> rows(shape.tokens);
+    for (Floats& row : rows) row = normal(size_t{1} * (shape.query_heads + 2 * shape.kv_heads) * shape.head_size);
+    return rows;
+  }
+
+  // Runs the sequence in chunks. Its pages lie in reverse order, were last used for NaNs, and go once behind the
+  // window.
+  static std::vector<Floats> run(Backend& backend, const Shape& shape, const std::vector<Floats>& rows, int chunk) {
+    const int page_count = shape.tokens / api::kPageTokens + 1;
+    Floats frequencies(shape.head_size / 2);
+    Floats gains(shape.head_size);
+    for (size_t i = 0; i < frequencies.size(); ++i) frequencies[i] = 1.0F / static_cast<float>(1 + i * i);
+    for (size_t i = 0; i < gains.size(); ++i) gains[i] = 0.5F + static_cast<float>(i % 5) / 4;
+    Attention attention = {*backend.create_kv({shape.kv_heads, shape.head_size, shape.type, 1, page_count}),
+                           shape.query_heads,
+                           1 / std::sqrt(static_cast<float>(shape.head_size)),
+                           shape.window,
+                           {backend.load_vector(frequencies), 1.1F, shape.pairs}};
+    if (shape.norms) attention.query_norm = attention.key_norm = Norm{backend.load_vector(gains), 1e-3F};
+
+    std::vector<api::PageId> pages(page_count);
+    for (int i = 0; i < page_count; ++i) pages[i] = static_cast<api::PageId>(page_count - 1 - i);
+    const std::vector<api::TokenId> tokens(pages.size() * api::kPageTokens);
+    const Buffer qkv = buffer_of(backend, std::vector(tokens.size(), Floats(rows[0].size(), NAN)));
+    const int width = shape.query_heads * shape.head_size;
+    const Buffer out = *backend.create_buffer(chunk, width);
+    api::SequenceStep sequence = {.tokens = tokens, .pages = {{{}, pages}}};
+    step(backend, sequence, [&] { backend.rotate_and_store(qkv, attention); });
+
+    std::vector<Floats> results;
+    for (int first = 0; first < shape.tokens; first += chunk) {
+      sequence.tokens = std::span(tokens).first(std::min(shape.tokens, first + chunk));
+      sequence.computed = first;
+      if (shape.window > 0)
+        std::fill_n(pages.begin(), std::max(0, first + 1 - shape.window) / api::kPageTokens, api::PageId::none);
+      for (int r = 0; r < sequence.rows(); ++r) backend.write_row(qkv, r, rows[first + r]);
+      step(backend, sequence, [&] {
+        backend.rotate_and_store(qkv, attention);
+        backend.attend(qkv, attention, out);
+      });
+      std::ranges::move(rows_of(backend, out, sequence.rows(), width), std::back_inserter(results));
+    }
+    return results;
+  }
+
+  // The largest error of a row, as a share of its length.
+  static double relative_error(const std::vector<Floats>& found, const std::vector<Floats>& expected) {
+    double worst = 0;
+    for (size_t r = 0; r < found.size(); ++r) {
+      double error = 0;
+      for (size_t i = 0; i < found[r].size(); ++i) error += std::pow(found[r][i] - expected[r][i], 2);
+      const double share =
+          std::sqrt(error / std::inner_product(expected[r].begin(), expected[r].end(), expected[r].begin(), 0.0));
+      if (std::isnan(share)) return share;
+      worst = std::max(worst, share);
+    }
+    return worst;
+  }
+};
+
+TEST_P(Attend, MatchesTheReference) {
+  for (Shape shape : kShapes) {
+    const auto rows = inputs(shape);
+    const auto expected = run(*make_reference_backend(), shape, rows, 100);
+    // Both round keys to 11 bits, and now and then to different sides.
+    EXPECT_LT(relative_error(run(*cpu(), shape, rows, 100), expected), 0x1p-10) << shape.head_size;
+    // Rounding a vector whose peak is 3 deviations to 127 steps costs 0.7%, for keys and for values. Allow 4 times
+    // that.
+    shape.type = KvType::q8;
+    EXPECT_LT(relative_error(run(*cpu(), shape, rows, 100), expected), 0.04) << shape.head_size;
+  }
+}
+
+TEST_P(Attend, HugeScoresDoNotOverflow) {
+  const Shape shape = {1, 1, 32, 300};
+  auto rows = inputs(shape);
+  for (Floats& row : rows)
+    std::transform(row.begin(), row.begin() + 32, row.begin(), [](float x) { return x * 1e12F; });
+  EXPECT_LT(relative_error(run(*cpu(), shape, rows, 64), run(*make_reference_backend(), shape, rows, 64)), 0x1p-10);
+}
+
+TEST_P(Attend, IsTheSameInAnyChunksAndOnAnyThreads) {
+  for (Shape shape : kShapes) {
+    for (const KvType type : {KvType::f16, KvType::q8}) {
+      shape.type = type;
+      const auto rows = inputs(shape);
+      const auto whole = run(*cpu(1), shape, rows, shape.tokens);
+      for (const auto& [chunk, threads] : {std::pair{1, 2}, {7, 1}, {7, 2}, {64, 3}}) {
+        EXPECT_TRUE(run(*cpu(threads), shape, rows, chunk) == whole) << shape.head_size << " in chunks of " << chunk;
+      }
+    }
+  }
+}
+
+MISER_FOR_EACH_ISA(Attend);
+
+}  // namespace
+}  // namespace miser::compute

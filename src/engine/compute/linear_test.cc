@@ -1,0 +1,221 @@
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+#include <deque>
+
+#include "core/base/half.h"
+#include "engine/compute/test_support.h"
+#include "engine/weights/blocks.h"
+
+namespace miser::compute {
+namespace {
+
+using weights::TensorType;
+
+class Linear : public OpTest {
+ protected:
+  // Random bytes, or `fill` throughout, but for scales that keep the weights moderate.
+  WeightSource matrix(TensorType type, int rows, int cols, std::optional<uint8_t> fill = {}) {
+    const weights::TypeFacts& facts = weights::facts(type);
+    std::vector<std::byte>& bytes = storage_.emplace_back(rows * weights::row_bytes(type, cols));
+    for (std::byte& byte : bytes) byte = static_cast<std::byte>(fill.value_or(random_()));
+    for (size_t at = 0; at < bytes.size(); at += facts.block_bytes) {
+      const Floats scales = normal(2, facts.block_weights == 256 ? 0.001F : 0.02F);
+      const std::array halves = {base::float_to_f16(scales[0]), base::float_to_f16(scales[1])};
+      const auto* const whole = reinterpret_cast<const std::byte*>(scales.data());
+      if (type == TensorType::f32 || type == TensorType::bf16) {
+        std::memcpy(&bytes[at], whole + 4 - facts.block_bytes, facts.block_bytes);
+      } else if (type == TensorType::q6_k || type == TensorType::q3_k) {
+        std::memcpy(&bytes[at + facts.block_bytes - 2], halves.data(), 2);
+      } else {
+        const bool affine = type == TensorType::q4_1 || type == TensorType::q5_1 || type == TensorType::q4_k ||
+                            type == TensorType::q5_k;
+        std::memcpy(&bytes[at], halves.data(), affine ? 4 : 2);
+      }
+    }
+    return {{"test", type, rows, cols, bytes}, type};
+  }
+
+  // Activations that 8 bits hold exactly, so that only float rounding is left.
+  std::vector<Floats> exact_inputs(int rows, int cols) {
+    std::vector<Floats> inputs(rows, Floats(cols));
+    for (Floats& row : inputs) {
+      for (int block = 0; block < cols; block += 32) {
+        const float scale = std::ldexp(1.0F, static_cast<int>(random_() % 4) - 9);
+        for (int i = block; i < block + 32; ++i) row[i] = scale * (static_cast<float>(random_() % 127) - 63);
+        const size_t peak = block + random_() % 32;
+        row[peak] = scale * (random_() % 2 == 0 ? 127.0F : -127.0F);
+        row[peak ^ 1] = 0;
+      }
+    }
+    return inputs;
+  }
+
+  static std::vector<Floats> multiply(Backend& backend, std::span<const WeightSource> parts,
+                                      const std::vector<Floats>& inputs, bool gated = false) {
+    int width = 0;
+    for (const WeightSource& part : gated ? parts.first(1) : parts) width += static_cast<int>(part.tensor.rows);
+    const Matrix weights = gated ? *backend.load_gated(parts[0], parts[1]) : *backend.load_matrix(parts);
+    const Buffer in = buffer_of(backend, inputs);
+    const Buffer out = buffer_of(backend, std::vector(inputs.size(), Floats(width, NAN)));
+    const std::vector<api::TokenId> tokens(inputs.size());
+    step(backend, {.tokens = tokens},
+         [&] { gated ? backend.gated_linear(in, weights, out) : backend.linear(in, weights, std::nullopt, out); });
+    return rows_of(backend, out, inputs.size(), width);
+  }
+
+  // An activation is off by at most `rounding` times the largest of its block. Beyond that, each block adds a few float
+  // roundings of its largest product.
+  static void expect_like_reference(const WeightSource& source, const std::vector<Floats>& inputs, double rounding) {
+    SCOPED_TRACE(weights::facts(source.type).name);
+    const auto found = multiply(*cpu(), {&source, 1}, inputs);
+    const auto expected = multiply(*make_reference_backend(), {&source, 1}, inputs);
+    const auto peak = [](std::span<const float> block) {
+      return std::abs(std::ranges::max(block, {}, [](float value) { return std::abs(value); }));
+    };
+    Floats row(source.tensor.cols);
+    for (int64_t i = 0; i < source.tensor.rows; ++i) {
+      weights::dequantize(source.type, source.tensor.row(i), row);
+      for (size_t t = 0; t < inputs.size(); ++t) {
+        double bound = 0;
+        for (size_t at = 0; at < row.size(); at += 32) {
+          const size_t size = std::min<size_t>(32, row.size() - at);
+          const double weight = peak({&row[at], size});
+          // The zero code is taken off in floats, which round even if every weight is 0. Here it is worth about 1.
+          const double range = weights::is_quantized(source.type) ? std::max(weight, 1.0) : weight;
+          bound += 32 * (rounding * weight + 4 * FLT_EPSILON * range) * peak({&inputs[t][at], size});
+        }
+        ASSERT_NEAR(found[t][i], expected[t][i], bound) << "token " << t << ", output " << i;
+      }
+    }
+  }
+
+  std::deque<std::vector<std::byte>> storage_;
+};
+
+TEST_P(Linear, EveryTypeMatchesTheReferenceAtOddSizes) {
+  for (const weights::TypeFacts& facts : weights::all_types()) {
+    const int cols = facts.block_weights == 256 ? 512 : 96;
+    for (const int tokens : {1, 7}) expect_like_reference(matrix(facts.type, 37, cols), exact_inputs(tokens, cols), 0);
+  }
+  expect_like_reference(matrix(TensorType::bf16, 1, 13), {normal(13)}, 0);
+}
+
+TEST_P(Linear, ExtremeValuesDoNotSaturate) {
+  Floats alternating(256, 1e6F);
+  for (size_t i = 0; i < alternating.size(); i += 2) alternating[i] = -1e6F;
+  const std::vector<Floats> inputs = {Floats(256, 1), Floats(256, -1e-20F), Floats(256, 0), alternating, normal(256)};
+  for (const weights::TypeFacts& facts : weights::all_types()) {
+    // Half a step, where 127 steps may have to span two neighbours' sum.
+    for (const uint8_t fill : {0x00, 0x7f, 0x80, 0xff})
+      expect_like_reference(matrix(facts.type, 3, 256, fill), inputs, 1 / 127.0);
+  }
+}
+
+TEST_P(Linear, ANanReachesTheOutputOfItsOwnRowOnly) {
+  std::vector<Floats> inputs = {normal(64), normal(64)};
+  inputs[0][41] = NAN;
+  const auto found = multiply(*cpu(), std::array{matrix(TensorType::q8_0, 1, 64)}, inputs);
+  EXPECT_TRUE(std::isnan(found[0][0]));
+  EXPECT_TRUE(std::isfinite(found[1][0]));
+}
+
+TEST_P(Linear, ARowIsTheSameInAnyBatchAndOnAnyThreads) {
+  for (const weights::TypeFacts& facts : weights::all_types()) {
+    const std::array parts = {matrix(facts.type, 40, 256)};
+    std::vector<Floats> inputs(131);
+    for (Floats& row : inputs) row = normal(256);
+    const auto together = multiply(*cpu(3), parts, inputs);
+    for (const int count : {1, 2, 3, 5, 9}) {
+      EXPECT_EQ(multiply(*cpu(1), parts, {inputs.end() - count, inputs.end()}),
+                std::vector(together.end() - count, together.end()))
+          << facts.name << ", " << count << " tokens";
+    }
+  }
+}
+
+TEST_P(Linear, StackedPartsOfMixedTypesEqualSeparateOnes) {
+  const std::array parts = {matrix(TensorType::q4_k, 19, 256), matrix(TensorType::q4_k, 33, 256),
+                            matrix(TensorType::q6_k, 5, 256), matrix(TensorType::f16, 8, 256)};
+  const std::vector<Floats> inputs = {normal(256)};
+  Floats separate;
+  for (const WeightSource& part : parts)
+    std::ranges::copy(multiply(*cpu(), {&part, 1}, inputs)[0], std::back_inserter(separate));
+  EXPECT_EQ(multiply(*cpu(), parts, inputs)[0], separate);
+}
+
+TEST_P(Linear, TheGateMultipliesBySilu) {
+  for (const auto up_type : {TensorType::q4_0, TensorType::q8_0}) {
+    const std::array parts = {matrix(TensorType::q4_0, 21, 64), matrix(up_type, 21, 64)};
+    const std::vector<Floats> inputs = {normal(64), normal(64, 300)};
+    const auto plain = multiply(*cpu(), parts, inputs);
+    const auto gated = multiply(*cpu(), parts, inputs, true);
+    for (size_t t = 0; t < inputs.size(); ++t) {
+      for (size_t i = 0; i < 21; ++i) {
+        const double expected = plain[t][i] / (1 + std::exp(-double{plain[t][i]})) * plain[t][21 + i];
+        EXPECT_NEAR(gated[t][i], expected, 8 * FLT_EPSILON * std::abs(expected) + 1e-20);
+      }
+    }
+  }
+}
+
+TEST_P(Linear, AddsBiasAndResidual) {
+  const std::array parts = {matrix(TensorType::q8_0, 35, 64)};
+  const std::vector<Floats> inputs = {normal(64)};
+  const Floats bias = normal(35);
+  Floats expected = normal(35);
+  const auto backend = cpu();
+  const Buffer sum = buffer_of(*backend, {expected});
+  const Buffer in = buffer_of(*backend, inputs);
+  const Matrix weights = *backend->load_matrix(parts);
+  const Vector offsets = backend->load_vector(bias);
+  step(*backend, {.tokens = std::array{0}}, [&] { backend->add_linear(in, weights, offsets, sum); });
+  const Floats product = multiply(*cpu(), parts, inputs)[0];
+  for (size_t i = 0; i < expected.size(); ++i) expected[i] += product[i] + bias[i];
+  EXPECT_EQ(rows_of(*backend, sum, 1, 35)[0], expected);
+}
+
+TEST_P(Linear, RepackingLosesNothing) {
+  const std::array tokens = {0, 36, 15, 16, 31, 32};
+  const auto embed = [&](Backend& backend, const WeightSource& source) {
+    const Matrix table = *backend.load_matrix({&source, 1});
+    const Buffer out = *backend.create_buffer(tokens.size(), 512);
+    step(backend, {.tokens = tokens}, [&] { backend.embed(table, out); });
+    return rows_of(backend, out, tokens.size(), 512);
+  };
+  std::vector<WeightSource> sources;
+  for (const weights::TypeFacts& facts : weights::all_types()) sources.push_back(matrix(facts.type, 37, 512));
+  sources.push_back({matrix(TensorType::bf16, 37, 512).tensor, TensorType::q8_0});
+  for (const WeightSource& source : sources) {
+    EXPECT_EQ(embed(*cpu(), source), embed(*make_reference_backend(), source)) << weights::facts(source.type).name;
+  }
+}
+
+TEST_P(Linear, NormMatchesTheReference) {
+  const std::vector<Floats> inputs = {normal(77), normal(77, 1e4), Floats(77)};
+  const Floats weight = normal(77);
+  const auto normalize = [&](Backend& backend) {
+    const Buffer in = buffer_of(backend, inputs);
+    const Buffer out = buffer_of(backend, inputs);
+    const Norm norm = {backend.load_vector(weight), 0.01F};
+    step(backend, {.tokens = std::array{0, 0, 0}}, [&] { backend.rms_norm(in, norm, out); });
+    return rows_of(backend, out, 3, 77);
+  };
+  const auto found = normalize(*cpu());
+  const auto expected = normalize(*make_reference_backend());
+  for (size_t t = 0; t < 3; ++t) {
+    for (size_t i = 0; i < 77; ++i)
+      EXPECT_NEAR(found[t][i], expected[t][i], 8 * FLT_EPSILON * std::abs(expected[t][i]));
+  }
+}
+
+MISER_FOR_EACH_ISA(Linear);
+
+TEST(ChooseIsa, AnUnknownOrMissingSetIsAnErrorThatListsTheOthers) {
+  EXPECT_NE(choose_isa("mmx").error().message.find("portable"), std::string::npos);
+  for (const Isa& isa : built_isas()) EXPECT_EQ(choose_isa(isa.name).ok(), isa.usable) << isa.name;
+  EXPECT_EQ(choose_isa("auto")->name, usable_isas()[0]);
+}
+
+}  // namespace
+}  // namespace miser::compute

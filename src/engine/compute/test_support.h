@@ -1,0 +1,73 @@
+#pragma once
+
+// What the op tests share. Each runs once for every instruction set of this build, and is skipped if the CPU lacks it.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+#include <vector>
+
+#include "engine/compute/cpu/cpu_backend.h"
+#include "engine/compute/cpu/isa/choose.h"
+#include "engine/compute/reference/reference_backend.h"
+
+namespace miser::compute {
+
+using Floats = std::vector<float>;
+
+class OpTest : public testing::TestWithParam<Isa> {
+ protected:
+  void SetUp() override {
+    if (!GetParam().usable) GTEST_SKIP() << "this CPU lacks " << GetParam().name;
+  }
+
+  static std::unique_ptr<Backend> cpu(int threads = 2) {
+    auto backend = *make_cpu_backend(GetParam().name, threads);
+    EXPECT_EQ(backend->name(), "cpu " + std::string(GetParam().name));
+    return backend;
+  }
+
+  Floats normal(size_t count, float deviation = 1) {
+    std::normal_distribution<float> distribution(0, deviation);
+    Floats values(count);
+    for (float& value : values) value = distribution(random_);
+    return values;
+  }
+
+  static Buffer buffer_of(Backend& backend, const std::vector<Floats>& rows) {
+    const Buffer buffer = *backend.create_buffer(static_cast<int>(rows.size()), static_cast<int>(rows[0].size()));
+    for (int r = 0; r < std::ssize(rows); ++r) backend.write_row(buffer, r, rows[r]);
+    return buffer;
+  }
+
+  static std::vector<Floats> rows_of(const Backend& backend, Buffer buffer, size_t rows, size_t width) {
+    std::vector<Floats> values(rows, Floats(width));
+    for (int r = 0; r < std::ssize(values); ++r) backend.read_row(buffer, r, values[r]);
+    return values;
+  }
+
+  template <class Ops>
+  static api::StepResult step(Backend& backend, const api::SequenceStep& sequence, const Ops& ops) {
+    const api::StepPlan plan = {{sequence}};
+    api::StepResult result;
+    backend.begin(plan);
+    ops();
+    backend.finish(result);
+    return result;
+  }
+
+  std::mt19937 random_{1};
+};
+
+inline std::string isa_label(const testing::TestParamInfo<Isa>& info) {
+  std::string name(info.param.name);
+  std::ranges::replace(name, '-', '_');
+  return name;
+}
+
+inline void PrintTo(const Isa& isa, std::ostream* out) { *out << isa.name; }
+
+#define MISER_FOR_EACH_ISA(suite) INSTANTIATE_TEST_SUITE_P(Isa, suite, testing::ValuesIn(built_isas()), isa_label)
+
+}  // namespace miser::compute
