@@ -1,0 +1,91 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "core/base/result.h"
+#include "core/base/time.h"
+
+namespace miser::net {
+
+inline constexpr size_t kMaxHeadBytes = size_t{64} << 10;  // the request line and the headers
+// Of later requests, sent while one is being answered. Past this, the connection closes after that answer.
+inline constexpr size_t kMaxPipelinedBytes = size_t{1} << 20;
+
+struct IncomingRequest {
+  struct Fault {
+    int status = 400;
+    std::string message;
+  };
+
+  std::string method;
+  std::string path;                                          // percent-decoded, without the query
+  std::vector<std::pair<std::string, std::string>> headers;  // names in lower case
+  std::string body;
+  base::TimePoint received;  // when its last byte came
+  // Set if the request could not be read whole. The handler still words the answer; the connection then closes.
+  std::optional<Fault> fault;
+
+  // The first header of that lower-case name, or nullptr.
+  const std::string* header(std::string_view name) const;
+};
+
+// The way back to one request's client: either send(), or begin(), any number of write() and finish().
+// Any thread may call it, and no call blocks. Calls after the reply's end, or after the client left, do nothing.
+class Responder {
+ public:
+  virtual ~Responder() = default;
+
+  virtual void add_header(std::string_view name, std::string_view value) = 0;  // before send() or begin()
+  virtual void send(int status, std::string_view content_type, std::string_view body) = 0;
+  virtual void begin(std::string_view content_type) = 0;  // a 200 of unknown length
+  virtual void write(std::string_view bytes) = 0;
+  virtual void finish(std::string_view last_bytes) = 0;
+
+  // Whether a client still waits for more.
+  virtual bool wanted() const = 0;
+
+  // `release` is called once, when work on this request should end: the reply is complete, the client has left, or the
+  // server is stopping, in which case it may still end the reply. It runs on the I/O thread, or here if that moment
+  // has passed. It replaces any earlier one.
+  virtual void on_release(std::function<void()> release) = 0;
+};
+
+struct ListenOptions {
+  std::string host = "127.0.0.1";  // an IPv4 or IPv6 address, or a name
+  int port = 0;                    // 0 picks a free one
+  size_t max_body_bytes = size_t{32} << 20;
+  size_t max_unsent_bytes = size_t{16} << 20;  // a stream's reader that falls further behind is dropped
+  base::Duration keep_alive = std::chrono::seconds(120);
+  // For a whole head to arrive, and for any progress in reading a body or in writing a reply.
+  base::Duration stall_timeout = std::chrono::seconds(60);
+};
+
+// HTTP/1.1 on one I/O thread. A client that closes its sending side before its answer is ready has left.
+class HttpServer {
+ public:
+  // Runs on the I/O thread, so it must not block.
+  using Handler = std::function<void(IncomingRequest, std::shared_ptr<Responder>)>;
+
+  // Takes the port. Clients wait until start().
+  static Result<std::unique_ptr<HttpServer>> listen(const ListenOptions& options);
+
+  virtual ~HttpServer() = default;
+
+  virtual void start(Handler handler) = 0;
+  // Releases every open request, gives their last bytes a moment to leave, and ends the I/O thread.
+  virtual void stop() = 0;
+
+  virtual int port() const = 0;
+  virtual std::string url() const = 0;  // such as "http://[::1]:8080"
+  virtual bool loopback() const = 0;
+};
+
+}  // namespace miser::net
