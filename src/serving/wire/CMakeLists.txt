@@ -1,0 +1,1 @@
+miser_room(wire USES miser_api PkgConfig::utf8proc)

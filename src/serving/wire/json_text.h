@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+// JSON written straight into a buffer, for the path that every token takes.
+namespace miser::wire {
+
+// Appends the text in quotes. Bytes that are not UTF-8 become U+FFFD.
+void append_string(std::string& out, std::string_view text);
+
+// Appends the shortest digits that read back as the same float. JSON has no infinity, so the floor is OpenAI's -9999.
+void append_logprob(std::string& out, float logprob);
+
+// Adds the comma that a further item of a list needs, and returns `list`, which holds no brackets.
+inline std::string& next_item(std::string& list) { return list.empty() ? list : list += ','; }
+
+bool is_utf8(std::string_view bytes);
+
+}  // namespace miser::wire

@@ -1,0 +1,124 @@
+#include "serving/wire/openai_chat.h"
+
+namespace miser::wire {
+namespace {
+
+void copy_text(Field& from, const char* key, Json& to) {
+  if (auto text = from.take(key).text()) to[key] = *std::move(text);
+}
+
+Json read_arguments(Field arguments) {
+  if (arguments.value().is_object()) return arguments.value();
+  const std::string text = arguments.text().value_or("");
+  if (text.empty()) return Json::object();
+  Result<Json> parsed = base::parse_json(text);
+  if (parsed.ok()) return *std::move(parsed);
+  arguments.reject(fmt::format("is {}, which is {}", base::excerpt(text), parsed.error().message));
+  return nullptr;
+}
+
+Json read_tool_call(Field& call) {
+  Json result = Json::object();
+  copy_text(call, "id", result);
+  result["type"] = call.take("type").one_of({"function"}).value_or("function");
+  Field function = call.require("function");
+  Json& called = result["function"];
+  called["name"] = function.require("name").text().value_or("");
+  called["arguments"] = read_arguments(function.take("arguments"));
+  return result;
+}
+
+Json read_message(Field& message) {
+  const auto role = message.require("role").one_of({"system", "developer", "user", "assistant", "tool"}).value_or("");
+  const bool assistant = role == "assistant";
+  Json result = {{"role", role}, {"content", nullptr}};
+  if (auto content = read_content(assistant ? message.take("content") : message.require("content"))) {
+    result["content"] = *std::move(content);
+  }
+  for (const char* key : {"name", "tool_call_id", "refusal", "reasoning_content"}) copy_text(message, key, result);
+  if (auto reasoning = message.take("reasoning").text(); reasoning && !result.contains("reasoning_content")) {
+    result["reasoning_content"] = *std::move(reasoning);
+  }
+  Field calls = message.take("tool_calls");
+  for (Field& call : calls.items(kMaxTools)) {
+    if (!assistant) calls.reject(fmt::format("belongs on an assistant's message, not on one with role \"{}\"", role));
+    result["tool_calls"].push_back(read_tool_call(call));
+  }
+  message.take("function_call").unsupported("legacy function calls; use tool_calls");
+  message.take("audio").unsupported("audio");
+  return message.rest(std::move(result));
+}
+
+// Templates print a tool as it came, so its members keep their order. Only the null ones go.
+Json read_tool(Field& tool, bool callable) {
+  Json result = Field(tool).rest();
+  tool.require("type").one_of({"function"});
+  Field function = tool.require("function");
+  result["function"] = Field(function).rest();
+  function.require("name").text();
+  function.take("description").text();
+  function.take("parameters").object();
+  if (const Field strict = function.take("strict"); strict.boolean() == true && callable) {
+    strict.unsupported("holding a call's arguments to a schema");
+  }
+  return result;
+}
+
+// Whether the model may call a tool.
+bool read_tool_choice(Field choice, ChatUse use) {
+  const bool named = choice.value().is_object();
+  const std::string mode = named ? "required" : choice.one_of({"none", "auto", "required"}).value_or("auto");
+  if (mode == "required" && use == ChatUse::generate) choice.unsupported("forcing a tool call");
+  if (named) {
+    choice.require("type").one_of({"function"});
+    choice.require("function").require("name").text();
+  }
+  return mode != "none";
+}
+
+void read_tools(Field& body, ChatUse use, api::Chat& chat) {
+  chat.may_call_tools = read_tool_choice(body.take("tool_choice"), use);
+  const bool callable = chat.may_call_tools && use == ChatUse::generate;
+  for (Field& tool : body.take("tools").items(kMaxTools)) chat.tools.push_back(read_tool(tool, callable));
+  if (const Field parallel = body.take("parallel_tool_calls");
+      parallel.boolean() == false && callable && !chat.tools.is_null()) {
+    parallel.unsupported("limiting a reply to one tool call");
+  }
+  body.take("functions").unsupported("legacy functions; use tools");
+  body.take("function_call").unsupported("legacy functions; use tool_choice");
+}
+
+Json read_template_options(Field options) {
+  for (const char* key : {"messages", "tools", "add_generation_prompt"}) {
+    if (const Field own = options.take(key)) own.reject("belongs at the top level of the request");
+  }
+  return options.rest();
+}
+
+}  // namespace
+
+std::optional<std::string> read_content(Field content) {
+  if (!content || content.value().is_string()) return content.text();
+  if (!content.value().is_array()) content.expected("a string or an array of parts");
+  std::string joined;
+  const char* separator = "";
+  for (Field& part : content.items(kMaxMessages)) {
+    if (const Field type = part.require("type"); type.value() != "text") type.unsupported("parts other than text");
+    joined.append(std::exchange(separator, "\n")).append(part.require("text").text().value_or(""));
+  }
+  return joined;
+}
+
+api::Chat read_chat(Field& body, ChatUse use) {
+  api::Chat chat;
+  Field messages = body.require("messages");
+  for (Field& message : messages.items(kMaxMessages)) chat.messages.push_back(read_message(message));
+  if (chat.messages.empty()) messages.expected("an array of at least one message");
+  read_tools(body, use, chat);
+  chat.template_options = read_template_options(body.take("chat_template_kwargs"));
+  chat.add_generation_prompt = body.take("add_generation_prompt").boolean().value_or(true);
+  body.take("reasoning_effort").unsupported("setting the effort of reasoning");
+  return chat;
+}
+
+}  // namespace miser::wire

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "core/base/json.h"
+#include "core/base/result.h"
+
+namespace miser::wire {
+
+int http_status(const Error& error);
+
+// {"error": {"message", "type", "param", "code"}}
+Json error_json(const Error& error);
+
+}  // namespace miser::wire

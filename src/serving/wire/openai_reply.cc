@@ -1,0 +1,139 @@
+#include "serving/wire/openai_reply.h"
+
+#include <ctime>
+#include <random>
+
+#include "serving/wire/json_text.h"
+#include "serving/wire/openai_error.h"
+#include "serving/wire/timings.h"
+
+namespace miser::wire {
+namespace {
+
+constexpr std::string_view kCloseChunk = "}\n\n";
+
+std::string opening(const ReplyForm& form, const api::ModelCard& card) {
+  thread_local std::mt19937_64 random = [] {
+    std::random_device device;
+    std::seed_seq seed{device(), device(), device(), device()};
+    return std::mt19937_64(seed);
+  }();
+  const bool chat = form.endpoint == Endpoint::chat;
+  const char* chat_object = form.stream ? "chat.completion.chunk" : "chat.completion";
+  std::string out = fmt::format(R"({}{{"id":"{}-{:016x}{:016x}","object":"{}","created":{},"model":)",
+                                form.stream ? "data: " : "", chat ? "chatcmpl" : "cmpl", random(), random(),
+                                chat ? chat_object : "text_completion", std::time(nullptr));
+  append_string(out, card.name);
+  append_string(out += R"(,"system_fingerprint":)", card.fingerprint);
+  return out += R"(,"choices":[)";
+}
+
+std::string usage_member(const api::Usage& usage) {
+  return fmt::format(R"(,"usage":{{"prompt_tokens":{},"completion_tokens":{},"total_tokens":{},)"
+                     R"("prompt_tokens_details":{{"cached_tokens":{}}}}})",
+                     usage.prompt_tokens, usage.completion_tokens,
+                     int64_t{usage.prompt_tokens} + usage.completion_tokens, usage.cached_tokens);
+}
+
+std::string_view finish_text(std::optional<api::FinishReason> finish) {
+  if (!finish) return "null";
+  switch (*finish) {
+    case api::FinishReason::stop:
+      return R"("stop")";
+    case api::FinishReason::length:
+      break;
+  }
+  return R"("length")";
+}
+
+}  // namespace
+
+OpenAiReply::OpenAiReply(const ReplyForm& form, const api::ModelCard& card, std::vector<std::string> prompts)
+    : form_(form),
+      opening_(opening(form, card)),
+      prompts_(std::move(prompts)),
+      unfinished_(prompts_.size() * form.choices) {
+  for (const std::string& prompt : prompts_) {
+    const Choice blank{.logprobs = {form.endpoint, prompt}};
+    for (int i = 0; i < form.choices; ++i) choices_.push_back(blank);
+  }
+}
+
+std::string OpenAiReply::add(const api::Delta& delta) {
+  const auto index = static_cast<size_t>(delta.choice);
+  MISER_CHECK(index < choices_.size());
+  Choice& choice = choices_[index];
+  choice.text += delta.text;
+  for (const api::ScoredToken& token : delta.scores) choice.logprobs.add(token);
+  choice.finish = delta.finish;
+  if (!form_.stream || (choice.text.empty() && delta.scores.empty() && !delta.finish)) return {};
+
+  std::string chunk = open_chunk(index);
+  if (delta.finish && --unfinished_ == 0 && !form_.include_usage) {
+    last_chunk_ = std::move(chunk);
+    return {};
+  }
+  chunk += kCloseChunk;
+  return chunk;
+}
+
+std::string OpenAiReply::finish(const api::Finished& finished, base::TimePoint now) {
+  std::string out = std::exchange(last_chunk_, {});
+  if (out.empty()) {
+    out = opening_;
+    for (size_t i = 0; i < choices_.size() && !form_.stream; ++i) append_choice(out += i > 0 ? "," : "", i);
+    out.append("]").append(usage_member(finished.usage));
+  }
+  out.append(R"(,"timings":)").append(timings_text(finished, now));
+  out += form_.stream ? "}\n\ndata: [DONE]\n\n" : "}";
+  return out;
+}
+
+std::string OpenAiReply::fail_stream(const Error& error) {
+  std::string out = std::exchange(last_chunk_, {});
+  if (!out.empty()) out += kCloseChunk;
+  return fmt::format("{}data: {}\n\n", out, base::to_text(error_json(error)));
+}
+
+void OpenAiReply::append_choice(std::string& out, size_t index) {
+  Choice& choice = choices_[index];
+  out.append(R"({"index":)").append(std::to_string(index));
+  const bool first = !std::exchange(choice.begun, true);
+  if (form_.endpoint == Endpoint::completions) {
+    if (first && form_.echo) choice.text.insert(0, prompts_[index / form_.choices]);
+    append_string(out += R"(,"text":)", choice.text);
+  } else {
+    out += form_.stream ? R"(,"delta":{)" : R"(,"message":{)";
+    // Only once, because clients join the strings of successive deltas.
+    if (first) out += R"("role":"assistant",)";
+    append_string(out += R"("content":)", choice.text);
+    out += form_.stream ? "}" : R"(,"refusal":null})";
+  }
+  choice.text.clear();
+  out += R"(,"logprobs":)";
+  if (form_.logprobs) {
+    choice.logprobs.flush(out);
+  } else {
+    out += "null";
+  }
+  out.append(R"(,"finish_reason":)").append(finish_text(choice.finish)).append("}");
+}
+
+std::string OpenAiReply::open_chunk(size_t index) {
+  constexpr size_t kUsualChoiceBytes = 160;
+  std::string chunk;
+  chunk.reserve(opening_.size() + kUsualChoiceBytes);
+  append_choice(chunk += opening_, index);
+  chunk += form_.include_usage ? R"(],"usage":null)" : "]";
+  return chunk;
+}
+
+Json model_json(const api::ModelCard& card, int64_t created) {
+  return {{"id", card.name},
+          {"object", "model"},
+          {"created", created},
+          {"owned_by", "miser"},
+          {"max_model_len", card.context_tokens}};
+}
+
+}  // namespace miser::wire

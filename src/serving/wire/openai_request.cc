@@ -1,0 +1,183 @@
+#include "serving/wire/openai_request.h"
+
+#include <limits>
+
+#include "core/base/words.h"
+#include "serving/wire/field.h"
+#include "serving/wire/openai_chat.h"
+
+namespace miser::wire {
+namespace {
+
+constexpr int kMaxInt = std::numeric_limits<int>::max();
+constexpr int kLegacyMaxTokens = 16;
+constexpr size_t kMaxMetadata = 1024;
+
+std::vector<api::TokenBias> read_logit_bias(Field field) {
+  std::vector<api::TokenBias> biases;
+  for (const auto& [key, value] : field.members(kMaxLogitBiases)) {
+    const api::TokenId token = base::parse_number<api::TokenId>(key).value_or(-1);
+    if (token < 0 || std::to_string(token) != key) {
+      field.reject(fmt::format("must have token ids as keys, not {}", base::excerpt(key)));
+    }
+    if (const auto bias = value.number(-100, 100)) biases.push_back({token, *bias});
+  }
+  return biases;
+}
+
+api::SamplingOptions read_sampling(Field& body) {
+  api::SamplingOptions sampling;
+  sampling.temperature = body.take("temperature").number(0, 2);
+  if (const auto top_k = body.take("top_k").integer(-1, kMaxInt)) sampling.top_k = std::max(*top_k, 0);
+  sampling.top_p = body.take("top_p").number(0, 1);
+  sampling.min_p = body.take("min_p").number(0, 1);
+  sampling.repetition_penalty = body.take("repetition_penalty").number(0.01, 100);
+  sampling.presence_penalty = body.take("presence_penalty").number(-2, 2);
+  sampling.frequency_penalty = body.take("frequency_penalty").number(-2, 2);
+  sampling.seed =
+      body.take("seed").wide_integer(std::numeric_limits<int64_t>::min(), std::numeric_limits<int64_t>::max());
+  sampling.logit_bias = read_logit_bias(body.take("logit_bias"));
+  return sampling;
+}
+
+std::vector<std::string> read_stops(Field field) {
+  std::vector<std::string> stops;
+  if (field && !field.value().is_string() && !field.value().is_array()) {
+    field.expected("a string or an array of strings");
+  }
+  for (Field& stop : field.value().is_string() ? std::vector{field} : field.items(kMaxStops)) {
+    const size_t size = stops.emplace_back(stop.text().value_or("")).size();
+    if (size == 0 || size > kMaxStopBytes) {
+      stop.reject(fmt::format("must be 1 to {} bytes long, not {}", kMaxStopBytes, size));
+    }
+  }
+  return stops;
+}
+
+void read_length(Field& body, api::Request& request) {
+  for (const char* key : {"max_tokens", "max_completion_tokens"}) {
+    if (const auto limit = body.take(key).integer(1, kMaxInt)) request.max_tokens = limit;
+  }
+  request.stop = read_stops(body.take("stop"));
+  request.ignore_eos = body.take("ignore_eos").boolean().value_or(false);
+}
+
+void read_streaming(Field& body, ReplyForm& form) {
+  form.stream = body.take("stream").boolean().value_or(false);
+  Field options = body.take("stream_options");
+  form.include_usage = options.take("include_usage").boolean().value_or(false);
+  if (const Field padding = options.take("include_obfuscation"); padding.boolean() == true) {
+    padding.unsupported("padding a stream's chunks");
+  }
+}
+
+// These cannot change a reply: they are labels, or they steer caches and drafts, and the engine has neither.
+void check_hints(Field& body) {
+  for (const char* key : {"user", "safety_identifier", "cache_salt", "prompt_cache_key"}) body.take(key).text();
+  for (const char* key : {"cache_prompt", "speculate"}) body.take(key).boolean();
+  body.take("prompt_cache_retention").one_of({"in_memory", "24h"});
+  body.take("prompt_cache_options").object();
+  for (auto& [key, value] : body.take("metadata").members(kMaxMetadata)) value.text();
+  if (Field prediction = body.take("prediction")) {
+    prediction.require("type").one_of({"content"});
+    read_content(prediction.require("content"));
+  }
+}
+
+void refuse_unsupported(Field& body) {
+  if (Field format = body.take("response_format")) {
+    if (const Field type = format.require("type"); type.value() != "text") type.unsupported("structured output");
+  }
+  for (const Field& modality : body.take("modalities").items(kMaxMetadata)) {
+    if (modality.value() != "text") modality.unsupported("output other than text");
+  }
+  if (const Field tier = body.take("service_tier"); tier.value() != "auto" && tier.value() != "default") {
+    tier.unsupported("tiers other than auto and default");
+  }
+  if (const Field level = body.take("verbosity"); level.value() != "medium") level.unsupported("setting verbosity");
+  if (const Field store = body.take("store"); store.boolean() == true) store.unsupported("storing replies");
+  body.take("audio").unsupported("audio");
+  body.take("web_search_options").unsupported("web search");
+  body.take("moderation").unsupported("moderation");
+  body.take("deadline_ms").unsupported("deadlines");
+  body.take("timeout_ms").unsupported("timeouts");
+}
+
+std::optional<int> read_chat_logprobs(Field& body) {
+  const Field top = body.take("top_logprobs");
+  const int count = top.integer(0, api::kMaxTopLogprobs).value_or(0);
+  if (body.take("logprobs").boolean() == true) return count;
+  if (count > 0) top.reject(fmt::format("is {}, which needs logprobs to be true", count));
+  return std::nullopt;
+}
+
+void read_legacy_options(Field& body, api::Request& request, ReplyForm& form) {
+  request.max_tokens = request.max_tokens.value_or(kLegacyMaxTokens);
+  request.top_logprobs = body.take("logprobs").integer(0, api::kMaxTopLogprobs);
+  const Field echo = body.take("echo");
+  form.echo = echo.boolean().value_or(false);
+  if (form.echo && request.top_logprobs) echo.unsupported("echo together with logprobs");
+  if (const Field suffix = body.take("suffix"); suffix.value() != "") suffix.unsupported("filling in before a suffix");
+  if (const Field best_of = body.take("best_of"); best_of.integer(0, kMaxInt) > request.choices) {
+    best_of.unsupported("best_of above n");
+  }
+}
+
+api::Prompt read_one_prompt(Field& prompt) {
+  if (prompt.value().is_string()) return prompt.text().value_or("");
+  if (!prompt.value().is_array() || prompt.value().empty()) prompt.expected("a string or an array of token ids");
+  return prompt.tokens();
+}
+
+std::vector<api::Prompt> read_prompts(Field field, int choices) {
+  const Json& value = field.value();
+  if (!value.is_array() || value.empty() || value.front().is_number()) return {read_one_prompt(field)};
+  if (value.size() * choices > kMaxAllChoices) {
+    field.reject(fmt::format("holds {} prompts, which with n = {} is more than the limit of {} choices", value.size(),
+                             choices, kMaxAllChoices));
+  }
+  std::vector<api::Prompt> prompts;
+  for (Field& prompt : field.items(kMaxAllChoices)) prompts.push_back(read_one_prompt(prompt));
+  return prompts;
+}
+
+Result<std::vector<api::Request>> one_for_each(std::vector<api::Prompt> prompts, api::Request common) {
+  if (prompts.size() > 1 && base::to_text(common.unknown).size() * prompts.size() > kMaxCopiedBytes) {
+    return invalid_field("prompt", "holds {} prompts, whose copies of the unknown fields would pass {} bytes",
+                         prompts.size(), kMaxCopiedBytes);
+  }
+  std::vector<api::Request> requests(prompts.size() - 1, common);
+  requests.push_back(std::move(common));
+  for (size_t i = 0; i < prompts.size(); ++i) requests[i].prompt = std::move(prompts[i]);
+  return requests;
+}
+
+}  // namespace
+
+Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body, base::TimePoint received) {
+  Status problem;
+  Field fields = read_body(body, problem);
+  GenerationCall call{.model = fields.take("model").text(), .form = {.endpoint = endpoint}};
+  api::Request common{.sampling = read_sampling(fields), .received = received};
+  call.form.choices = common.choices = fields.take("n").integer(1, kMaxChoices).value_or(1);
+  read_length(fields, common);
+  read_streaming(fields, call.form);
+  check_hints(fields);
+  refuse_unsupported(fields);
+
+  std::vector<api::Prompt> prompts;
+  if (endpoint == Endpoint::chat) {
+    common.top_logprobs = read_chat_logprobs(fields);
+    prompts.emplace_back(read_chat(fields, ChatUse::generate));
+  } else {
+    read_legacy_options(fields, common, call.form);
+    prompts = read_prompts(fields.require("prompt"), common.choices);
+  }
+  MISER_TRY(problem);
+  call.form.logprobs = common.top_logprobs.has_value();
+  common.unknown = fields.rest();
+  MISER_ASSIGN(call.requests, one_for_each(std::move(prompts), std::move(common)));
+  return call;
+}
+
+}  // namespace miser::wire

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/api/request.h"
+#include "core/base/result.h"
+
+namespace miser::wire {
+
+inline constexpr int kMaxChoices = 128;         // of one prompt
+inline constexpr size_t kMaxAllChoices = 1024;  // of all of a request's prompts
+inline constexpr size_t kMaxStops = 16;
+inline constexpr size_t kMaxStopBytes = 4096;
+inline constexpr size_t kMaxLogitBiases = 65'536;
+inline constexpr size_t kMaxCopiedBytes = size_t{8} << 20;  // of unknown fields, times the number of prompts
+
+enum class Endpoint { chat, completions };
+
+// What a request says about its reply's form.
+struct ReplyForm {
+  Endpoint endpoint = Endpoint::chat;
+  int choices = 1;  // of each prompt
+  bool stream = false;
+  bool include_usage = false;
+  bool logprobs = false;
+  bool echo = false;
+
+  // Legacy log-probabilities give each token's offset from the start of the prompt.
+  bool needs_prompt_text() const { return endpoint == Endpoint::completions && (echo || logprobs); }
+};
+
+struct GenerationCall {
+  std::optional<std::string> model;
+  std::vector<api::Request> requests;  // one for each prompt
+  ReplyForm form;
+};
+
+Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body, base::TimePoint received);
+
+}  // namespace miser::wire

@@ -1,0 +1,40 @@
+#include "serving/wire/text_calls.h"
+
+#include "serving/wire/field.h"
+#include "serving/wire/openai_chat.h"
+
+namespace miser::wire {
+namespace {
+
+template <class Input>
+Result<TextCall<Input>> parse(std::string_view body, Input (*read_input)(Field&)) {
+  Status problem;
+  Field fields = read_body(body, problem);
+  TextCall<Input> call{fields.take("model").text(), read_input(fields)};
+  MISER_TRY(problem);
+  return call;
+}
+
+std::string read_text(Field& body) {
+  const auto refuse = [&body](const char* key, bool value, const char* feature) {
+    if (const Field option = body.take(key); option.boolean() == value) option.unsupported(feature);
+  };
+  refuse("add_special", true, "adding special tokens here");
+  refuse("parse_special", false, "reading control tokens as text here");
+  refuse("with_pieces", true, "listing pieces");
+  return body.require("content").text().value_or("");
+}
+
+}  // namespace
+
+Result<TextCall<std::string>> parse_tokenize(std::string_view body) { return parse(body, read_text); }
+
+Result<TextCall<std::vector<api::TokenId>>> parse_detokenize(std::string_view body) {
+  return parse(body, +[](Field& fields) { return fields.require("tokens").tokens(); });
+}
+
+Result<TextCall<api::Chat>> parse_apply_template(std::string_view body) {
+  return parse(body, +[](Field& fields) { return read_chat(fields, ChatUse::render); });
+}
+
+}  // namespace miser::wire
