@@ -1,0 +1,112 @@
+#include "serving/server/generation.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "serving/server/event_merger.h"
+#include "serving/server/respond.h"
+#include "serving/wire/openai_reply.h"
+
+namespace miser::server {
+namespace {
+
+using TokenIds = std::vector<api::TokenId>;
+
+// One call, from its submission to its release. Its sinks own it and it owns their Tickets, until release().
+class Generation {
+ public:
+  Generation(const wire::GenerationCall& call, wire::OpenAiReply reply, std::shared_ptr<net::Responder> responder)
+      : stream_(call.form.stream),
+        reply_(std::move(reply)),
+        responder_(std::move(responder)),
+        merger_(call.requests.size(), call.form.choices, [this](const api::Event& event) {
+          std::visit([this](const auto& held) { this->answer(held); }, event);
+        }) {}
+
+  void add(size_t prompt, api::Event event) {
+    const std::lock_guard lock(mutex_);
+    merger_.add(prompt, std::move(event));
+  }
+
+  // Dropping a Ticket waits for its sink, which takes the lock, so no Ticket is ever dropped under it.
+  void keep(api::Ticket& ticket) {
+    const std::lock_guard lock(mutex_);
+    if (!released_) tickets_.push_back(std::move(ticket));
+  }
+
+  void release() {
+    std::vector<api::Ticket> dropped;
+    const std::lock_guard lock(mutex_);
+    released_ = true;
+    dropped.swap(tickets_);
+    if (responder_->wanted()) merger_.fail(shutting_down());
+  }
+
+ private:
+  void answer(const api::Accepted& /*accepted*/) {
+    if (!stream_) return;
+    responder_->add_header("Cache-Control", "no-cache");
+    responder_->add_header("X-Accel-Buffering", "no");  // or nginx holds the stream back
+    responder_->begin("text/event-stream; charset=utf-8");
+    streaming_ = true;
+  }
+
+  void answer(const api::Delta& delta) {
+    if (const std::string bytes = reply_.add(delta); !bytes.empty()) responder_->write(bytes);
+  }
+
+  void answer(const api::Finished& finished) {
+    const std::string bytes = reply_.finish(finished, base::Clock::now());
+    if (streaming_) return responder_->finish(bytes);
+    responder_->send(200, kJsonType, bytes);
+  }
+
+  void answer(const api::Failed& failed) {
+    if (streaming_) return responder_->finish(reply_.fail_stream(failed.error));
+    send_error(*responder_, failed.error);
+  }
+
+  std::mutex mutex_;
+  bool stream_;
+  bool streaming_ = false;  // the headers have gone
+  bool released_ = false;
+  wire::OpenAiReply reply_;
+  std::shared_ptr<net::Responder> responder_;
+  EventMerger merger_;
+  std::vector<api::Ticket> tickets_;
+};
+
+Result<std::vector<std::string>> prompt_texts(const api::Service& service, const wire::GenerationCall& call) {
+  std::vector<std::string> texts(call.requests.size());
+  for (size_t i = 0; i < texts.size() && call.form.needs_prompt_text(); ++i) {
+    const api::Prompt& prompt = call.requests[i].prompt;
+    const auto* ids = std::get_if<TokenIds>(&prompt);
+    Result<std::string> text = ids == nullptr ? std::get<std::string>(prompt) : service.detokenize(*ids);
+    if (!text.ok()) return invalid_field("prompt", "cannot be turned into text: {}", text.error().message);
+    texts[i] = *std::move(text);
+  }
+  return texts;
+}
+
+}  // namespace
+
+bool needs_detokenizing(const wire::GenerationCall& call) {
+  const auto has_ids = [](const api::Request& request) { return std::holds_alternative<TokenIds>(request.prompt); };
+  return call.form.needs_prompt_text() && std::ranges::any_of(call.requests, has_ids);
+}
+
+Status start_generation(api::Service& service, wire::GenerationCall call,
+                        const std::shared_ptr<net::Responder>& responder) {
+  MISER_ASSIGN(std::vector<std::string> prompts, prompt_texts(service, call));
+  const auto generation =
+      std::make_shared<Generation>(call, wire::OpenAiReply(call.form, service.card(), std::move(prompts)), responder);
+  responder->on_release([generation] { generation->release(); });
+  for (size_t i = 0; i < call.requests.size() && responder->wanted(); ++i) {
+    api::Ticket ticket = service.submit(std::move(call.requests[i]),
+                                        [generation, i](api::Event event) { generation->add(i, std::move(event)); });
+    generation->keep(ticket);
+  }
+  return {};
+}
+
+}  // namespace miser::server

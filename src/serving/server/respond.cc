@@ -1,0 +1,18 @@
+#include "serving/server/respond.h"
+
+#include "serving/wire/openai_error.h"
+
+namespace miser::server {
+
+void send_json(net::Responder& responder, int status, const Json& document) {
+  responder.send(status, kJsonType, base::to_text(document));
+}
+
+void send_error(net::Responder& responder, const Error& error, std::optional<int> status) {
+  if (error.kind == ErrorKind::overloaded || error.kind == ErrorKind::unavailable) {
+    responder.add_header("Retry-After", "1");
+  }
+  send_json(responder, status.value_or(wire::http_status(error)), wire::error_json(error));
+}
+
+}  // namespace miser::server

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "core/base/json.h"
+#include "core/base/result.h"
+#include "core/net/http_server.h"
+
+namespace miser::server {
+
+inline constexpr std::string_view kJsonType = "application/json";
+
+void send_json(net::Responder& responder, int status, const Json& document);
+
+// In OpenAI's shape. The error's kind decides the status, unless one is given.
+void send_error(net::Responder& responder, const Error& error, std::optional<int> status = std::nullopt);
+
+inline Error shutting_down() { return {ErrorKind::unavailable, "the server is shutting down", "", "shutting_down"}; }
+
+}  // namespace miser::server

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/base/result.h"
+#include "core/net/http_server.h"
+#include "serving/server/catalog.h"
+
+namespace miser::server {
+
+class Routes;
+
+struct Options {
+  net::ListenOptions listen;
+  std::vector<std::string> allowed_hosts;
+  std::vector<std::string> allowed_origins;
+};
+
+// The HTTP API over a set of Services.
+class Server {
+ public:
+  // Answers from now on: /health with a 503, until ready().
+  static Result<std::unique_ptr<Server>> listen(const Options& options);
+  ~Server();
+
+  // Once, from any thread.
+  void ready(Catalog::Models models) { catalog_.fill(std::move(models)); }
+  // Ends every open request with an error, and closes the port.
+  void stop() { http_->stop(); }
+
+  const net::HttpServer& http() const { return *http_; }
+
+ private:
+  Server();
+
+  // Destroyed in the reverse of this order: the I/O thread, then the workers, then the models that both call.
+  Catalog catalog_;
+  std::unique_ptr<Routes> routes_;
+  std::unique_ptr<net::HttpServer> http_;
+};
+
+}  // namespace miser::server
