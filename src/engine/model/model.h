@@ -65,7 +65,7 @@ class Model final : public api::Executor {
   void read_logits(int output, std::span<float> logits) const;
 
   const Description& description() const { return description_; }
-  const compute::Backend& backend() const { return *backend_; }
+  compute::Backend& backend() { return *backend_; }
 
  private:
   Model();

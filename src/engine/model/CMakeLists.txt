@@ -1,0 +1,1 @@
+miser_room(model USES miser_compute miser_weights miser_api)

@@ -1,0 +1,26 @@
+#include "engine/model/family.h"
+
+// Llama 1 to 3, and SmolLM2.
+namespace miser::model {
+namespace {
+
+void from_json(Fields& json, Config& config) {
+  read_shared_json(json, {.context = 2048}, config);
+  config.qkv_bias = config.attention_output_bias = presence(json.flag("attention_bias", false));
+  if (json.flag("mlp_bias", false)) json.refuse("mlp_bias", "is true, which is not supported");
+}
+
+// Mistral's files too.
+void from_gguf(Fields& gguf, Config& config) {
+  read_shared_gguf(gguf, config);
+  // Converters reorder the rows of Q and K so that each pair lies side by side.
+  config.rope.pairs = compute::Rope::Pairs::adjacent;
+  const int window = gguf.integer("attention.sliding_window", 0, kMaxContext, 0);
+  for (LayerConfig& layer : config.layers) layer.window = window;
+}
+
+}  // namespace
+
+const Family kLlama = {"llama", from_json, "llama", from_gguf};
+
+}  // namespace miser::model

@@ -1,0 +1,18 @@
+#include "engine/model/family.h"
+
+// Llama with one sliding window on every layer.
+namespace miser::model {
+namespace {
+
+void from_json(Fields& json, Config& config) {
+  read_shared_json(json, {.context = 131072}, config);
+  if (json.has("layer_types")) json.refuse("layer_types", "is not supported for mistral");
+  const int window = read_window(json);
+  for (LayerConfig& layer : config.layers) layer.window = window;
+}
+
+}  // namespace
+
+const Family kMistral = {"mistral", from_json};
+
+}  // namespace miser::model

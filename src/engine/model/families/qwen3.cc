@@ -1,0 +1,24 @@
+#include "engine/model/family.h"
+
+// Qwen3 without experts: each query and key head is normalised before it is rotated.
+namespace miser::model {
+namespace {
+
+void from_json(Fields& json, Config& config) {
+  read_shared_json(json, {.context = 32768, .head_size = 128}, config);
+  read_layer_windows_json(json, config);
+  config.qkv_bias = config.attention_output_bias = presence(json.flag("attention_bias", false));
+  config.head_norms = true;
+}
+
+void from_gguf(Fields& gguf, Config& config) {
+  read_shared_gguf(gguf, config);
+  read_layer_windows_gguf(gguf, config);
+  config.head_norms = true;
+}
+
+}  // namespace
+
+const Family kQwen3 = {"qwen3", from_json, "qwen3", from_gguf};
+
+}  // namespace miser::model

@@ -1,0 +1,84 @@
+#include "engine/model/kv_budget.h"
+
+#include <algorithm>
+
+namespace miser::model {
+namespace {
+
+// Few enough that the bytes of a group's pages cannot overflow.
+constexpr int64_t kMaxPages = 1 << 24;
+
+int64_t pages_for(int64_t tokens) { return (tokens + api::kPageTokens - 1) / api::kPageTokens; }
+
+// The most that one sequence holds at once. A window spans a step's tokens too, and may start anywhere in a page.
+int64_t sequence_pages(const GroupCost& group, int64_t context, int step_tokens) {
+  if (group.window == 0) return pages_for(context);
+  return std::min(pages_for(context), 1 + pages_for(int64_t{group.window} + step_tokens - 2));
+}
+
+// The largest number up to `high` that fits, or 0. Those below one that fits fit too.
+template <class Fits>
+int64_t largest(int64_t high, Fits fits) {
+  int64_t low = 0;
+  while (low < high) {
+    const int64_t middle = high - (high - low) / 2;
+    if (fits(middle)) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return low;
+}
+
+Result<int> choose_context(const std::vector<GroupCost>& groups, int model_context, const Options& options,
+                           int64_t memory) {
+  const auto sequence_bytes = [&](int64_t context) {
+    int64_t bytes = 0;
+    for (const GroupCost& group : groups)
+      bytes += group.page_bytes * sequence_pages(group, context, options.step_tokens);
+    return bytes;
+  };
+  const auto held = largest(model_context, [&](int64_t context) { return sequence_bytes(context) <= memory; });
+  if (const int needed = options.context.value_or(1); held < needed) {
+    return failure(ErrorKind::usage,
+                   "a context of {} tokens needs {} MiB of KV memory, but {} MiB hold only {}: lower --ctx, raise "
+                   "--kv-memory or use --kv q8",
+                   needed, mebibytes(sequence_bytes(needed)), memory >> 20, held);
+  }
+  return options.context.value_or(static_cast<int>(held));
+}
+
+}  // namespace
+
+Result<KvBudget> budget_kv(const std::vector<GroupCost>& groups, int model_context, const Options& options,
+                           int64_t available) {
+  const int64_t memory = options.kv_memory.value_or(available / 2);
+  KvBudget budget;
+  MISER_ASSIGN(budget.context, choose_context(groups, model_context, options, memory));
+  if (!options.context && budget.context < model_context) {
+    budget.notes.push_back(fmt::format("the context is {} of the model's {} tokens: {} MiB of KV memory hold no more",
+                                       budget.context, model_context, memory >> 20));
+  }
+
+  // Short sequences need as many pages in one group as in another, so the groups get equal numbers if they can use
+  // them.
+  const auto pages = [&](const GroupCost& group, int64_t equal) {
+    const int64_t one = sequence_pages(group, budget.context, options.step_tokens);
+    return std::clamp(equal, one, one * options.max_sequences);
+  };
+  const auto bytes = [&](int64_t equal) {
+    int64_t total = 0;
+    for (const GroupCost& group : groups) total += group.page_bytes * pages(group, equal);
+    return total;
+  };
+  const int64_t equal = largest(kMaxPages, [&](int64_t count) { return bytes(count) <= memory; });
+  if (bytes(equal) > available) {
+    return failure(ErrorKind::usage, "--kv-memory would let the cache grow to {} MiB, but only {} MiB are available",
+                   mebibytes(bytes(equal)), available >> 20);
+  }
+  for (const GroupCost& group : groups) budget.groups.push_back({static_cast<int>(pages(group, equal)), group.window});
+  return budget;
+}
+
+}  // namespace miser::model

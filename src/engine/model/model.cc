@@ -1,0 +1,146 @@
+#include "engine/model/model.h"
+
+#include <algorithm>
+
+#include "core/base/machine.h"
+#include "engine/model/config.h"
+#include "engine/model/decoder.h"
+#include "engine/model/generation.h"
+#include "engine/model/kv_budget.h"
+#include "engine/model/parameters.h"
+#include "engine/model/precision.h"
+
+namespace miser::model {
+namespace {
+
+Status check_options(const Options& options) {
+  const std::initializer_list<std::pair<std::string_view, int64_t>> counts = {
+      {"context", options.context.value_or(1)},
+      {"KV memory", options.kv_memory.value_or(1)},
+      {"number of sequences", options.max_sequences},
+      {"number of tokens in a step", options.step_tokens},
+      {"number of outputs of a step", options.step_outputs},
+      {"vocabulary", options.vocabulary.value_or(1)}};
+  for (const auto& [name, count] : counts) {
+    if (count < 1) return failure(ErrorKind::usage, "the {} must be at least 1, not {}", name, count);
+  }
+  return {};
+}
+
+Status check_context(int model_context, const Options& options) {
+  const int asked = options.context.value_or(model_context);
+  if (asked <= model_context) return {};
+  return failure(ErrorKind::usage, "--ctx {} is more than the model's context of {} tokens", asked, model_context);
+}
+
+Result<int> count_tokens(const Parameters& parameters, const Options& options) {
+  const auto rows = static_cast<int>(parameters.embedding.tensor.rows);
+  const int tokens = options.vocabulary.value_or(rows);
+  if (tokens > rows) return invalid("the tokenizer has {} tokens, but the embedding has only {} rows", tokens, rows);
+  return tokens;
+}
+
+Status check_weights_fit(Parameters& parameters) {
+  int64_t bytes = 0;
+  for (const compute::WeightSource* matrix : parameters.matrices()) bytes += running_bytes(*matrix);
+  const int64_t available = base::available_memory();
+  if (bytes <= available) return {};
+  return invalid("the weights need {} MiB, but only {} MiB are available: use a smaller --quant, file or model",
+                 mebibytes(bytes), available >> 20);
+}
+
+std::vector<GroupCost> group_layers(const Config& config, int64_t layer_page_bytes) {
+  std::vector<GroupCost> groups;
+  for (const LayerConfig& layer : config.layers) {
+    auto group = std::ranges::find(groups, layer.window, &GroupCost::window);
+    if (group == groups.end()) group = groups.insert(group, {layer.window});
+    group->page_bytes += layer_page_bytes;
+  }
+  MISER_CHECK(groups.size() <= api::kMaxPageGroups);
+  return groups;
+}
+
+Costs count_costs(Parameters& parameters, int64_t layer_page_bytes) {
+  Costs costs;
+  for (const compute::WeightSource* matrix : parameters.layer_matrices()) {
+    costs.weight_bytes += running_bytes(*matrix);
+    costs.layer_multiply_adds += matrix->tensor.rows * matrix->tensor.cols;
+  }
+  costs.weight_bytes += running_bytes(parameters.head());
+  costs.head_multiply_adds = parameters.head().tensor.rows * parameters.head().tensor.cols;
+  costs.kv_bytes_per_position = layer_page_bytes * std::ssize(parameters.layers) / api::kPageTokens;
+  return costs;
+}
+
+}  // namespace
+
+Model::Model() = default;
+Model::~Model() = default;
+
+Result<std::unique_ptr<Model>> Model::load(const weights::Checkpoint& checkpoint,
+                                           std::unique_ptr<compute::Backend> backend, const Options& options) {
+  MISER_TRY(check_options(options));
+  std::unique_ptr<Model> model(new Model);
+  model->backend_ = std::move(backend);
+  MISER_TRY(model->build(checkpoint, options));
+  return model;
+}
+
+Status Model::build(const weights::Checkpoint& checkpoint, const Options& options) {
+  // Whatever can be refused is refused before the weights are read.
+  MISER_ASSIGN(Fields fields, open_config(checkpoint));
+  MISER_ASSIGN(const Config config, read_config(checkpoint, fields));
+  MISER_TRY(check_context(config.context, options));
+  MISER_ASSIGN(const weights::TensorSet tensors, checkpoint.tensors());
+  auto parameters = find_parameters(config, tensors, checkpoint.gguf() ? Naming::gguf : Naming::transformers);
+  if (!parameters.ok()) return parameters.error().within(checkpoint.path());
+  const auto vocabulary = count_tokens(*parameters, options);
+  if (!vocabulary.ok()) return vocabulary.error().within(checkpoint.path());
+  MISER_TRY(read_generation(checkpoint, fields, *vocabulary, description_));
+  choose_types(options.quant, *parameters);
+  MISER_TRY(check_weights_fit(*parameters));
+
+  decoder_ = std::make_unique<Decoder>(*backend_);
+  MISER_TRY(decoder_->load(config, *parameters));
+  const int64_t page_bytes = backend_->kv_page_bytes({config.kv_heads, config.head_size, options.kv});
+  MISER_ASSIGN(const KvBudget budget,
+               budget_kv(group_layers(config, page_bytes), config.context, options, base::available_memory()));
+  limits_ = {*vocabulary, budget.context, options.step_tokens, std::min(options.step_outputs, options.step_tokens),
+             budget.groups};
+  MISER_TRY(decoder_->create_state(config, limits_, options.kv));
+
+  description_.family = config.family;
+  description_.numerics = fmt::format("{} weights, {} KV, {}", list_types(parameters->matrices()),
+                                      options.kv == compute::KvType::f16 ? "f16" : "q8", backend_->name());
+  description_.parameters = parameters->count;
+  description_.costs = count_costs(*parameters, page_bytes);
+  for (const auto& notes : {config.notes, parameters->notes, budget.notes}) {
+    description_.notes.insert(description_.notes.end(), notes.begin(), notes.end());
+  }
+  return {};
+}
+
+void Model::run(const api::StepPlan& plan, api::StepResult& result) {
+  int rows = 0;
+  int outputs = 0;
+  for (const api::SequenceStep& sequence : plan.sequences) {
+    MISER_CHECK(std::ssize(sequence.tokens) <= limits_.context && sequence.outputs <= sequence.rows());
+    for (const api::TokenId token : sequence.tokens.subspan(sequence.computed)) {
+      MISER_CHECK(token >= 0 && token < limits_.vocabulary);
+    }
+    rows += sequence.rows();
+    outputs += sequence.outputs;
+  }
+  MISER_CHECK(rows <= limits_.step_tokens && outputs <= limits_.step_outputs);
+
+  backend_->begin(plan);
+  decoder_->forward(limits_.vocabulary);
+  backend_->finish(result);
+}
+
+void Model::read_logits(int output, std::span<float> logits) const {
+  MISER_CHECK(output >= 0 && output < limits_.step_outputs && std::ssize(logits) == limits_.vocabulary);
+  backend_->read_row(decoder_->logits(), output, logits);
+}
+
+}  // namespace miser::model

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "engine/model/parameters.h"
+#include "engine/weights/tensor.h"
+
+namespace miser::model {
+
+// Sets the type that each matrix runs in under `--quant wanted`, and notes where that is another.
+void choose_types(std::optional<weights::TensorType> wanted, Parameters& parameters);
+
+// Such as "q4_k+q6_k": the type with the most weights comes first.
+std::string list_types(std::span<compute::WeightSource* const> matrices);
+
+// In the type that it runs in.
+int64_t running_bytes(const compute::WeightSource& matrix);
+
+}  // namespace miser::model

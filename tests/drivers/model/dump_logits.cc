@@ -1,0 +1,199 @@
+// dump_logits CHECKPOINT [NAME=VALUE...]
+//
+// Loads a model and prints its description as JSON. With tokens=1,2,3 and out=FILE it also runs them, and writes the
+// float32 logits after each. The other names, with their defaults:
+//
+//   backend=reference   or an instruction set        chunk=64   tokens of the sequence in one step
+//   threads=1                                        others=0   unrelated sequences that share its steps
+//   quant=none, kv=f16                               shuffle=0  a seed for the order of page ids
+//   ctx, kv-memory, max-sequences, vocabulary        skip=0     tokens at the start whose logits are not asked for
+
+#include <algorithm>
+#include <cstdio>
+#include <map>
+#include <random>
+#include <sstream>
+
+#include "core/base/file.h"
+#include "core/base/json.h"
+#include "engine/compute/cpu/cpu_backend.h"
+#include "engine/compute/reference/reference_backend.h"
+#include "engine/model/model.h"
+
+namespace miser {
+namespace {
+
+struct Arguments {
+  std::map<std::string, std::string> given;
+
+  std::string text(const std::string& name, const std::string& absent = "") const {
+    return given.contains(name) ? given.at(name) : absent;
+  }
+  std::optional<int> count(const std::string& name) const {
+    return given.contains(name) ? std::optional(std::stoi(given.at(name))) : std::nullopt;
+  }
+};
+
+constexpr int kMostOtherRows = 5;
+
+// Feeds sequences to a model as a scheduler would, giving back the pages that fall behind a window.
+class Stepper {
+ public:
+  Stepper(model::Model& model, int shuffle) : model_(model) {
+    sampling_.temperature = 0;
+    for (const api::PageGroup& group : model.limits().page_groups) {
+      auto& pages = free_.emplace_back();
+      for (int page = 0; page < group.pages; ++page) pages.push_back(static_cast<api::PageId>(page));
+      if (shuffle != 0) std::shuffle(pages.begin(), pages.end(), std::mt19937(shuffle));
+    }
+  }
+
+  void add(int id, std::span<const api::TokenId> tokens, int outputs) {
+    Sequence& sequence = sequences_[id];
+    const auto computed = static_cast<int>(sequence.tokens.size());
+    sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
+    api::SequenceStep step{static_cast<api::SequenceId>(id), sequence.tokens, computed, outputs, 0, &sampling_};
+    for (size_t g = 0; g < free_.size(); ++g) {
+      auto& table = sequence.pages[g];
+      const int window = model_.limits().page_groups[g].window;
+      for (int i = 0; window > 0 && i < (computed + 1 - window) / api::kPageTokens; ++i) {
+        if (table[i] != api::PageId::none) free_[g].push_back(std::exchange(table[i], api::PageId::none));
+      }
+      for (; table.size() * api::kPageTokens < sequence.tokens.size(); free_[g].pop_back()) {
+        MISER_CHECK(!free_[g].empty());
+        table.push_back(free_[g].back());
+      }
+      step.pages[g] = table;
+    }
+    plan_.sequences.push_back(step);
+    outputs_ += outputs;
+  }
+
+  int outputs() const { return outputs_; }
+
+  void run() {
+    model_.run(plan_, result_);
+    MISER_CHECK(std::ssize(result_.outputs) == outputs_);
+    plan_.sequences.clear();
+    outputs_ = 0;
+  }
+
+ private:
+  struct Sequence {
+    std::vector<api::TokenId> tokens;
+    std::array<std::vector<api::PageId>, api::kMaxPageGroups> pages;
+  };
+
+  model::Model& model_;
+  api::Sampling sampling_;
+  std::vector<std::vector<api::PageId>> free_;
+  std::map<int, Sequence> sequences_;
+  api::StepPlan plan_;
+  api::StepResult result_;
+  int outputs_ = 0;
+};
+
+std::vector<float> compute_logits(model::Model& model, const Arguments& arguments) {
+  std::vector<api::TokenId> tokens;
+  std::istringstream list(arguments.text("tokens"));
+  for (std::string token; std::getline(list, token, ',');) tokens.push_back(std::stoi(token));
+  const int chunk = arguments.count("chunk").value_or(64);
+  const int others = arguments.count("others").value_or(0);
+  const int skip = arguments.count("skip").value_or(0);
+  const size_t vocabulary = model.limits().vocabulary;
+
+  Stepper stepper(model, arguments.count("shuffle").value_or(0));
+  std::seed_seq seed{chunk, others};
+  std::mt19937 random(seed);
+  const auto add_others = [&](int first, int last) {
+    for (int id = first; id < last; ++id) {
+      std::vector<api::TokenId> more(1 + random() % kMostOtherRows);
+      for (api::TokenId& token : more) token = static_cast<api::TokenId>(random() % vocabulary);
+      stepper.add(id, more, static_cast<int>(random() % 2));
+    }
+  };
+  std::vector<float> logits;
+  for (int at = 0; at < std::ssize(tokens); at += chunk) {
+    const int rows = std::min(chunk, static_cast<int>(tokens.size()) - at);
+    const int outputs = std::clamp(at + rows - skip, 0, rows);
+    const auto before = static_cast<int>(random() % (others + 1));
+    add_others(0, before);
+    const int first_output = stepper.outputs();
+    stepper.add(others, std::span(tokens).subspan(at, rows), outputs);
+    add_others(before, others);
+    stepper.run();
+    for (int i = 0; i < outputs; ++i) {
+      logits.resize(logits.size() + vocabulary);
+      model.read_logits(first_output + i, std::span(logits).last(vocabulary));
+    }
+  }
+  return logits;
+}
+
+Json describe(const model::Model& model) {
+  const model::Description& about = model.description();
+  const api::Sampling& sampling = about.generation.sampling;
+  Json groups = Json::array();
+  for (const auto& group : model.limits().page_groups)
+    groups.push_back({{"pages", group.pages}, {"window", group.window}});
+  return {{"family", about.family},
+          {"numerics", about.numerics},
+          {"parameters", about.parameters},
+          {"notes", about.notes},
+          {"stop_tokens", about.generation.stop_tokens},
+          {"sampling",
+           {{"temperature", sampling.temperature},
+            {"top_k", sampling.top_k},
+            {"top_p", sampling.top_p},
+            {"min_p", sampling.min_p},
+            {"repetition_penalty", sampling.repetition_penalty}}},
+          {"weight_bytes", about.costs.weight_bytes},
+          {"multiply_adds", {about.costs.layer_multiply_adds, about.costs.head_multiply_adds}},
+          {"kv_bytes_per_position", about.costs.kv_bytes_per_position},
+          {"vocabulary", model.limits().vocabulary},
+          {"context", model.limits().context},
+          {"page_groups", groups},
+          {"usable_isas", compute::usable_isas()}};
+}
+
+Status run(const std::string& path, const Arguments& arguments) {
+  model::Options options;
+  options.quant = weights::type_named(arguments.text("quant", "none"));
+  MISER_CHECK(options.quant || arguments.text("quant", "none") == "none");
+  options.kv = arguments.text("kv") == "q8" ? compute::KvType::q8 : compute::KvType::f16;
+  options.context = arguments.count("ctx");
+  options.kv_memory = arguments.count("kv-memory");
+  options.vocabulary = arguments.count("vocabulary");
+  const int others = arguments.count("others").value_or(0);
+  options.max_sequences = arguments.count("max-sequences").value_or(others + 1);
+  options.step_outputs = options.step_tokens = arguments.count("chunk").value_or(64) + others * kMostOtherRows;
+
+  const std::string name = arguments.text("backend", "reference");
+  MISER_ASSIGN(auto backend, name == "reference"
+                                 ? compute::make_reference_backend()
+                                 : compute::make_cpu_backend(name, arguments.count("threads").value_or(1)));
+  MISER_ASSIGN(const auto checkpoint, weights::Checkpoint::open(path));
+  MISER_ASSIGN(const auto model, model::Model::load(checkpoint, std::move(backend), options));
+  std::puts(base::to_text(describe(*model)).c_str());
+  if (arguments.text("out").empty()) return {};
+  const std::vector<float> logits = compute_logits(*model, arguments);
+  return base::write_file(arguments.text("out"),
+                          {reinterpret_cast<const char*>(logits.data()), logits.size() * sizeof(float)});
+}
+
+}  // namespace
+}  // namespace miser
+
+int main(int count, char** words) try {
+  MISER_CHECK(count >= 2);
+  miser::Arguments arguments;
+  for (const std::string word : std::span(words, count).subspan(2)) {
+    arguments.given[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
+  }
+  const miser::Status status = miser::run(words[1], arguments);
+  if (!status.ok()) std::fprintf(stderr, "%s\n", status.error().message.c_str());
+  return status.ok() ? 0 : 1;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 2;
+}
