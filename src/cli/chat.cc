@@ -1,0 +1,246 @@
+#include <condition_variable>
+#include <deque>
+#include <limits>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "cli/command.h"
+#include "cli/common_settings.h"
+#include "cli/console.h"
+#include "cli/find_model.h"
+#include "cli/local_model.h"
+#include "core/base/words.h"
+#include "serving/wire/timings.h"
+
+namespace miser::cli {
+namespace {
+
+using base::Setting;
+using base::Settings;
+
+constexpr Setting kPrompt{
+    .name = "prompt",
+    .unit = "TEXT",
+    .help =
+        "Answer this message and exit. Without it, a terminal holds a conversation, and piped input is the message.",
+    .letter = 'p',
+};
+constexpr Setting kSystem{
+    .name = "system",
+    .unit = "TEXT",
+    .help = "A system message to begin with.",
+};
+constexpr Setting kTemperature{
+    .name = "temperature",
+    .kind = Setting::Kind::number,
+    .unit = "T",
+    .max = 2,
+    .help = "0 always takes the likeliest token. Without it, what the model recommends, or else 1.",
+};
+constexpr Setting kSeed{
+    .name = "seed",
+    .kind = Setting::Kind::integer,
+    .unit = "N",
+    .help = "Makes replies repeatable. Without it, each has a random seed.",
+};
+constexpr Setting kMaxTokens{
+    .name = "max-tokens",
+    .kind = Setting::Kind::integer,
+    .unit = "TOKENS",
+    .min = 1,
+    .max = std::numeric_limits<int>::max(),
+    .help = "The longest reply. Without it, a reply may fill the context.",
+};
+
+constexpr std::string_view kClear = "/clear";
+
+// Hands events to the main thread, since a sink must not wait for a slow terminal.
+class Mailbox {
+ public:
+  void put(api::Event event) {
+    const std::lock_guard lock(mutex_);
+    events_.push_back(std::move(event));
+    arrived_.notify_one();
+  }
+
+  // Gives up after a moment: a signal handler cannot wake a condition variable.
+  std::optional<api::Event> take() {
+    std::unique_lock lock(mutex_);
+    if (!arrived_.wait_for(lock, std::chrono::milliseconds(20), [this] { return !events_.empty(); })) return {};
+    api::Event event = std::move(events_.front());
+    events_.pop_front();
+    return event;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  std::deque<api::Event> events_;
+};
+
+struct Answer {
+  std::string text;
+  std::optional<api::FinishReason> finish;  // absent after Ctrl-C
+  api::Finished finished;
+};
+
+Json message(std::string_view role, std::string_view content) { return {{"role", role}, {"content", content}}; }
+
+Json opening_messages(const Settings& settings) {
+  Json messages = Json::array();
+  if (settings.has(kSystem)) messages.push_back(message("system", settings.text(kSystem)));
+  return messages;
+}
+
+api::Request request_for(Json messages, const Settings& settings) {
+  api::Request request;
+  request.prompt = api::Chat{.messages = std::move(messages)};
+  if (settings.has(kTemperature)) request.sampling.temperature = static_cast<float>(settings.number(kTemperature));
+  if (settings.has(kSeed)) request.sampling.seed = settings.integer(kSeed);
+  if (settings.has(kMaxTokens)) request.max_tokens = static_cast<int>(settings.integer(kMaxTokens));
+  request.received = base::Clock::now();
+  return request;
+}
+
+// Shows the text as it comes, unless --json wants it whole.
+Result<Answer> ask(api::Service& service, Json messages, const Settings& settings) {
+  Mailbox mailbox;
+  const api::Ticket ticket = service.submit(request_for(std::move(messages), settings),
+                                            [&](api::Event event) { mailbox.put(std::move(event)); });
+  Answer answer;
+  std::optional<api::FinishReason> finish;
+  while (!take_interrupt()) {
+    const std::optional<api::Event> event = mailbox.take();
+    if (!event) continue;
+    if (const auto* failed = std::get_if<api::Failed>(&*event)) return failed->error;
+    if (const auto* finished = std::get_if<api::Finished>(&*event)) {
+      return Answer{std::move(answer.text), finish, *finished};
+    }
+    if (const auto* delta = std::get_if<api::Delta>(&*event)) {
+      answer.text += delta->text;
+      finish = delta->finish;
+      if (!settings.toggle(kJson) && !write_reply_text(delta->text)) return invalid("cannot write to standard output");
+    }
+  }
+  return answer;
+}
+
+std::string speed_line(const api::Finished& finished) {
+  const auto& [usage, timeline] = finished;
+  std::string line = fmt::format("{} prompt tokens, first token in {:.0f} ms; {} written", usage.prompt_tokens,
+                                 base::to_ms(timeline.first_token - timeline.received), usage.completion_tokens);
+  if (const double seconds = base::to_seconds(timeline.last_token - timeline.first_token); seconds > 0) {
+    line += fmt::format(" at {:.1f} tokens/s", (usage.completion_tokens - 1) / seconds);
+  }
+  return line;
+}
+
+void close_answer(const Answer& answer, int context, std::string_view remedy) {
+  write_reply_text("\n");
+  if (!answer.finish) return write_aside("Stopped.");
+  write_aside(speed_line(answer.finished));
+  if (answer.finish != api::FinishReason::length) return;
+  const api::Usage& usage = answer.finished.usage;
+  write_aside(usage.prompt_tokens + usage.completion_tokens < context
+                  ? "The reply was cut off at --max-tokens."
+                  : fmt::format("The reply was cut off: the context of {} tokens is full. {}", context, remedy));
+}
+
+Status print_json(const Answer& answer, const std::string& model) {
+  const api::Usage& usage = answer.finished.usage;
+  MISER_ASSIGN(Json timings, base::parse_json(wire::timings_text(answer.finished, base::Clock::now())));
+  const Json document = {{"model", model},
+                         {"text", answer.text},
+                         {"finish_reason", answer.finish == api::FinishReason::stop ? "stop" : "length"},
+                         {"usage",
+                          {{"prompt_tokens", usage.prompt_tokens},
+                           {"completion_tokens", usage.completion_tokens},
+                           {"total_tokens", usage.prompt_tokens + usage.completion_tokens}}},
+                         {"timings", std::move(timings)}};
+  // Escaping all but ASCII keeps the model's control characters off a terminal here too.
+  write_reply_text(document.dump(-1, ' ', true, Json::error_handler_t::replace) + "\n");
+  return {};
+}
+
+Status answer_once(api::Service& service, std::string_view text, const Settings& settings) {
+  Json messages = opening_messages(settings);
+  messages.push_back(message("user", text));
+  MISER_ASSIGN(const Answer answer, ask(service, std::move(messages), settings));
+  if (settings.toggle(kJson)) return print_json(answer, service.card().name);
+  close_answer(answer, service.card().context_tokens, "--ctx sets its size.");
+  return {};
+}
+
+// A turn that got no reply leaves `messages` as they were.
+Status take_turn(api::Service& service, Json& messages, std::string_view text, const Settings& settings) {
+  const std::string remedy = fmt::format("Type {} to start afresh; --ctx sets the context's size.", kClear);
+  Json asked = messages;
+  asked.push_back(message("user", text));
+  const Result<Answer> answer = ask(service, asked, settings);
+  if (!answer.ok()) {
+    if (answer.error().code != "context_length_exceeded") return answer.error();
+    write_aside(fmt::format("This does not fit: {}. {}", answer.error().message, remedy));
+    return {};
+  }
+  close_answer(*answer, service.card().context_tokens, remedy);
+  if (!answer->text.empty()) {
+    asked.push_back(message("assistant", answer->text));
+    messages = std::move(asked);
+  }
+  return {};
+}
+
+Status converse(api::Service& service, const Settings& settings) {
+  catch_interrupts();
+  write_aside(fmt::format("Ctrl-C stops a reply, {} starts afresh, and Ctrl-D leaves.", kClear));
+  Json messages = opening_messages(settings);
+  for (Typed typed; !typed.is_last;) {
+    typed = read_typed_message();
+    const std::string_view words = base::trimmed(typed.text);
+    if (typed.interrupted) {
+      write_aside("\nCtrl-D leaves.");
+    } else if (typed.cut_short) {
+      write_aside("The terminal cut that line short, so it was not sent. Break it up, or pipe it to miser chat.");
+    } else if (words == kClear) {
+      messages = opening_messages(settings);
+      write_aside("The conversation is forgotten.");
+    } else if (!words.empty()) {
+      MISER_TRY(take_turn(service, messages, typed.text, settings));
+    }
+  }
+  write_aside("");
+  return {};
+}
+
+Status run_chat(const std::vector<std::string>& operands, const Settings& settings) {
+  std::optional<std::string> only_message;
+  if (settings.has(kPrompt)) {
+    only_message = settings.text(kPrompt);
+  } else if (!input_is_terminal()) {
+    MISER_ASSIGN(only_message, read_piped_message());
+  } else if (settings.toggle(kJson)) {
+    return failure(ErrorKind::usage, "--json needs one message, from -p or piped in");
+  }
+  if (only_message && base::trimmed(*only_message).empty()) {
+    return failure(ErrorKind::usage, "the message is empty: give one with -p, or pipe it in");
+  }
+
+  MISER_ASSIGN(const auto engine, load_engine(operands.empty() ? kDefaultModel : operands.front(), settings));
+  return only_message ? answer_once(*engine, *only_message, settings) : converse(*engine, settings);
+}
+
+}  // namespace
+
+Command chat_command() {
+  std::vector<const Setting*> settings = engine_settings();
+  settings.insert(settings.begin(), {&kPrompt, &kSystem, &kTemperature, &kSeed, &kMaxTokens, &kJson, &kConfig});
+  return {.name = "chat",
+          .summary = "Talk to a model in the terminal.",
+          .operand = "MODEL",
+          .max_operands = 1,
+          .settings = std::move(settings),
+          .run = run_chat};
+}
+
+}  // namespace miser::cli

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "core/base/result.h"
+
+// The terminal, or the pipes in its place, for a conversation.
+namespace miser::cli {
+
+bool input_is_terminal();
+
+// All of standard input as one message: without a byte-order mark, carriage returns at line ends, or final newlines.
+Result<std::string> read_piped_message();
+
+struct Typed {
+  std::string text;
+  bool interrupted = false;  // Ctrl-C threw the text away
+  bool cut_short = false;    // a line was too long for the terminal
+  bool is_last = false;      // Ctrl-D came after the text, if any
+};
+
+// Prompts on standard error and waits for a line. Lines that come together, as pasted ones do, are one message.
+Typed read_typed_message();
+
+// From now on Ctrl-C does not end the program, and take_interrupt() reports each press once.
+void catch_interrupts();
+bool take_interrupt();
+
+// Writes UTF-8 to standard output at once; false if that failed. A terminal gets U+FFFD for each control character
+// other than a newline or a tab, and no carriage returns, so the text cannot command it.
+bool write_reply_text(std::string_view text);
+
+// A line on standard error, dim on a terminal. Only for miser's own words.
+void write_aside(std::string_view line);
+
+}  // namespace miser::cli

@@ -1,0 +1,243 @@
+#include "cli/local_model.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "cli/find_model.h"
+#include "core/base/log.h"
+#include "core/base/machine.h"
+#include "core/base/time.h"
+#include "core/base/words.h"
+#include "engine/compute/cpu/cpu_backend.h"
+#include "engine/compute/reference/reference_backend.h"
+
+namespace miser::cli {
+namespace {
+
+using base::Setting;
+using base::Settings;
+using Kind = Setting::Kind;
+
+constexpr Setting kQuant{
+    .name = "quant",
+    .kind = Kind::choice,
+    .unit = "TYPE",
+    .preset = "q8_0",
+    .choices = "q8_0|q6_k|q5_k|q4_k|q4_0|none",
+    .help = "What unquantised weights become as they load. Quantised files run as they are.",
+};
+constexpr Setting kKv{
+    .name = "kv",
+    .kind = Kind::choice,
+    .unit = "TYPE",
+    .preset = "f16",
+    .choices = "f16|q8",
+    .help = "The precision of the KV cache.",
+};
+constexpr Setting kContext{
+    .name = "ctx",
+    .kind = Kind::integer,
+    .unit = "TOKENS",
+    .min = 2,
+    .max = 1 << 24,
+    .help =
+        "The most tokens in one sequence, prompt and reply together. Without it, the model's own context, or as "
+        "much of that as the KV memory holds.",
+};
+constexpr Setting kKvMemory{
+    .name = "kv-memory",
+    .kind = Kind::bytes,
+    .unit = "BYTES",
+    .min = 1,
+    .help =
+        "The most memory for the KV cache, which takes it only as needed. Without it, half of what is available "
+        "once the weights are loaded.",
+};
+constexpr Setting kMaxSequences{
+    .name = "max-sequences",
+    .kind = Kind::integer,
+    .unit = "N",
+    .preset = "64",
+    .min = 1,
+    .max = 1024,
+    .help = "The most sequences that run at once; others wait. A lower --step-tokens lowers it too.",
+};
+constexpr Setting kStepTokens{
+    .name = "step-tokens",
+    .kind = Kind::integer,
+    .unit = "TOKENS",
+    .preset = "512",
+    .min = 1,
+    .max = 16384,
+    .help = "The most tokens in one step. Prompts are read in steps of this size while no reply is being written.",
+};
+constexpr Setting kThreads{
+    .name = "threads",
+    .kind = Kind::integer,
+    .unit = "N",
+    .min = 1,
+    .max = 1024,
+    .help = "Threads that compute. Without it, the physical cores that the affinity mask and the CPU quota allow.",
+};
+constexpr Setting kIsa{
+    .name = "isa",
+    .unit = "NAME",
+    .preset = "auto",
+    .help =
+        "The instruction set of the kernels, such as avx2; auto takes the fastest that the CPU has. With "
+        "reference, slow plain loops run on one thread.",
+};
+constexpr Setting kChatTemplate{
+    .name = "chat-template",
+    .unit = "FILE",
+    .help = "A Jinja chat template to use in place of the model's own.",
+};
+constexpr Setting kPromptChunk{
+    .name = "prompt-chunk",
+    .kind = Kind::integer,
+    .unit = "TOKENS",
+    .preset = "64",
+    .min = 1,
+    .max = kStepTokens.max,
+    .help =
+        "The most prompt tokens in a step that also writes replies. Less keeps streams smoother; more starts new "
+        "ones sooner.",
+};
+constexpr Setting kMaxQueue{
+    .name = "max-queue",
+    .kind = Kind::integer,
+    .unit = "N",
+    .preset = "1024",
+    .min = 0,
+    .max = 1 << 20,
+    .help = "How many sequences may be open beyond --max-sequences. Further requests are refused as overloaded.",
+};
+constexpr Setting kParseControlTokens{
+    .name = "parse-control-tokens",
+    .kind = Kind::toggle,
+    .preset = "false",
+    .help =
+        "Let a control token typed in a message act as one, as transformers does. For comparisons only: it lets "
+        "a message forge other turns.",
+};
+
+constexpr std::string_view kReferenceIsa = "reference";
+
+int count(const Settings& settings, const Setting& setting) { return static_cast<int>(settings.integer(setting)); }
+
+base::CpuAllowance chosen_threads(const Settings& settings) {
+  if (settings.text(kIsa) == kReferenceIsa) return {1, "the reference back end has no more"};
+  return settings.has(kThreads) ? base::CpuAllowance{count(settings, kThreads), "as set"} : base::cpu_allowance();
+}
+
+Result<std::unique_ptr<compute::Backend>> make_backend(const Settings& settings) {
+  const std::string& isa = settings.text(kIsa);
+  if (isa == kReferenceIsa) return compute::make_reference_backend();
+  std::vector<std::string> names = {"auto"};
+  for (const std::string_view name : compute::usable_isas()) names.emplace_back(name);
+  names.emplace_back(kReferenceIsa);
+  if (std::ranges::count(names, isa) == 0) {
+    return failure(ErrorKind::usage, "--isa must be one of {} on this CPU, not \"{}\"", base::join(names, ", "), isa);
+  }
+  return compute::make_cpu_backend(isa, thread_count(settings));
+}
+
+model::Options model_options(const Settings& settings) {
+  model::Options options;
+  options.quant = weights::type_named(settings.text(kQuant));  // "none" names no type
+  options.kv = settings.text(kKv) == "q8" ? compute::KvType::q8 : compute::KvType::f16;
+  if (settings.has(kContext)) options.context = count(settings, kContext);
+  if (settings.has(kKvMemory)) options.kv_memory = settings.integer(kKvMemory);
+  options.step_tokens = count(settings, kStepTokens);
+  options.max_sequences = std::min(count(settings, kMaxSequences), options.step_tokens);
+  options.step_outputs = options.max_sequences;
+  return options;
+}
+
+runner::Options engine_options(const std::string& name, const model::Description& model, const Settings& settings) {
+  runner::Options options;
+  options.name = name;
+  options.numerics = fmt::format("{} of {} parameters, {}", model.family, model.parameters, model.numerics);
+  options.defaults = model.generation.sampling;
+  options.schedule = {.max_sequences = count(settings, kMaxSequences),
+                      .prompt_chunk = count(settings, kPromptChunk),
+                      .stop_tokens = model.generation.stop_tokens};
+  options.max_queue = count(settings, kMaxQueue);
+  options.parse_control_tokens = settings.toggle(kParseControlTokens);
+  return options;
+}
+
+// What both loaders start from.
+struct Source {
+  std::unique_ptr<compute::Backend> backend;
+  std::string name;
+  base::TimePoint found;  // the load time leaves out any download
+  weights::Checkpoint checkpoint;
+};
+
+Result<Source> open_source(std::string_view model, const Settings& settings) {
+  // First, so that a mistyped --isa does not cost a download.
+  MISER_ASSIGN(auto backend, make_backend(settings));
+  MISER_ASSIGN(hub::LocalModel local, find_model(model, hub::Need::everything));
+  const base::TimePoint found = base::Clock::now();
+  MISER_ASSIGN(auto checkpoint, weights::Checkpoint::open(local.path));
+  return Source{std::move(backend), std::move(local.name), found, std::move(checkpoint)};
+}
+
+void log_loaded(const Source& source, const model::Model& model, const Settings& settings) {
+  const model::Description& description = model.description();
+  const base::CpuAllowance cpu = chosen_threads(settings);
+  // Exact for one group of layers, and a bound for two.
+  const int64_t kv_pages = std::ranges::max(model.limits().page_groups, {}, &api::PageGroup::pages).pages;
+  base::log("loaded {} in {:.2f} s: {}, {} thread{} ({}), context {}, up to {} of KV memory", source.name,
+            base::to_seconds(base::Clock::now() - source.found), description.numerics, cpu.threads,
+            cpu.threads == 1 ? "" : "s", cpu.reason, model.limits().context,
+            base::format_bytes(kv_pages * api::kPageTokens * description.costs.kv_bytes_per_position));
+  for (const std::string& note : description.notes) base::log_line(note);
+}
+
+}  // namespace
+
+std::vector<const Setting*> model_settings() {
+  return {&kQuant, &kKv, &kContext, &kKvMemory, &kMaxSequences, &kStepTokens, &kThreads, &kIsa};
+}
+
+std::vector<const Setting*> engine_settings() {
+  std::vector<const Setting*> settings = model_settings();
+  settings.insert(settings.end(), {&kChatTemplate, &kPromptChunk, &kMaxQueue, &kParseControlTokens});
+  return settings;
+}
+
+const std::string& isa_name(const base::Settings& settings) { return settings.text(kIsa); }
+
+int thread_count(const Settings& settings) { return chosen_threads(settings).threads; }
+
+Result<std::unique_ptr<model::Model>> load_model(std::string_view model, const Settings& settings) {
+  MISER_ASSIGN(Source source, open_source(model, settings));
+  MISER_ASSIGN(auto loaded, model::Model::load(source.checkpoint, std::move(source.backend), model_options(settings)));
+  log_loaded(source, *loaded, settings);
+  return loaded;
+}
+
+Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, const Settings& settings) {
+  MISER_ASSIGN(Source source, open_source(model, settings));
+  // The quick parts first: a fault in one of them should not wait for the weights.
+  MISER_ASSIGN(text::Tokenizer tokenizer, text::Tokenizer::load(source.checkpoint));
+  const std::string template_path = settings.has(kChatTemplate) ? settings.text(kChatTemplate) : "";
+  MISER_ASSIGN(const auto chat_template, text::ChatTemplate::load(source.checkpoint, template_path));
+
+  model::Options options = model_options(settings);
+  options.vocabulary = tokenizer.size();
+  MISER_ASSIGN(auto loaded, model::Model::load(source.checkpoint, std::move(source.backend), options));
+  const model::Model& facts = *loaded;
+  auto engine = runner::Engine::start(std::move(loaded), std::move(tokenizer), chat_template,
+                                      engine_options(source.name, facts.description(), settings));
+  if (!engine.ok()) return engine.error().within(source.name);
+
+  log_loaded(source, facts, settings);
+  if (const auto& problem = chat_template.problem()) base::log("chats will be refused: {}", problem->message);
+  return engine;
+}
+
+}  // namespace miser::cli

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "core/base/result.h"
+#include "core/base/settings.h"
+#include "engine/model/model.h"
+#include "engine/runner/engine.h"
+
+// Turns MODEL and its settings into something that runs. Both loaders download what is missing and log one line.
+namespace miser::cli {
+
+// What load_model() reads: quant, kv, ctx, kv-memory, max-sequences, step-tokens, threads and isa.
+std::vector<const base::Setting*> model_settings();
+
+// What load_engine() reads: those, and chat-template, prompt-chunk, max-queue and parse-control-tokens.
+std::vector<const base::Setting*> engine_settings();
+
+// --threads, or else what the machine allows.
+int thread_count(const base::Settings& settings);
+
+// --isa, which may be "auto".
+const std::string& isa_name(const base::Settings& settings);
+
+// The bare model, for a caller that plans its own steps.
+Result<std::unique_ptr<model::Model>> load_model(std::string_view model, const base::Settings& settings);
+
+// Warmed up and ready for requests. `model` may be "alias=MODEL".
+Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, const base::Settings& settings);
+
+}  // namespace miser::cli

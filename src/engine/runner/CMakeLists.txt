@@ -1,0 +1,1 @@
+miser_room(runner USES miser_schedule miser_text)

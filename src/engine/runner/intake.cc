@@ -1,0 +1,159 @@
+#include "engine/runner/intake.h"
+
+#include <algorithm>
+#include <limits>
+#include <random>
+#include <utility>
+
+namespace miser::runner {
+namespace {
+
+constexpr float kAnyFloat = std::numeric_limits<float>::max();
+
+Status check_range(std::string_view field, float value, float min, float max) {
+  if (value >= min && value <= max) return {};
+  return invalid_field(field, "cannot be {}", value);
+}
+
+// A dialect has narrower ranges of its own. These keep out what the sampler could not work with.
+Status check_sampling(const api::Sampling& sampling) {
+  MISER_TRY(check_range("temperature", sampling.temperature, 0, kAnyFloat));
+  MISER_TRY(check_range("top_k", static_cast<float>(sampling.top_k), 0, kAnyFloat));
+  MISER_TRY(check_range("top_p", sampling.top_p, 0, 1));
+  MISER_TRY(check_range("min_p", sampling.min_p, 0, 1));
+  MISER_TRY(
+      check_range("repetition_penalty", sampling.repetition_penalty, std::numeric_limits<float>::min(), kAnyFloat));
+  MISER_TRY(check_range("presence_penalty", sampling.presence_penalty, -kAnyFloat, kAnyFloat));
+  MISER_TRY(check_range("frequency_penalty", sampling.frequency_penalty, -kAnyFloat, kAnyFloat));
+  for (const api::TokenBias& entry : sampling.logit_bias) {
+    MISER_TRY(check_range("logit_bias", entry.bias, -kAnyFloat, kAnyFloat));
+  }
+  return {};
+}
+
+Status check_reply_limits(const api::Request& request) {
+  if (request.max_tokens && *request.max_tokens < 1) {
+    return invalid_field("max_tokens", "must be at least 1, not {}", *request.max_tokens);
+  }
+  if (const int top = request.top_logprobs.value_or(0); top < 0 || top > api::kMaxTopLogprobs) {
+    return invalid_field("top_logprobs", "must be from 0 to {}, not {}", api::kMaxTopLogprobs, top);
+  }
+  if (std::ranges::any_of(request.stop, &std::string::empty)) return invalid_field("stop", "has an empty string");
+  return {};
+}
+
+uint64_t random_seed() {
+  thread_local std::mt19937_64 generator(std::random_device{}());
+  return generator();
+}
+
+Error in_field(Error error, std::string_view field) {
+  if (error.field.empty()) error.field = field;
+  return error;
+}
+
+void count_bytes(const Json& value, size_t enough, size_t& bytes) {
+  constexpr size_t kBytesPerValue = 16;
+  bytes += kBytesPerValue;
+  if (value.is_string()) bytes += value.get_ref<const std::string&>().size();
+  if (!value.is_structured()) return;
+  for (auto item = value.begin(); item != value.end() && bytes < enough; ++item) {
+    if (value.is_object()) bytes += item.key().size();
+    count_bytes(*item, enough, bytes);
+  }
+}
+
+}  // namespace
+
+Intake::Intake(text::Tokenizer tokenizer, text::ChatTemplate chat_template, Options options, Limits limits)
+    : tokenizer_(std::move(tokenizer)),
+      template_(std::move(chat_template)),
+      options_(std::move(options)),
+      limits_(limits) {}
+
+Result<std::vector<schedule::Job>> Intake::jobs_for(const api::Request& request) const {
+  MISER_TRY(check_reply_limits(request));
+  schedule::Job job;
+  job.max_tokens = request.max_tokens.value_or(limits_.context);
+  MISER_ASSIGN(job.sampling, sampling_for(request));
+
+  const std::string_view field = std::holds_alternative<api::Chat>(request.prompt) ? "messages" : "prompt";
+  Result<std::vector<api::TokenId>> prompt = encode(request.prompt);
+  if (!prompt.ok()) return in_field(prompt.error(), field);
+  MISER_TRY(check_prompt(*prompt, field));
+  job.prompt = *std::move(prompt);
+
+  // The first choice keeps the seed, so it is the reply that the request would get with one choice.
+  std::vector<schedule::Job> jobs(request.choices, job);
+  if (jobs.size() > 1) {
+    std::mt19937_64 seeds(job.sampling.seed);
+    for (schedule::Job& other : std::span(jobs).subspan(1)) other.sampling.seed = seeds();
+  }
+  return jobs;
+}
+
+Result<text::MarkedText> Intake::render(const api::Chat& chat) const {
+  if (!template_.problem() && chat.may_call_tools && !chat.tools.empty() && !template_.uses_tools()) {
+    return invalid_field("tools", "cannot be used: the chat template of {} has no place for them", options_.name);
+  }
+  Result<text::MarkedText> prompt = template_.render(chat);
+  if (!prompt.ok()) return in_field(prompt.error(), "messages");
+  return prompt;
+}
+
+Result<std::vector<api::TokenId>> Intake::encode(const api::Prompt& prompt) const {
+  if (const auto* tokens = std::get_if<std::vector<api::TokenId>>(&prompt)) return *tokens;
+  if (const auto* text = std::get_if<std::string>(&prompt)) return tokenizer_.encode_prompt(*text);
+  MISER_ASSIGN(const text::MarkedText rendered, render(std::get<api::Chat>(prompt)));
+  return options_.parse_control_tokens ? tokenizer_.encode(rendered.text) : tokenizer_.encode(rendered);
+}
+
+Status Intake::check_prompt(std::span<const api::TokenId> tokens, std::string_view field) const {
+  if (tokens.empty()) return invalid_field(field, "must give at least one token");
+  if (std::ssize(tokens) >= limits_.context) {
+    return Error{ErrorKind::invalid,
+                 fmt::format("the prompt has {} tokens, which leaves no room for a reply in the context of {} tokens",
+                             tokens.size(), limits_.context),
+                 std::string(field), "context_length_exceeded"};
+  }
+  // Tokenized text too: a tokenizer may have added tokens that the model has no embedding for.
+  for (const api::TokenId token : tokens) MISER_TRY(check_token(token, field));
+  return {};
+}
+
+Status Intake::check_token(api::TokenId token, std::string_view field) const {
+  if (token >= 0 && token < limits_.vocabulary) return {};
+  return invalid_field(field, "has the token id {}, but the model's ids go from 0 to {}", token,
+                       limits_.vocabulary - 1);
+}
+
+Result<api::Sampling> Intake::sampling_for(const api::Request& request) const {
+  const api::SamplingOptions& asked = request.sampling;
+  api::Sampling sampling = options_.defaults;
+  sampling.temperature = asked.temperature.value_or(sampling.temperature);
+  sampling.top_k = asked.top_k.value_or(sampling.top_k);
+  sampling.top_p = asked.top_p.value_or(sampling.top_p);
+  sampling.min_p = asked.min_p.value_or(sampling.min_p);
+  sampling.repetition_penalty = asked.repetition_penalty.value_or(sampling.repetition_penalty);
+  sampling.presence_penalty = asked.presence_penalty.value_or(sampling.presence_penalty);
+  sampling.frequency_penalty = asked.frequency_penalty.value_or(sampling.frequency_penalty);
+  sampling.seed = asked.seed ? static_cast<uint64_t>(*asked.seed) : random_seed();
+  sampling.logit_bias = asked.logit_bias;
+  if (request.ignore_eos) sampling.banned = options_.schedule.stop_tokens;
+  sampling.top_logprobs = request.top_logprobs.value_or(-1);
+
+  MISER_TRY(check_sampling(sampling));
+  for (const api::TokenBias& entry : sampling.logit_bias) MISER_TRY(check_token(entry.token, "logit_bias"));
+  return sampling;
+}
+
+size_t prompt_bytes(const api::Prompt& prompt, size_t enough) {
+  if (const auto* tokens = std::get_if<std::vector<api::TokenId>>(&prompt)) return tokens->size();
+  if (const auto* text = std::get_if<std::string>(&prompt)) return text->size();
+  const auto& chat = std::get<api::Chat>(prompt);
+  size_t bytes = 0;
+  for (const Json* part : {&chat.messages, &chat.tools, &chat.template_options}) count_bytes(*part, enough, bytes);
+  return bytes;
+}
+
+}  // namespace miser::runner

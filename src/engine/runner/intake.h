@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "core/api/request.h"
+#include "core/base/result.h"
+#include "engine/runner/options.h"
+#include "engine/schedule/scheduler.h"
+#include "engine/text/chat_template.h"
+#include "engine/text/tokenizer.h"
+
+namespace miser::runner {
+
+// Turns a request into jobs that the scheduler is sure to take, or into a refusal that names the field at fault.
+// Immutable, so any thread may use it.
+class Intake {
+ public:
+  struct Limits {
+    int vocabulary = 0;
+    int context = 0;
+  };
+
+  Intake(text::Tokenizer tokenizer, text::ChatTemplate chat_template, Options options, Limits limits);
+
+  // One for each choice.
+  Result<std::vector<schedule::Job>> jobs_for(const api::Request& request) const;
+
+  Result<text::MarkedText> render(const api::Chat& chat) const;
+
+ private:
+  Result<std::vector<api::TokenId>> encode(const api::Prompt& prompt) const;
+  Status check_prompt(std::span<const api::TokenId> tokens, std::string_view field) const;
+  Status check_token(api::TokenId token, std::string_view field) const;
+  Result<api::Sampling> sampling_for(const api::Request& request) const;
+
+  text::Tokenizer tokenizer_;
+  text::ChatTemplate template_;
+  Options options_;
+  Limits limits_;
+};
+
+// Roughly how much there is to read in a prompt. Stops counting at `enough`, so it is quick on any input.
+size_t prompt_bytes(const api::Prompt& prompt, size_t enough);
+
+}  // namespace miser::runner

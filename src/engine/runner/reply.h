@@ -1,0 +1,74 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "core/api/service.h"
+#include "engine/schedule/scheduler.h"
+#include "engine/text/text_stream.h"
+#include "engine/text/tokenizer.h"
+
+namespace miser::runner {
+
+// What the engine's threads and its callers' Tickets tell each other without a lock.
+struct Tally {
+  std::atomic<int> open_sequences = 0;      // submitted and not ended
+  std::atomic<bool> any_abandoned = false;  // a reply has lost its reader since the step loop last looked
+};
+
+// A sink that any thread can close. Once close() has returned, the sink is not running and never runs again.
+class Channel {
+ public:
+  explicit Channel(api::Sink sink) : sink_(std::move(sink)) {}
+
+  void send(api::Event event);
+  bool close();  // false if it was closed already
+  bool closed() const { return closed_; }
+
+ private:
+  std::mutex mutex_;
+  api::Sink sink_;
+  std::atomic<bool> closed_ = false;
+};
+
+// One request's way back: sampled tokens in, events out. A worker uses it up to accept(), and then the step loop.
+// One that is destroyed before its ending sends `unavailable`, so every request ends exactly once.
+class Reply {
+ public:
+  // Takes over `choices` of the tally's open sequences, and gives each back before the reader hears of its end.
+  Reply(std::shared_ptr<Channel> channel, int choices, Tally& tally);
+  Reply(const Reply&) = delete;
+  Reply& operator=(const Reply&) = delete;
+  ~Reply();
+
+  // Nobody is listening: it was cancelled, or it has ended.
+  bool abandoned() const { return channel_->closed(); }
+
+  // The tokenizer must outlive the reply.
+  void accept(const api::Request& request, int prompt_tokens, const text::Tokenizer& tokenizer);
+
+  // What a choice's next token adds. Its `finish` is set if the choice is over, perhaps through a stop string.
+  api::Delta read(int choice, const schedule::Progress& progress, base::TimePoint now);
+
+  // Sends the delta unless it is empty, and Finished after the last one.
+  void send(api::Delta delta);
+
+  void fail(Error error);
+
+ private:
+  api::ScoredToken score(const api::Sampled& sampled) const;
+  void release(int choices);
+  void end(api::Event ending);
+
+  std::shared_ptr<Channel> channel_;
+  Tally* tally_;
+  int open_choices_;
+  const text::Tokenizer* tokenizer_ = nullptr;
+  std::vector<text::TextStream> texts_;  // by choice
+  bool wants_scores_ = false;
+  api::Finished finished_;
+};
+
+}  // namespace miser::runner
