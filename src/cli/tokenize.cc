@@ -1,0 +1,58 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <cstdio>
+
+#include "cli/command.h"
+#include "cli/common_settings.h"
+#include "cli/find_model.h"
+#include "engine/text/tokenizer.h"
+#include "engine/text/tokenizer/bounds.h"
+#include "engine/weights/checkpoint.h"
+
+namespace miser::cli {
+namespace {
+
+// Stops once the input is over the tokenizer's limit, which encoding then reports.
+Result<std::string> read_input() {
+  constexpr size_t kChunk = 1 << 16;
+  std::string text;
+  while (std::feof(stdin) == 0 && text.size() <= text::tokenizer::kMaxTextBytes) {
+    const size_t size = text.size();
+    text.resize(size + kChunk);
+    text.resize(size + std::fread(text.data() + size, 1, kChunk, stdin));
+    if (std::ferror(stdin) != 0) return invalid("cannot read standard input");
+  }
+  return text;
+}
+
+// The list is one JSON document already, so --json changes nothing.
+Status run(const std::vector<std::string>& operands, const base::Settings& /*settings*/) {
+  MISER_ASSIGN(const hub::LocalModel model, find_model(operands[0], hub::Need::tokenizer));
+  MISER_ASSIGN(const auto checkpoint, weights::Checkpoint::open(model.path));
+  MISER_ASSIGN(const auto tokenizer, text::Tokenizer::load(checkpoint));
+  MISER_ASSIGN(const std::string input, read_input());
+  const auto tokens = tokenizer.encode(input);
+  if (!tokens.ok()) return tokens.error().within("standard input");
+  const std::string list = fmt::format("[{}]\n", fmt::join(*tokens, ", "));
+  if (std::fwrite(list.data(), 1, list.size(), stdout) != list.size() || std::fflush(stdout) != 0) {
+    return failure(ErrorKind::unavailable, "cannot write to standard output");
+  }
+  return {};
+}
+
+}  // namespace
+
+Command tokenize_command() {
+  return {
+      .name = "tokenize",
+      .summary = "Print the token ids of standard input as a JSON list",
+      .operand = "MODEL",
+      .min_operands = 1,
+      .max_operands = 1,
+      .settings = {&kJson},
+      .run = run,
+  };
+}
+
+}  // namespace miser::cli

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/api/token.h"
+#include "engine/text/stop_matcher.h"
+#include "engine/text/tokenizer.h"
+
+namespace miser::text {
+
+// Turns one reply's tokens into pieces of valid UTF-8. The joined pieces depend only on the reply's bytes, not on how
+// tokens divide them: they end before the stop string that is complete first (of several, the one that starts first).
+class TextStream {
+ public:
+  enum class Start {
+    continuation,  // of a raw prompt: a leading space is part of the text
+    message,       // a text of its own: loses the leading space that Tokenizer::decode would take off
+  };
+
+  // The tokenizer must outlive the stream. Stop strings are UTF-8, and none is empty.
+  TextStream(const Tokenizer& tokenizer, const std::vector<std::string>& stops, Start start = Start::continuation);
+
+  // The text that this token releases, often empty. A control token has none, and nothing follows a stop string.
+  std::string push(api::TokenId token);
+
+  // At the end of the reply: what was held back, a cut-off character as U+FFFD.
+  std::string finish();
+
+  bool stopped() const { return stopped_; }  // a stop string has appeared
+
+ private:
+  std::string release(size_t scanned);
+
+  const Tokenizer* tokenizer_;
+  std::vector<StopMatcher> stops_;
+  std::string unfinished_;  // the start of a character, at most three bytes
+  std::string held_;        // whole characters that could begin a stop string
+  bool strip_space_;
+  bool stopped_ = false;
+};
+
+}  // namespace miser::text

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/base/result.h"
+#include "engine/text/tokenizer/bpe.h"
+#include "engine/text/tokenizer/pipeline.h"
+
+namespace miser::text::tokenizer {
+
+// How a token's spelling becomes its bytes.
+struct Decoding {
+  bool byte_level = false;     // the alphabet of byte_level.h
+  std::string space_mark;      // stands for a space, unless it is empty
+  bool byte_fallback = false;  // <0x41> is "A"
+  bool strips_leading_space = false;
+};
+
+// What a tokenizer file says, whatever its format.
+struct Blueprint {
+  Vocabulary vocabulary;
+  Merges merges;
+  BpeOptions options;
+  std::vector<AddedToken> added;  // their ids may lie past the vocabulary's
+  Normalizer normalizer;
+  PreTokenizer pre_tokenizer;
+  Decoding decoding;
+  Framing framing;
+};
+
+// Checks the limits, and that every spelling is UTF-8.
+Result<Vocabulary> make_vocabulary(std::span<const std::string_view> spellings);
+
+Result<Pipeline> assemble(Blueprint blueprint);
+
+}  // namespace miser::text::tokenizer

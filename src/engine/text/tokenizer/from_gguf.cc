@@ -1,0 +1,159 @@
+#include "engine/text/tokenizer/from_gguf.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/text/tokenizer/blueprint.h"
+#include "engine/text/tokenizer/characters.h"
+#include "engine/text/tokenizer/gguf_families.h"
+#include "engine/text/tokenizer/quote.h"
+
+namespace miser::text::tokenizer {
+namespace {
+
+using weights::GgufMetadata;
+
+// The values of tokenizer.ggml.token_type, which are SentencePiece's.
+enum TokenType : uint8_t { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
+
+std::string key(std::string_view name) { return fmt::format("tokenizer.ggml.{}", name); }
+
+Result<bool> flag_or(const GgufMetadata& gguf, std::string_view name, bool absent) {
+  return gguf.has(key(name)) ? gguf.flag(key(name)) : absent;
+}
+
+Status check_count(std::string_view name, size_t count, size_t tokens) {
+  if (count == tokens) return {};
+  return invalid("{} has {} entries for {} tokens", key(name), count, tokens);
+}
+
+Status read_tokens(const GgufMetadata& gguf, Blueprint& out) {
+  MISER_ASSIGN(auto spellings, gguf.texts(key("tokens")));
+  std::vector<int64_t> types(spellings.size(), kNormal);
+  if (gguf.has(key("token_type"))) {
+    MISER_ASSIGN(types, gguf.integers(key("token_type")));
+    MISER_TRY(check_count("token_type", types.size(), spellings.size()));
+  }
+  for (size_t at = 0; at < types.size(); ++at) {
+    const int64_t type = types[at];
+    const auto id = static_cast<TokenId>(at);
+    if (type < 0 || type > kByte) return invalid("token {} has the unknown type {}", at, type);
+    if (type == kUnused) spellings[at] = {};
+    if (type == kUnknown && out.options.unknown == kNoToken) out.options.unknown = id;
+    if (type == kUnknown || type == kControl || type == kUserDefined) {
+      out.added.push_back({.id = id, .content = std::string(spellings[at]), .control = type != kUserDefined});
+    }
+  }
+  MISER_ASSIGN(out.vocabulary, make_vocabulary(spellings));
+  return {};
+}
+
+// The token that the file names for a role, if any. It becomes a control token, whatever its type.
+Result<TokenId> claim_token(const GgufMetadata& gguf, std::string_view role, Blueprint& out) {
+  const std::string name = key(fmt::format("{}_token_id", role));
+  if (!gguf.has(name)) return kNoToken;
+  MISER_ASSIGN(const int64_t number, gguf.integer(name));
+  if (number < 0 || number >= out.vocabulary.size()) {
+    return invalid("{} is {}, but there are {} tokens", name, number, out.vocabulary.size());
+  }
+  const auto id = static_cast<TokenId>(number);
+  if (const auto added = std::ranges::find(out.added, id, &AddedToken::id); added != out.added.end()) {
+    added->control = true;
+  } else if (out.vocabulary[id].size() > 2) {  // a plain character can fill a role, and stays text
+    out.added.push_back({.id = id, .content = std::string(out.vocabulary[id]), .control = true});
+  }
+  return id;
+}
+
+Status read_framing(const GgufMetadata& gguf, bool usually_adds_bos, Blueprint& out) {
+  MISER_ASSIGN(const TokenId bos, claim_token(gguf, "bos", out));
+  MISER_ASSIGN(const TokenId eos, claim_token(gguf, "eos", out));
+  MISER_ASSIGN(const TokenId eot, claim_token(gguf, "eot", out));
+  MISER_ASSIGN(const TokenId eom, claim_token(gguf, "eom", out));
+  MISER_ASSIGN(const bool adds_bos, flag_or(gguf, "add_bos_token", usually_adds_bos && bos != kNoToken));
+  MISER_ASSIGN(const bool adds_eos, flag_or(gguf, "add_eos_token", false));
+  if (adds_bos && bos == kNoToken) return invalid("{} is true, but no BOS token is named", key("add_bos_token"));
+  if (adds_eos && eos == kNoToken) return invalid("{} is true, but no EOS token is named", key("add_eos_token"));
+
+  Framing& framing = out.framing;
+  if (adds_bos) framing.prefix = {bos};
+  if (adds_eos) framing.suffix = {eos};
+  if (bos != kNoToken) framing.bos_text = out.vocabulary[bos];
+  if (eos != kNoToken) framing.eos_text = out.vocabulary[eos];
+  framing.stops = {eos, eot, eom};
+  std::erase(framing.stops, kNoToken);
+  return {};
+}
+
+Status read_byte_level(const GgufMetadata& gguf, Blueprint& out) {
+  MISER_ASSIGN(const std::string_view name, gguf.text(key("pre")));
+  MISER_ASSIGN(const GgufFamily family, gguf_family(name));
+  MISER_ASSIGN(const bool space_prefix, flag_or(gguf, "add_space_prefix", false));
+  if (family.nfc) out.normalizer.emplace_back(UnicodeForm{.composed = true});
+  if (space_prefix) out.pre_tokenizer.emplace_back(MarkSpaces{" "});
+  for (const std::string_view pattern : family.patterns) {
+    if (pattern.empty()) break;
+    MISER_ASSIGN(Regex regex, Regex::compile(pattern));
+    out.pre_tokenizer.emplace_back(Split{std::move(regex)});
+  }
+  out.pre_tokenizer.emplace_back(SpellBytes());
+  out.options.ignore_merges = family.ignore_merges;
+  out.decoding.byte_level = true;
+
+  MISER_ASSIGN(const auto lines, gguf.texts(key("merges")));
+  std::vector<MergeText> pairs(lines.size());
+  for (size_t at = 0; at < lines.size(); ++at) {
+    MISER_ASSIGN(pairs[at], split_merge(lines[at]));
+  }
+  MISER_ASSIGN(out.merges, Merges::listed(pairs, out.vocabulary));
+  return read_framing(gguf, family.adds_bos, out);
+}
+
+// Phi-3's added tokens take the white space after them, which GGUF has no way to say.
+void restore_phi3_stripping(std::vector<AddedToken>& added) {
+  for (AddedToken& token : added) {
+    token.rstrip = token.content != "<unk>" && token.content != "<s>" && token.content != "<|endoftext|>";
+  }
+}
+
+Status read_sentencepiece(const GgufMetadata& gguf, Blueprint& out) {
+  MISER_ASSIGN(const auto scores, gguf.numbers(key("scores")));
+  MISER_TRY(check_count("scores", scores.size(), out.vocabulary.size()));
+  out.merges = Merges::scored(scores);
+  out.options.byte_fallback = true;
+  out.options.fuse_unknown = true;
+
+  MISER_ASSIGN(const bool space_prefix, flag_or(gguf, "add_space_prefix", true));
+  MISER_ASSIGN(const bool squeezes_spaces, flag_or(gguf, "remove_extra_whitespaces", false));
+  if (squeezes_spaces) return invalid("{} is not supported", key("remove_extra_whitespaces"));
+  if (space_prefix) out.normalizer.emplace_back(Prepend{" "});
+  out.pre_tokenizer.emplace_back(MarkSpaces{std::string(kSpaceMark), MarkSpaces::Prefix::never});
+  out.decoding = {.space_mark = std::string(kSpaceMark), .byte_fallback = true, .strips_leading_space = space_prefix};
+
+  MISER_TRY(read_framing(gguf, true, out));
+  if (const auto architecture = gguf.text("general.architecture"); architecture.ok() && *architecture == "phi3") {
+    restore_phi3_stripping(out.added);
+  }
+  return {};
+}
+
+Result<Pipeline> read(const GgufMetadata& gguf) {
+  MISER_ASSIGN(const std::string_view model, gguf.text(key("model")));
+  if (model != "gpt2" && model != "llama") {
+    return invalid("{} {} is not supported; these are: gpt2, llama", key("model"), quote(model));
+  }
+  Blueprint blueprint;
+  MISER_TRY(read_tokens(gguf, blueprint));
+  MISER_TRY(model == "gpt2" ? read_byte_level(gguf, blueprint) : read_sentencepiece(gguf, blueprint));
+  return assemble(std::move(blueprint));
+}
+
+}  // namespace
+
+Result<Pipeline> from_gguf(const weights::Checkpoint& checkpoint) {
+  Result<Pipeline> pipeline = read(*checkpoint.gguf());
+  if (!pipeline.ok()) return pipeline.error().within(checkpoint.path());
+  return pipeline;
+}
+
+}  // namespace miser::text::tokenizer
