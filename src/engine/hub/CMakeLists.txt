@@ -1,0 +1,1 @@
+miser_room(hub USES miser_net OpenSSL::Crypto)

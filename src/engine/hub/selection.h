@@ -1,0 +1,38 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/base/result.h"
+#include "engine/hub/hub.h"
+
+// Which of a repository's files a model needs.
+namespace miser::hub {
+
+using Listing = std::set<std::string, std::less<>>;  // paths within the repository
+
+inline constexpr std::string_view kShardIndex = "model.safetensors.index.json";
+
+// In order of preference, for a GGUF repository named without a tag.
+inline constexpr std::string_view kDefaultTags = "Q8_0 Q4_0 BF16 F16 FP16 F32 FP32 Q4_K_M";
+
+struct Selection {
+  std::vector<std::string> files;
+  std::string gguf;      // the file to open; empty if the model is the folder
+  bool sharded = false;  // kShardIndex is among `files`, and names the rest
+};
+
+Result<Selection> select_files(const Listing& listing, const std::string& tag, Need need);
+
+// The files that the shard index at `index_path` names. Each must be in the listing.
+Result<std::vector<std::string>> select_shards(const Listing& listing, const std::string& index_path);
+
+// "m-Q8_0", of "m-Q8_0.gguf" or "m-Q8_0-00001-of-00003.gguf".
+std::string gguf_stem(std::string_view file);
+
+// Whether the tag is a whole word of the name, in any case: F16 is not one of "m-BF16", nor Q4_K of "m-Q4_K_M".
+bool has_tag(std::string_view name, std::string_view tag);
+
+}  // namespace miser::hub
