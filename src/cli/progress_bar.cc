@@ -1,0 +1,74 @@
+#include "cli/progress_bar.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+
+#include "core/base/log.h"
+#include "core/base/words.h"
+
+namespace miser::cli {
+namespace {
+
+constexpr std::chrono::milliseconds kBarInterval{100};
+constexpr std::chrono::milliseconds kLineInterval{5000};
+constexpr int64_t kSmallFileBytes = int64_t{4} << 20;  // gets no line but its last, unless it is slow
+constexpr int kBarWidth = 20;
+constexpr const char* kClearLine = "\r\x1b[K";
+
+size_t terminal_width() {
+  winsize size = {};
+  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+// A line that wraps cannot be redrawn, so the file's name gives way to the figures.
+void draw_bar(std::string_view file, double share, const std::string& figures) {
+  const auto filled = static_cast<size_t>(share * kBarWidth);
+  const std::string bar = fmt::format("[{:{}}] {}  {}", std::string(filled, '#'), kBarWidth, figures, file);
+  std::fputs(fmt::format("{}{:.{}}", kClearLine, bar, terminal_width() - 1).c_str(), stderr);
+}
+
+}  // namespace
+
+ProgressBar::ProgressBar() : on_terminal_(isatty(STDERR_FILENO) != 0 && base::environment_variable("TERM") != "dumb") {}
+
+ProgressBar::~ProgressBar() {
+  if (bar_drawn_) std::fputs("\n", stderr);
+}
+
+void ProgressBar::show(const hub::Progress& progress) {
+  const base::TimePoint now = base::Clock::now();
+  if (progress.done == progress.total) {
+    if (std::exchange(bar_drawn_, false)) std::fputs(kClearLine, stderr);
+    base::log("downloaded {} ({})", progress.file, base::format_bytes(progress.total));
+    return;
+  }
+
+  const bool is_first = progress.file != file_;
+  if (is_first || progress.done < first_done_) {
+    file_ = progress.file;
+    first_done_ = progress.done;
+    started_ = shown_ = now;
+  }
+  const bool is_due = now - shown_ >= (on_terminal_ ? kBarInterval : kLineInterval);
+  if (!is_due && !(is_first && (on_terminal_ || progress.total > kSmallFileBytes))) return;
+  shown_ = now;
+
+  const double share = static_cast<double>(progress.done) / static_cast<double>(progress.total);
+  std::string figures = fmt::format("{}% of {}", static_cast<int>(share * 100), base::format_bytes(progress.total));
+  if (is_due && progress.done > first_done_) {
+    const double speed = static_cast<double>(progress.done - first_done_) / base::to_seconds(now - started_);
+    figures += fmt::format(", {}/s, {:.0f} s left", base::format_bytes(static_cast<int64_t>(speed)),
+                           static_cast<double>(progress.total - progress.done) / speed);
+  }
+  bar_drawn_ = on_terminal_;
+  if (on_terminal_) {
+    draw_bar(progress.file, share, figures);
+  } else {
+    base::log("downloading {}: {}", progress.file, figures);
+  }
+}
+
+}  // namespace miser::cli

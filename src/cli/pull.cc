@@ -1,0 +1,31 @@
+#include "cli/command.h"
+#include "cli/common_settings.h"
+#include "cli/progress_bar.h"
+#include "core/base/json.h"
+#include "engine/hub/hub.h"
+
+namespace miser::cli {
+namespace {
+
+Status pull(const std::vector<std::string>& operands, const base::Settings& settings) {
+  ProgressBar bar;
+  MISER_ASSIGN(const hub::LocalModel model, hub::pull(operands[0], bar.callback()));
+  fmt::print("{}\n", settings.toggle(kJson) ? base::to_text({{"name", model.name}, {"path", model.path}}) : model.path);
+  return {};
+}
+
+}  // namespace
+
+Command pull_command() {
+  return {
+      .name = "pull",
+      .summary = "Download a model's newest revision into the Hugging Face cache, and print its path.",
+      .operand = "MODEL",
+      .min_operands = 1,
+      .max_operands = 1,
+      .settings = {&kJson},
+      .run = pull,
+  };
+}
+
+}  // namespace miser::cli

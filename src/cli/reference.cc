@@ -1,0 +1,138 @@
+#include "cli/reference.h"
+
+#include <algorithm>
+
+#include "cli/common_settings.h"
+#include "core/base/words.h"
+
+namespace miser::cli {
+namespace {
+
+using base::Setting;
+
+constexpr size_t kHelpWidth = 100;
+constexpr size_t kHelpIndent = 30;
+
+constexpr std::string_view kPreamble = R"(# Commands and settings
+
+`miser settings` prints this page from the declarations in the source. After changing one, run
+`build/release/miser settings > docs/settings.md`.
+
+## Where a value comes from
+
+| Order | Source | Example |
+| --- | --- | --- |
+| 1 | a flag; if it is repeated, the last counts | `--kv-memory 4GiB` |
+| 2 | a variable; an empty one counts as not set | `MISER_KV_MEMORY=4GiB` |
+| 3 | a key in the YAML file that `--config` names, spelt with `_` or `-` | `kv_memory: 4GiB` |
+| 4 | the default | |
+
+```yaml
+models:
+  - small=HuggingFaceTB/SmolLM2-360M-Instruct
+port: 9000
+kv_memory: 4GiB
+```
+
+- One file can serve several commands: each reads its own keys and passes over those of the others. A key that no
+  command has, or a repeated one, is an error. The file is one YAML document of at most 1 MiB, and paths in it are
+  relative to the working directory.
+- A list repeats its flag, and separates its items with commas in a variable.
+- Sizes take `KB`, `MB`, `GB` and `TB` (powers of 1,000) or `KiB`, `MiB`, `GiB` and `TiB` (powers of 1,024, also
+  without the `B`). A bare number counts bytes.
+- In a namespace with a Service named `miser`, Kubernetes sets `MISER_PORT=tcp://...` in every pod. miser logs that
+  value and passes over it. `enableServiceLinks: false` in the pod's spec removes it.
+- [Downloads](downloads.md) has the forms of `MODEL` and the `HF_*` variables.
+
+## Exit status
+
+| Status | Meaning |
+| --- | --- |
+| 0 | done |
+| 1 | failed |
+| 2 | wrong usage: a command, flag, variable or config file that miser cannot accept |
+)";
+
+std::string flag_of(const Setting& setting) {
+  std::string flag = fmt::format("--{}", setting.name);
+  if (setting.letter != 0) flag = fmt::format("-{}, {}", setting.letter, flag);
+  if (setting.kind != Setting::Kind::toggle)
+    return fmt::format("{} {}", flag, setting.unit.empty() ? "VALUE" : setting.unit);
+  return setting.preset == "true" ? fmt::format("{}, --no-{}", flag, setting.name) : flag;
+}
+
+std::string meaning_of(const Setting& setting) {
+  const std::string allowed = setting.allowed();
+  if (allowed.empty() || setting.kind == Setting::Kind::toggle) return std::string(setting.help);
+  return fmt::format("{} Takes {}.", setting.help, allowed);
+}
+
+std::string help_entry(std::string_view label, std::string_view text) {
+  std::string done;
+  std::string line = fmt::format("  {} ", label);
+  for (const std::string& word : base::split(text, ' ')) {
+    const bool label_too_long = done.empty() && line.size() >= kHelpIndent && line.back() == ' ';
+    if (label_too_long || line.size() + 1 + word.size() > kHelpWidth) {
+      done += line.substr(0, line.find_last_not_of(' ') + 1) + '\n';
+      line.clear();
+    }
+    line = fmt::format("{:{}} {}", line, kHelpIndent - 1, word);
+  }
+  return done + line + '\n';
+}
+
+std::string table_row(std::string_view flag, const Setting& setting) {
+  std::string meaning;
+  for (const char c : meaning_of(setting)) meaning += c == '|' ? std::string("\\|") : std::string(1, c);
+  const std::string preset = setting.preset.empty() ? "" : fmt::format("`{}`", setting.preset);
+  return fmt::format("| `{}` | `{}` | {} | {} |\n", flag, setting.variable(), preset, meaning);
+}
+
+}  // namespace
+
+bool reads_models(const Command& command) {
+  return command.operand == kModels.unit && std::ranges::count(command.settings, &kConfig) > 0;
+}
+
+std::string synopsis(const Command& command) {
+  std::string operands = fmt::format("{}{}", command.operand, command.max_operands > 1 ? "..." : "");
+  if (command.max_operands > 0 && command.min_operands == 0) operands = fmt::format("[{}]", operands);
+  return fmt::format("miser {}{}{}{}", command.name, operands.empty() ? "" : " ", operands,
+                     command.settings.empty() ? "" : " [OPTIONS]");
+}
+
+std::string program_help(const std::vector<Command>& commands) {
+  std::string help = "Usage: miser COMMAND [OPTIONS]\n\nCommands:\n";
+  for (const Command& command : commands) help += fmt::format("  {:10}{}\n", command.name, command.summary);
+  return help + "\n`miser COMMAND --help` lists a command's options, and `miser --version` prints the version.\n";
+}
+
+std::string command_help(const Command& command) {
+  std::string help = fmt::format("Usage: {}\n\n{}\n\n", synopsis(command), command.summary);
+  if (command.operand == kModels.unit) {
+    help += help_entry(command.operand,
+                       "A Hugging Face repository (org/name, or org/name:Q8_0 for a GGUF in it), a folder or a .gguf "
+                       "file. alias=MODEL names it.");
+  }
+  for (const Setting* setting : command.settings) {
+    if (setting == &kModels) continue;
+    const std::string preset = setting->preset.empty() ? "" : fmt::format("default {}; ", setting->preset);
+    help += help_entry(flag_of(*setting), fmt::format("{} [{}{}]", meaning_of(*setting), preset, setting->variable()));
+  }
+  return help + help_entry("-h, --help", "Print this help.");
+}
+
+std::string reference_page(const std::vector<Command>& commands) {
+  std::string page(kPreamble);
+  for (const Command& command : commands) {
+    page += fmt::format("\n## miser {}\n\n{}\n\n    {}\n", command.name, command.summary, synopsis(command));
+    if (!command.settings.empty()) page += "\n| Flag | Variable | Default | Meaning |\n| --- | --- | --- | --- |\n";
+    if (reads_models(command)) page += table_row(command.operand, kModels);
+    for (const Setting* setting : command.settings) {
+      if (setting != &kModels) page += table_row(flag_of(*setting), *setting);
+    }
+  }
+  return page;
+}
+
+}  // namespace miser::cli
