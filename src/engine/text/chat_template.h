@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/api/request.h"
+#include "core/base/result.h"
+#include "engine/text/marked_text.h"
+#include "engine/weights/checkpoint.h"
+
+namespace miser::text {
+
+// Variables that a template gets from the tokenizer's files, by name: "bos_token", "eos_token" and so on.
+using SpecialTokens = std::map<std::string, std::string, std::less<>>;
+
+// Turns a conversation into a prompt, as transformers' apply_chat_template does. Safe to use from any thread.
+class ChatTemplate {
+ public:
+  // `override_path` names a Jinja file that replaces the model's own template, or is empty. A model whose template is
+  // absent or does not parse still loads: see problem().
+  static Result<ChatTemplate> load(const weights::Checkpoint& checkpoint, const std::string& override_path = "");
+  static Result<ChatTemplate> parse(std::string_view source, const SpecialTokens& tokens = {});
+
+  // Why render() will always fail, if it will; for a model with a second template for tools, why one of the two will.
+  // Worth a line in the log.
+  const std::optional<Error>& problem() const { return plain_.problem ? plain_.problem : with_tools_.problem; }
+
+  // Whether the template reads `tools` at all. If it does not, a request's tools would never reach the model.
+  bool uses_tools() const;
+
+  Result<MarkedText> render(const api::Chat& chat) const;
+
+ private:
+  struct Variant;
+
+  // Has one of the two.
+  struct Choice {
+    std::shared_ptr<const Variant> variant;
+    std::optional<Error> problem;
+  };
+
+  ChatTemplate() = default;
+
+  Choice plain_;
+  Choice with_tools_;  // for requests with tools; often the same
+  SpecialTokens tokens_;
+};
+
+}  // namespace miser::text
