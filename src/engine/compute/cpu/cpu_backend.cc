@@ -125,7 +125,7 @@ class CpuBackend final : public Backend {
     if (costs_ != nullptr) ends_.resize(ops_.size());
     const base::TimePoint start = base::Clock::now();
     pool_->run([&](Member& member) {
-      const OpRunner runner = {*isa_.kernels,        member, blocks_.data(), attention_, samplers_[member.index()],
+      const OpRunner runner = {*isa_.kernels,        member, {codes_.data(), terms_.data()}, attention_, samplers_[member.index()],
                                result.outputs.data()};
       for (size_t i = 0; i < ops_.size(); ++i) {
         std::visit(runner, ops_[i]);
@@ -192,7 +192,9 @@ class CpuBackend final : public Backend {
   Status reserve_scratch() {
     all_rows_.reserve(most_rows_);
     output_rows_.reserve(most_rows_);
-    MISER_TRY(blocks_.reserve(work_memory_, int64_t{most_rows_} * (most_inputs_ / kBlock)));
+    const int64_t blocks = int64_t{most_rows_} * (most_inputs_ / kBlock);
+    MISER_TRY(codes_.reserve(work_memory_, blocks * isa_.kernels->code_bytes));
+    MISER_TRY(terms_.reserve(work_memory_, blocks));
     MISER_TRY(turns_.reserve(work_memory_, int64_t{most_rows_} * widest_head_.head_size));
     return attention_.reserve(work_memory_, widest_head_, most_rows_);
   }
@@ -231,7 +233,8 @@ class CpuBackend final : public Backend {
   int most_rows_ = 0;
   int most_inputs_ = 0;
   HeadPage widest_head_ = {};
-  Scratch<ActivationBlock> blocks_;
+  Scratch<int8_t> codes_;
+  Scratch<BlockTerms> terms_;
   Scratch<float> turns_;
   PagedAttention attention_;
   std::vector<Sampler> samplers_;

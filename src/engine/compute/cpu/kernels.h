@@ -12,12 +12,16 @@
 // could reach a CPU that cannot run it, so these structs have no code, and the kernels use none from elsewhere.
 namespace miser::compute {
 
-// 32 activations, ready to meet weights of one layout.
-struct ActivationBlock {
-  int8_t codes[kBlock];
+struct BlockTerms {
   float scale;
   // For each sub-block, the sum of its values: as it is for an affine layout, else times minus the zero code.
   float sums[2];
+};
+
+// Blocks of 32 activations in 8 bits, ready to meet weights of one layout.
+struct Activations {
+  int8_t* codes;  // [block][Kernels::code_bytes]
+  BlockTerms* terms;
 };
 
 // Multiplies some tokens by one panel. The sums, [token][row of the panel], are overwritten.
@@ -25,7 +29,7 @@ struct PanelProduct {
   const std::byte* panel;
   int cols;
   int tokens;
-  const ActivationBlock* blocks;  // for quantised weights: [block][token]
+  Activations quantized;  // for quantised weights: [block][token]
   const float* floats;            // for float weights: [token][stride]
   int64_t stride;
   float* sums;
@@ -39,8 +43,8 @@ struct TypeKernels {
   // Puts `cols` weights in the file's format into one row of a zeroed panel.
   void (*pack)(const std::byte* source, int cols, int row, std::byte* panel);
   void (*unpack)(const std::byte* panel, int cols, int row, float* out);
-  // One token's activations to out[0], out[stride], ... Is nullptr for float weights.
-  void (*quantize)(const float* in, int cols, ActivationBlock* out, int stride);
+  // One token's activations to blocks 0, stride, 2 * stride, ... Is nullptr for float weights.
+  void (*quantize)(const float* in, int cols, Activations out, int stride);
   void (*multiply)(const PanelProduct& product);
 };
 
@@ -116,6 +120,7 @@ inline constexpr int kTypeCount = kLayoutCount + 3;
 
 struct Kernels {
   int lanes;
+  int code_bytes;
   TypeKernels types[kTypeCount];
   void (*store_panel)(const PanelStore& store);
 

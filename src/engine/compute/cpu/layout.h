@@ -17,7 +17,7 @@
 //   sub_offsets  i8  [sub-block][row]   in affine groups of 256
 //   codes            [block of 32 columns][2 vectors][low_bits + high_bits planes][lane][4 bytes]
 //
-// A block is 8 steps of 4 columns, and byte j of a lane belongs to column 4 * step + j. The bytes of the `low_bits`
+// A block is 8 steps of 4 columns, and byte j of a lane belongs to column 4 * step + j (but see kRotates). The bytes of the `low_bits`
 // first planes hold the low bits of steps 0, 1, ... from bit 0 up, plane after plane; the other planes likewise hold
 // the high bits. Sizes are given per row: multiply by the rows of a panel.
 namespace miser::compute {

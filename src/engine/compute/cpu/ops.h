@@ -57,7 +57,7 @@ using Op = std::variant<EmbedOp, NormOp, LinearOp, TurnsOp, KvWrite, AttentionOp
 struct OpRunner {
   const Kernels& kernels;
   Member& member;
-  ActivationBlock* blocks;
+  Activations blocks;
   PagedAttention& attention;
   Sampler& sampler;
   api::Sampled* outputs;

@@ -118,7 +118,7 @@ void PackedMatrix::read_row(int row, float* out) const {
   run.type->unpack(run.data + row / height * run.panel_bytes, inputs_, row % height, out);
 }
 
-void PackedMatrix::multiply(const Product& product, ActivationBlock* blocks, Member& member) const {
+void PackedMatrix::multiply(const Product& product, Activations blocks, Member& member) const {
   Product part = product;
   for (const Run& run : runs_) {
     // Gate and up rows of two types cannot share panels.
@@ -128,16 +128,19 @@ void PackedMatrix::multiply(const Product& product, ActivationBlock* blocks, Mem
   }
 }
 
-void PackedMatrix::multiply_run(const Run& run, const Product& product, ActivationBlock* blocks, Member& member) const {
+void PackedMatrix::multiply_run(const Run& run, const Product& product, Activations blocks, Member& member) const {
   const int64_t chunks = divide_up(product.rows, kChunkTokens);
   const auto chunk_size = static_cast<int>(divide_up(product.rows, chunks));
   const auto tokens_from = [&](int first) { return std::min(chunk_size, product.rows - first); };
-  const auto blocks_from = [&](int first) { return blocks + int64_t{first} * (inputs_ / kBlock); };
+  const auto blocks_from = [&](int first, int token) {
+    const int64_t index = int64_t{first} * (inputs_ / kBlock) + token;
+    return Activations{blocks.codes + index * kernels_->code_bytes, blocks.terms + index};
+  };
 
   if (run.type->quantize != nullptr) {
     for_own_rows(member, product.rows, [&](int row) {
       const int first = row - row % chunk_size;
-      run.type->quantize(product.in.row(row), inputs_, blocks_from(first) + (row - first), tokens_from(first));
+      run.type->quantize(product.in.row(row), inputs_, blocks_from(first, row - first), tokens_from(first));
     });
     member.barrier();
   }
@@ -149,7 +152,7 @@ void PackedMatrix::multiply_run(const Run& run, const Product& product, Activati
     const int tokens = tokens_from(first);
     const Panel panel = run.panels[index];
     alignas(64) float sums[kChunkTokens * kMostPanelRows];
-    run.type->multiply({run.data + index * run.panel_bytes, inputs_, tokens, blocks_from(first), product.in.row(first),
+    run.type->multiply({run.data + index * run.panel_bytes, inputs_, tokens, blocks_from(first, 0), product.in.row(first),
                         product.in.stride, sums});
     kernels_->store_panel({product.mode, sums, tokens, panel.width,
                            product.bias == nullptr ? nullptr : product.bias + panel.first_output,

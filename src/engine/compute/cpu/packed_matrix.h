@@ -32,7 +32,7 @@ class PackedMatrix {
   void read_row(int row, float* out) const;
 
   // `blocks` has room for every row of the input.
-  void multiply(const Product& product, ActivationBlock* blocks, Member& member) const;
+  void multiply(const Product& product, Activations blocks, Member& member) const;
 
  private:
   struct Panel {
@@ -49,7 +49,7 @@ class PackedMatrix {
   };
 
   Status add_run(std::span<const WeightSource> parts, base::Arena& arena, base::ThreadPool& pool);
-  void multiply_run(const Run& run, const Product& product, ActivationBlock* blocks, Member& member) const;
+  void multiply_run(const Run& run, const Product& product, Activations blocks, Member& member) const;
 
   const Kernels* kernels_ = nullptr;
   int inputs_ = 0;

@@ -142,7 +142,7 @@ class AttentionTile {
   // As much of a line as the registers hold.
   static constexpr int kVectors = [] {
     int vectors = kPage / kLanes;
-    while (vectors > 2 && vectors * (Rows + 1) > kRegisters - 1 + (Rows <= 3 ? 1 : 0)) vectors /= 2;
+    while (vectors > 2 && vectors * Rows + (Rows < vectors ? Rows : vectors) >= kRegisters) vectors /= 2;
     return vectors;
   }();
   static constexpr int kWidth = kVectors * kLanes;

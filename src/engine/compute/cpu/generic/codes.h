@@ -54,6 +54,7 @@ struct Group {
   static constexpr int kBytes = L.group_bytes() * kPanelRows;
   static constexpr int kBlocks = L.group / kBlock;
   static constexpr int kSubBlocks = kBlock / L.sub_block;  // in a block
+  static constexpr bool kRotated = kRotates<kBlockSteps / kSubBlocks>;
   using Low = Planes<L.low_bits, 0>;
   using High = Planes<L.high_bits == 0 ? 1 : L.high_bits, L.low_bits % 8>;
 
@@ -105,8 +106,11 @@ void pack_codes(const std::byte* source, int cols, int row, std::byte* panel) {
     }
     for (int block = 0; block < Target::kBlocks; ++block) {
       uint32_t steps[kBlockSteps];
-      __builtin_memcpy(steps, reinterpret_cast<const uint8_t*>(&parts.codes) + block * kBlock, kBlock);
-      for (uint32_t& step : steps) step ^= kToSigned;
+      const auto* const codes = reinterpret_cast<const uint8_t*>(&parts.codes) + block * kBlock;
+      MISER_UNROLL
+      for (unsigned step = 0; step < kBlockSteps; ++step) {
+        steps[step] = load<uint32_t>(codes + 4 * ((step + (Target::kRotated ? row : 0)) % kBlockSteps)) ^ kToSigned;
+      }
       std::byte* lane = group.planes(block, row / kLanes) + 4 * (row % kLanes);
       Target::Low::write(steps, lane);
       if constexpr (L.high_bits > 0) Target::High::write(steps, lane + L.low_bits * kVectorBytes);
@@ -123,7 +127,8 @@ void unpack_codes(const std::byte* panel, int cols, int row, float* out) {
       const float scale = group.scale(sub, vector)[lane];
       const float offset = L.affine ? group.offset(sub, vector)[lane] : 0;
       for (int column = sub * L.sub_block; column < (sub + 1) * L.sub_block; column += 4) {
-        const uint32_t four = group.codes(column / kBlock, vector, column % kBlock / 4)[lane];
+        const int step = (column / 4 + (group.kRotated ? kBlockSteps - lane : 0)) % kBlockSteps;
+        const uint32_t four = group.codes(column / kBlock, vector, step)[lane];
         for (int shift = 0; shift < 32; shift += 8) {
           const int code = kSignedWeights ? static_cast<int8_t>(four >> shift) : static_cast<uint8_t>(four >> shift);
           *out++ = scale * static_cast<float>(code - kZeroCode<L>) + offset;

@@ -44,14 +44,12 @@ MISER_INLINE void float_tile(const float* a, int64_t stride, const std::byte* li
   for (int k = 0; k < depth; ++k, lines += kLineBytes, ahead += kLineBytes) {
     MISER_UNROLL
     for (int byte = 0; byte < kLineBytes; byte += 64) __builtin_prefetch(ahead + byte);
-    Float b[Vectors];
+    // The shorter side stays in registers while the longer passes.
     MISER_UNROLL
-    for (int v = 0; v < Vectors; ++v) b[v] = Element::read(lines, v);
-    MISER_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      const Float factor = splat(a[row * stride + k]);
-      MISER_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[row][v] = multiply_add(factor, b[v], sums[row][v]);
+    for (int i = 0; i < Rows * Vectors; ++i) {
+      const int row = Rows < Vectors ? i % Rows : i / Vectors;
+      const int v = Rows < Vectors ? i / Rows : i % Vectors;
+      sums[row][v] = multiply_add(splat(a[row * stride + k]), Element::read(lines, v), sums[row][v]);
     }
   }
 }

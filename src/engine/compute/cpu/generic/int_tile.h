@@ -20,75 +20,82 @@ template <Layout L>
 inline constexpr bool kBoundPairs = kPairsSaturate && kCodeBits<L> == 8;
 
 template <Layout L>
-void quantize_activations(const float* in, int cols, ActivationBlock* out, int stride) {
+MISER_INLINE float block_range(const float* in) {
   using Pairs = uint64_t __attribute__((vector_size(kVectorBytes)));
-  constexpr int kVectors = kBlock / kLanes;
-  constexpr int kPerSubBlock = L.sub_block / kLanes;
-  for (; cols > 0; cols -= kBlock, in += kBlock, out += stride) {
-    Float values[kVectors];
-    Int largest = {};
-    MISER_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      values[v] = load<Float>(in + v * kLanes);
-      largest = larger(largest, magnitude(values[v]));
-      if constexpr (kBoundPairs<L>) {
-        const Float pairs = values[v] + as<Float>(as<Pairs>(values[v]) >> 32);
-        largest = larger(largest, magnitude(pairs * (127 / 127.9F)));  // rounding adds less than 1 to a pair
-      }
+  Int largest = {};
+  MISER_UNROLL
+  for (int i = 0; i < kBlock; i += kLanes) {
+    const auto values = load<Float>(in + i);
+    largest = larger(largest, magnitude(values));
+    if constexpr (kBoundPairs<L>) {
+      const Float pairs = values + as<Float>(as<Pairs>(values) >> 32);
+      largest = larger(largest, magnitude(pairs * (127 / 127.9F)));  // rounding adds less than 1 to a pair
     }
-    const float range = larger(1e-30F, as<float>(largest_lane(largest)));  // keeps a NaN
-    const float inverse = 127 / range;
-    out->scale = range * (1.0F / 127);
-    MISER_UNROLL
-    for (int sub = 0; sub < kBlock / L.sub_block; ++sub) {
-      Int sum = {};
+  }
+  return larger(1e-30F, as<float>(largest_lane(largest)));  // keeps a NaN
+}
+
+template <Layout L>
+void quantize_activations(const float* in, int cols, Activations out, int stride) {
+  // The ranges go first, so that many blocks' chains of dependent instructions overlap.
+  constexpr int kBatch = 16;
+  float inverses[kBatch];
+  for (int done = 0; done < cols / kBlock; done += kBatch) {
+    const int count = smaller(kBatch, cols / kBlock - done);
+    for (int i = 0; i < count; ++i) {
+      const float range = block_range<L>(in + i * kBlock);
+      inverses[i] = 127 / range;
+      out.terms[i * stride].scale = range * (1.0F / 127);
+    }
+    for (int i = 0; i < count; ++i, in += kBlock, out.codes += stride * kCodeBytes, out.terms += stride) {
+      Int codes[kBlock / kLanes];
+      Int sums[kBlock / L.sub_block] = {};
       MISER_UNROLL
-      for (int v = sub * kPerSubBlock; v < (sub + 1) * kPerSubBlock; ++v) {
-        const Int codes = round_to_int(values[v] * inverse);
-        store_i8(out->codes + v * kLanes, codes);
-        sum += codes;
+      for (int v = 0; v < kBlock / kLanes; ++v) {
+        codes[v] = round_to_int(load<Float>(in + v * kLanes) * inverses[i]);
+        sums[v * kLanes / L.sub_block] += codes[v];
       }
-      out->sums[sub] = out->scale * (lane_sum(to_float(sum)) * (L.affine ? 1 : -kZeroCode<L>));
+      store_block(out.codes, codes);
+      MISER_UNROLL
+      for (int sub = 0; sub < kBlock / L.sub_block; ++sub) {
+        out.terms->sums[sub] = out.terms->scale * (lane_sum(to_float(sums[sub])) * (L.affine ? 1 : -kZeroCode<L>));
+      }
     }
   }
 }
 
-// kTileVectors vectors of a block, in registers.
-template <Layout L>
-struct IntTile {
+// The scales of some vectors of a block.
+template <Layout L, int Vectors>
+struct BlockScales {
   static constexpr int kSubBlocks = Group<L>::kSubBlocks;
   static constexpr int kSteps = kBlockSteps / kSubBlocks;
 
-  Bits codes[kSubBlocks][kTileVectors][kSteps];
-  Float scales[kSubBlocks][kTileVectors];
-  Float offsets[kTileVectors];
+  Float scales[kSubBlocks][Vectors];
+  Float offsets[Vectors];
 
-  MISER_INLINE IntTile(Group<L> group, int block, int first_vector) {
+  MISER_INLINE BlockScales(Group<L> group, int block, int first_vector) {
     MISER_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
+    for (int v = 0; v < Vectors; ++v) {
       MISER_UNROLL
-      for (int step = 0; step < kBlockSteps; ++step) {
-        codes[step / kSteps][v][step % kSteps] = group.codes(block, first_vector + v, step);
-      }
-      MISER_UNROLL
-      for (int sub = 0; sub < kSubBlocks; ++sub)
-        scales[sub][v] = group.scale(block * kSubBlocks + sub, first_vector + v);
+      for (int sub = 0; sub < kSubBlocks; ++sub) scales[sub][v] = group.scale(block * kSubBlocks + sub, first_vector + v);
       if constexpr (L.affine) offsets[v] = group.offset(block, first_vector + v);
     }
   }
 
-  template <int Tokens>
-  MISER_INLINE void add(const ActivationBlock* __restrict in, float* __restrict sums) const {
+  // Adds the block's products with some tokens to their sums. codes(vector, step) gives its weights.
+  template <int Tokens, class Codes>
+  MISER_INLINE void add(const Codes& codes, Activations in, float* __restrict sums) const {
     MISER_UNROLL
     for (int sub = 0; sub < kSubBlocks; ++sub) {
-      Int dots[Tokens][kTileVectors];
-      block_dot<kCodeBits<L>>(codes[sub], in->codes + sub * L.sub_block, sizeof(ActivationBlock), dots);
+      Int dots[Tokens][Vectors];
+      const auto weights = [&](int v, int step) MISER_INLINE_LAMBDA { return codes(v, sub * kSteps + step); };
+      block_dot<kCodeBits<L>, kSteps>(weights, in.codes + sub * L.sub_block, dots);
       MISER_UNROLL
       for (int t = 0; t < Tokens; ++t) {
-        const Float scale = splat(in[t].scale);
-        const Float term = splat(in[t].sums[sub]);
+        const Float scale = splat(in.terms[t].scale);
+        const Float term = splat(in.terms[t].sums[sub]);
         MISER_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) {
+        for (int v = 0; v < Vectors; ++v) {
           float* const at = sums + t * kPanelRows + v * kLanes;
           const Float dot = to_float(dots[t][v]);
           if constexpr (L.affine) {
@@ -102,32 +109,75 @@ struct IntTile {
   }
 };
 
-template <Layout L>
-void multiply_codes(const PanelProduct& product) {
-  constexpr int kBlockShare = Group<L>::kBytes / Group<L>::kBlocks;
-  const int tokens = product.tokens;
-  float* const sums = product.sums;
-  for (int i = 0; i < tokens * kPanelRows; i += kLanes) store(sums + i, Float{});
+MISER_INLINE Activations after(Activations in, int blocks) { return {in.codes + blocks * kCodeBytes, in.terms + blocks}; }
 
-  const ActivationBlock* in = product.blocks;
+// Calls add(group, block, the block's activations) for each block of a panel.
+template <Layout L, class Add>
+MISER_INLINE void for_each_block(const PanelProduct& product, int tokens, const Add& add) {
+  constexpr int kBlockShare = Group<L>::kBytes / Group<L>::kBlocks;
+  Activations in = product.quantized;
   Group<L> group{product.panel};
   for (int cols = product.cols; cols > 0; cols -= L.group, group.start += group.kBytes) {
-    for (int block = 0; block < group.kBlocks; ++block, in += tokens) {
+#pragma GCC unroll 1
+    for (int block = 0; block < group.kBlocks; ++block, in = after(in, tokens)) {
       MISER_UNROLL
       for (int line = 0; line < kBlockShare; line += 64) {
         __builtin_prefetch(group.start + block * kBlockShare + line + kPrefetchBytes);
       }
-      MISER_UNROLL
-      for (int v = 0; v < 2; v += kTileVectors) {
-        const IntTile<L> tile(group, block, v);
-        int t = 0;
-        for (; t + kTileTokens <= tokens; t += kTileTokens) {
-          tile.template add<kTileTokens>(in + t, sums + t * kPanelRows + v * kLanes);
-        }
-        for (; t < tokens; ++t) tile.template add<1>(in + t, sums + t * kPanelRows + v * kLanes);
-      }
+      add(group, block, in);
     }
   }
+}
+
+// For a few tokens, each vector of codes is used as it is unpacked.
+template <Layout L, int Tokens>
+void multiply_few(const PanelProduct& product) {
+  alignas(64) float sums[Tokens * kPanelRows] = {};
+  for_each_block<L>(product, Tokens, [&](Group<L> group, int block, Activations in) MISER_INLINE_LAMBDA {
+    const auto codes = [&](int v, int step) MISER_INLINE_LAMBDA { return group.codes(block, v, step); };
+    BlockScales<L, 2>(group, block, 0).template add<Tokens>(codes, in, sums);
+  });
+  MISER_UNROLL
+  for (int i = 0; i < Tokens * kPanelRows; i += kLanes) store(product.sums + i, load<Float>(sums + i));
+}
+
+template <Layout L>
+void multiply_many(const PanelProduct& product) {
+  const int tokens = product.tokens;
+  float* const sums = product.sums;
+  for (int i = 0; i < tokens * kPanelRows; i += kLanes) store(sums + i, Float{});
+  for_each_block<L>(product, tokens, [&](Group<L> group, int block, Activations first) MISER_INLINE_LAMBDA {
+#pragma GCC unroll 1
+    for (int vector = 0; vector < 2; vector += kTileVectors) {
+      Bits held[kTileVectors][kBlockSteps];
+      MISER_UNROLL
+      for (int i = 0; i < kTileVectors * kBlockSteps; ++i) {
+        held[i / kBlockSteps][i % kBlockSteps] = group.codes(block, vector + i / kBlockSteps, i % kBlockSteps);
+      }
+      const auto codes = [&](int v, int step) MISER_INLINE_LAMBDA { return held[v][step]; };
+      const BlockScales<L, kTileVectors> scales(group, block, vector);
+
+      Activations in = first;
+      float* at = sums + vector * kLanes;
+      const auto take = [&]<int Tokens>() MISER_INLINE_LAMBDA {
+        scales.template add<Tokens>(codes, in, at);
+        in = after(in, Tokens);
+        at += Tokens * kPanelRows;
+      };
+#pragma GCC unroll 1
+      for (int tiles = tokens / kTileTokens; tiles > 0; --tiles) take.template operator()<kTileTokens>();
+      if (kTileTokens > 2 && (tokens & 2) != 0) take.template operator()<2>();
+      if (kTileTokens > 1 && (tokens & 1) != 0) take.template operator()<1>();
+    }
+  });
+}
+
+template <Layout L>
+void multiply_codes(const PanelProduct& product) {
+  static_assert(kTileTokens == 1 || kTileTokens == 2 || kTileTokens == 4);
+  if (product.tokens == 1) return multiply_few<L, 1>(product);
+  if (kTileVectors == 1 && kTileTokens > 2 && product.tokens == 2) return multiply_few<L, 2>(product);
+  multiply_many<L>(product);
 }
 
 }  // namespace miser::compute::MISER_ISA

@@ -32,6 +32,13 @@ MISER_INLINE void store_first(float* to, int count, Float value) {
   }
 }
 
+// A block of activations, unless the instruction set has a better way.
+template <int Vectors>
+MISER_INLINE void store_block(int8_t* to, const Int (&codes)[Vectors]) {
+  MISER_UNROLL
+  for (int v = 0; v < Vectors; ++v) store_i8(to + v * kLanes, codes[v]);
+}
+
 // e^x for x up to 88, to 2 units in the last place. Below -60 it is 0, which keeps slow subnormals out of later
 // products.
 MISER_INLINE Float exponential(Float x) {

@@ -8,10 +8,10 @@
 //   kSignedWeights              whether add_dot takes signed weights; else they are unsigned
 //   kPairsSaturate              whether it first adds two products in 16 bits
 //   add_dot(sum, w, x)          adds to each lane the dot product of its four bytes in w and (signed) in x
-//   block_dot<Bits>(w, x, stride, out)   out[token][vector] = all steps of w[vector] times the bytes at x + token *
-//   stride multiply_add, round_to_int, largest_lane, lane_sum, load_f16, store_f16, load_i8, store_i8 look_up(table,
-//   indices)     each byte through a table of 16 conceal(vector)             keeps the compiler from reasoning about a
-//   value
+//   block_dot(w, x, out)        out[token][vector] = the sum over steps of w(vector, step) times the token's codes
+//   look_up(table, indices)     each byte through a table of 16
+//   conceal(vector)             keeps the compiler from reasoning about a value
+//   multiply_add, round_to_int, largest_lane, lane_sum, load_f16, store_f16, load_i8, store_i8
 
 #include <utility>
 
@@ -43,6 +43,7 @@ template <int... Index>
 consteval Kernels make_table(std::integer_sequence<int, Index...> /*layouts*/) {
   return {
       .lanes = kLanes,
+      .code_bytes = kCodeBytes,
       .types = {for_codes<kLayouts[Index]>()..., for_floats<F32>(weights::TensorType::f32),
                 for_floats<F16>(weights::TensorType::f16), for_floats<Bf16>(weights::TensorType::bf16)},
       .store_panel = store_panel,

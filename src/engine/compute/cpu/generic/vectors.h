@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #define MISER_INLINE [[gnu::always_inline]] inline
+#define MISER_INLINE_LAMBDA __attribute__((always_inline))
 // g++ keeps an array of vectors in registers only if every loop over it is unrolled.
 #define MISER_UNROLL _Pragma("GCC unroll 32")
 
@@ -35,6 +36,18 @@ MISER_INLINE void store(void* to, T value) {
 template <class To, class From>
 MISER_INLINE To as(From value) {
   return __builtin_bit_cast(To, value);
+}
+
+// Where a vector is as long as a block of activations, the block is stored twice over. A load from `step` lanes in is
+// then a rotation of it, and the weights are packed to match: lane i meets columns (step + i) % 8. Unlike a broadcast,
+// such a load is part of the instruction that multiplies. Sub-blocks, of fewer steps, are not rotated.
+inline constexpr int kCodeBytes = kLanes == 8 ? 64 : 32;
+template <int Steps>
+inline constexpr bool kRotates = Steps == 8 && kLanes == 8;
+
+template <bool Rotated>
+MISER_INLINE Bits step_activations(const int8_t* codes, int step) {
+  return Rotated ? load<Bits>(codes + 4 * step) : load<uint32_t>(codes + 4 * step) + Bits{};
 }
 
 MISER_INLINE Float splat(float value) { return value - Float{}; }

@@ -5,16 +5,15 @@
 namespace miser::compute::MISER_ISA {
 
 // block_dot for an instruction set whose add_dot is as fast for 8 bits as for fewer.
-template <int CodeBits, int Tokens, int Vectors, int Steps>
-MISER_INLINE void block_dot(const Bits (&weights)[Vectors][Steps], const int8_t* activations, int stride,
-                            Int (&out)[Tokens][Vectors]) {
+template <int CodeBits, int Steps, int Tokens, int Vectors, class Weights>
+MISER_INLINE void block_dot(const Weights& weights, const int8_t* activations, Int (&out)[Tokens][Vectors]) {
   MISER_UNROLL
   for (int step = 0; step < Steps; ++step) {
     MISER_UNROLL
     for (int t = 0; t < Tokens; ++t) {
-      const Bits four = load<uint32_t>(activations + t * stride + 4 * step) + Bits{};
+      const Bits codes = step_activations<kRotates<Steps>>(activations + t * kCodeBytes, step);
       MISER_UNROLL
-      for (int v = 0; v < Vectors; ++v) out[t][v] = add_dot(step == 0 ? Int{} : out[t][v], weights[v][step], four);
+      for (int v = 0; v < Vectors; ++v) out[t][v] = add_dot(step == 0 ? Int{} : out[t][v], weights(v, step), codes);
     }
   }
 }

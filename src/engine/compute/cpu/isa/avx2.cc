@@ -5,7 +5,6 @@
 
 namespace miser::compute::avx2 {
 
-inline constexpr int kTileTokens = 2;
 inline constexpr bool kPairsSaturate = true;
 
 using Words = uint16_t __attribute__((vector_size(kVectorBytes)));
@@ -21,23 +20,23 @@ MISER_INLINE Int add_dot(Int sum, Bits weights, Bits activations) {
 }
 
 // Narrow codes leave room to add several steps in 16 bits before widening: 2 * 15 * 127 fits eight times.
-template <int CodeBits, int Tokens, int Steps>
-MISER_INLINE void block_dot(const Bits (&weights)[1][Steps], const int8_t* activations, int stride,
-                            Int (&out)[Tokens][1]) {
-  constexpr int kRoom = CodeBits == 8 ? 1 : 128 >> CodeBits;
-  constexpr int kRun = kRoom < Steps ? kRoom : Steps;
-  Words sums[Tokens];
+template <int CodeBits, int Steps, int Tokens, int Vectors, class Weights>
+MISER_INLINE void block_dot(const Weights& weights, const int8_t* activations, Int (&out)[Tokens][Vectors]) {
+  constexpr int kRun = CodeBits == 8 ? 1 : (128 >> CodeBits < Steps ? 128 >> CodeBits : Steps);
+  Words sums[Tokens][Vectors];
   MISER_UNROLL
   for (int step = 0; step < Steps; ++step) {
     MISER_UNROLL
-    for (int t = 0; t < Tokens; ++t) {
-      const Words dots = pair_dots(weights[0][step], load<uint32_t>(activations + t * stride + 4 * step) + Bits{});
-      sums[t] = step % kRun == 0 ? dots : sums[t] + dots;
+    for (int i = 0; i < Tokens * Vectors; ++i) {
+      const int t = i % Tokens;
+      const int v = i / Tokens;
+      const Words dots = pair_dots(weights(v, step), step_activations<kRotates<Steps>>(activations + t * kCodeBytes, step));
+      sums[t][v] = step % kRun == 0 ? dots : sums[t][v] + dots;
       if (step % kRun == kRun - 1) {
-        out[t][0] = step < kRun ? widen(sums[t]) : out[t][0] + widen(sums[t]);
-        conceal(out[t][0]);  // else g++ regroups the additions into a tree, and runs out of registers
+        out[t][v] = step < kRun ? widen(sums[t][v]) : out[t][v] + widen(sums[t][v]);
+        conceal(out[t][v]);  // else g++ regroups the additions into a tree, and runs out of registers
       } else {
-        conceal(sums[t]);
+        conceal(sums[t][v]);
       }
     }
   }

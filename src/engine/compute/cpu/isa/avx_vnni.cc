@@ -5,7 +5,6 @@
 
 namespace miser::compute::avx_vnni {
 
-inline constexpr int kTileTokens = 4;
 inline constexpr bool kPairsSaturate = false;
 
 MISER_INLINE Int add_dot(Int sum, Bits weights, Bits activations) {

@@ -25,20 +25,19 @@ MISER_INLINE Int add_dot(Int sum, Bits weights, Bits activations) {
 }
 
 // One load serves four steps, since the instruction can take its activations from a lane.
-template <int CodeBits, int Tokens, int Vectors, int Steps>
-MISER_INLINE void block_dot(const Bits (&weights)[Vectors][Steps], const int8_t* activations, int stride,
-                            Int (&out)[Tokens][Vectors]) {
+template <int CodeBits, int Steps, int Tokens, int Vectors, class Weights>
+MISER_INLINE void block_dot(const Weights& weights, const int8_t* activations, Int (&out)[Tokens][Vectors]) {
   MISER_UNROLL
   for (int step = 0; step < Steps; step += 4) {
     MISER_UNROLL
     for (int t = 0; t < Tokens; ++t) {
-      const int8x16_t sixteen = vld1q_s8(activations + t * stride + 4 * step);
+      const int8x16_t sixteen = vld1q_s8(activations + t * kCodeBytes + 4 * step);
       MISER_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        Int sum = vdotq_laneq_s32(step == 0 ? Int{} : out[t][v], as<int8x16_t>(weights[v][step]), sixteen, 0);
-        sum = vdotq_laneq_s32(sum, as<int8x16_t>(weights[v][step + 1]), sixteen, 1);
-        sum = vdotq_laneq_s32(sum, as<int8x16_t>(weights[v][step + 2]), sixteen, 2);
-        out[t][v] = vdotq_laneq_s32(sum, as<int8x16_t>(weights[v][step + 3]), sixteen, 3);
+        Int sum = vdotq_laneq_s32(step == 0 ? Int{} : out[t][v], as<int8x16_t>(weights(v, step)), sixteen, 0);
+        sum = vdotq_laneq_s32(sum, as<int8x16_t>(weights(v, step + 1)), sixteen, 1);
+        sum = vdotq_laneq_s32(sum, as<int8x16_t>(weights(v, step + 2)), sixteen, 2);
+        out[t][v] = vdotq_laneq_s32(sum, as<int8x16_t>(weights(v, step + 3)), sixteen, 3);
       }
     }
   }

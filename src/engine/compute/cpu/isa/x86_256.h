@@ -11,6 +11,7 @@ namespace miser::compute::MISER_ISA {
 
 inline constexpr int kRegisters = 16;
 inline constexpr int kTileVectors = 1;
+inline constexpr int kTileTokens = 4;
 inline constexpr int kFloatRows = 6;
 inline constexpr bool kSignedWeights = false;
 
@@ -32,6 +33,13 @@ MISER_INLINE void store_i8(void* to, Int value) {
   const auto wide = as<__m256i>(value);
   const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
   _mm_storel_epi64(static_cast<__m128i*>(to), _mm_packs_epi16(words, words));
+}
+
+MISER_INLINE void store_block(int8_t* to, const Int (&codes)[4]) {
+  const auto words = [&](int v) { return _mm256_packs_epi32(as<__m256i>(codes[v]), as<__m256i>(codes[v + 1])); };
+  const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(words(0), words(2)), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  store(to, bytes);
+  store(to + kVectorBytes, bytes);
 }
 
 MISER_INLINE Bits look_up(const uint8_t* table, Bits indices) {
