@@ -10,6 +10,7 @@
 #include "cli/console.h"
 #include "cli/find_model.h"
 #include "cli/local_model.h"
+#include "core/base/log.h"
 #include "core/base/words.h"
 #include "serving/wire/timings.h"
 
@@ -172,15 +173,17 @@ Status answer_once(api::Service& service, std::string_view text, const Settings&
   return {};
 }
 
-// A turn that got no reply leaves `messages` as they were.
+// A turn that is refused or gets no reply leaves `messages` as they were, and the conversation goes on.
 Status take_turn(api::Service& service, Json& messages, std::string_view text, const Settings& settings) {
   const std::string remedy = fmt::format("Type {} to start afresh; --ctx sets the context's size.", kClear);
   Json asked = messages;
   asked.push_back(message("user", text));
   const Result<Answer> answer = ask(service, asked, settings);
   if (!answer.ok()) {
-    if (answer.error().code != "context_length_exceeded") return answer.error();
-    write_aside(fmt::format("This does not fit: {}. {}", answer.error().message, remedy));
+    const Error& error = answer.error();
+    if (error.field != "messages") return error;
+    base::log_line(error.message);
+    if (error.code == "context_length_exceeded") write_aside(remedy);
     return {};
   }
   close_answer(*answer, service.card().context_tokens, remedy);
