@@ -5,6 +5,7 @@
 #include <deque>
 #include <mutex>
 
+#include "core/net/exchange.h"
 #include "core/net/test_socket.h"
 #include "serving/server/routes.h"
 
@@ -321,6 +322,17 @@ TEST_F(ServerTest, OnlyItsOwnAndListedOriginsGetIn) {
     const Answer refused = ask(preflight(origin));
     EXPECT_TRUE(refused.status == 403 && !refused.headers.contains("access-control-allow-origin")) << origin;
   }
+}
+
+TEST(Access, OffLoopbackChecksTheHostOnlyAgainstAList) {
+  const auto admits = [](const std::vector<std::string>& hosts, const std::string& host) {
+    net::Exchange unsent({}, {}, [] {});
+    return Access::make(false, hosts, {})->admit({.headers = {{"host", host}}}, unsent).ok();
+  };
+  EXPECT_TRUE(admits({}, "any.example"));
+  EXPECT_FALSE(admits({"llm.example"}, "any.example"));
+  EXPECT_TRUE(admits({"llm.example"}, "llm.example:8080"));
+  EXPECT_TRUE(admits({"llm.example"}, "192.0.2.1:8080"));
 }
 
 TEST(Access, RefusesEntriesThatCouldNeverMatch) {
