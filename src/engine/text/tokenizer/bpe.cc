@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <bitset>
 #include <functional>
 #include <utility>
@@ -14,6 +15,7 @@ namespace {
 
 constexpr int32_t kNowhere = -1;
 constexpr int32_t kTabledCodes = 0x180;  // covers the byte-level alphabet
+constexpr size_t kMaxRecent = 1 << 14;
 
 // A token of a word that is being merged, in a doubly linked list.
 struct Symbol {
@@ -23,7 +25,14 @@ struct Symbol {
   Merge merge;  // with the next one
 };
 
+// A part that was merged earlier in this text, and where its tokens lie in the output.
+struct Recent {
+  std::string_view part;
+  Span tokens;
+};
+
 struct Workspace {
+  std::vector<Recent> recent;  // by hash; a newer part takes an older one's place
   std::vector<Symbol> symbols;
   std::vector<uint64_t> queue;  // a min-heap of rank above and position below; may hold outdated entries
   std::string joined;
@@ -85,6 +94,7 @@ Bpe::Bpe(Vocabulary vocabulary, Merges merges, BpeOptions options, std::vector<b
 
 void Bpe::append_tokens(const Words& words, std::vector<TokenId>& out) const {
   Workspace work;
+  work.recent.resize(std::min(kMaxRecent, std::bit_ceil(words.text.size() / 32)));
   for (const Span span : words.spans) {
     std::string_view word = span.in(words.text);
     const TokenId whole = options_.ignore_merges ? vocabulary_.find(word) : kNoToken;
@@ -118,12 +128,19 @@ void Bpe::append_part(std::string_view part, Workspace& work, std::vector<TokenI
     out.push_back(whole);
     return;
   }
+  Recent& recent = work.recent[std::hash<std::string_view>()(part) & (work.recent.size() - 1)];
+  if (recent.part == part) {
+    for (size_t at = recent.tokens.begin; at < recent.tokens.end; ++at) out.push_back(out[at]);
+    return;
+  }
   spell_out(part, work.symbols);
   if (work.symbols.empty()) return;
   merge_all(work);
+  const size_t begin = out.size();
   for (int32_t at = 0; at != kNowhere; at = work.symbols[at].next) out.push_back(work.symbols[at].token);
+  recent = {part, {begin, out.size()}};
   if (known == Rebuilds::unknown) {
-    const bool rebuilt = work.symbols[0].token == whole && work.symbols[0].next == kNowhere;
+    const bool rebuilt = out.size() == begin + 1 && out.back() == whole;
     rebuilds_[whole].store(rebuilt ? Rebuilds::yes : Rebuilds::no, std::memory_order_relaxed);
   }
 }

@@ -1,5 +1,6 @@
 #include "engine/text/tokenizer/merges.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "engine/text/tokenizer/bounds.h"
@@ -9,16 +10,23 @@ namespace miser::text::tokenizer {
 namespace {
 
 constexpr uint64_t kRankMask = (uint64_t{1} << kRankBits) - 1;
+constexpr size_t kBatch = 32;  // merges whose tokens are looked up together
 
 uint64_t pair_of(TokenId left, TokenId right) {
   return (static_cast<uint64_t>(left) << kIdBits) | static_cast<uint64_t>(right);
 }
 
-TokenId find_joined(std::string_view left, std::string_view right, const Vocabulary& vocabulary, std::string& joined) {
+// Three spellings for each pair: left, right, and both, which lies in `joined`.
+void spell_batch(std::span<const MergeText> pairs, std::string& joined, std::vector<std::string_view>& spellings) {
   joined.clear();
-  joined += left;
-  joined += right;
-  return vocabulary.find(joined);
+  for (const auto& [left, right] : pairs) joined.append(left).append(right);
+  spellings.clear();
+  const char* next = joined.data();
+  for (const auto& [left, right] : pairs) {
+    spellings.push_back(left);
+    spellings.push_back(right);
+    next += spellings.emplace_back(next, left.size() + right.size()).size();
+  }
 }
 
 // Orders as the negated scores do.
@@ -41,20 +49,28 @@ Result<Merges> Merges::listed(std::span<const MergeText> pairs, const Vocabulary
   merges.slots_.resize(std::bit_ceil(pairs.size() * 3 / 2 + 2));
   merges.token_of_rank_.reserve(pairs.size());
   std::string joined;
-  for (const auto& [left_text, right_text] : pairs) {
-    const TokenId left = vocabulary.find(left_text);
-    const TokenId right = vocabulary.find(right_text);
-    const TokenId token = find_joined(left_text, right_text, vocabulary, joined);
-    if (left == kNoToken || right == kNoToken || token == kNoToken) {
-      const std::string_view missing = left == kNoToken ? left_text : right == kNoToken ? right_text : joined;
-      return invalid("merge {} needs the token {}, which is not in the vocabulary", merges.token_of_rank_.size(),
-                     quote(missing));
+  std::vector<std::string_view> spellings;
+  std::vector<TokenId> ids;
+  for (size_t first = 0; first < pairs.size(); first += kBatch) {
+    spell_batch(pairs.subspan(first, std::min(kBatch, pairs.size() - first)), joined, spellings);
+    vocabulary.find_each(spellings, ids);
+    if (const size_t at = std::ranges::find(ids, kNoToken) - ids.begin(); at < ids.size()) {
+      return invalid("merge {} needs the token {}, which is not in the vocabulary", first + at / 3,
+                     quote(spellings[at]));
     }
-    merges.token_of_rank_.push_back(token);
-    const uint64_t pair = pair_of(left, right);
-    merges.slots_[merges.slot_of(pair)] = (pair << kRankBits) | merges.token_of_rank_.size();
+    merges.add_batch(ids);
   }
   return merges;
+}
+
+// Of two merges of one pair the later counts, as in `tokenizers`.
+void Merges::add_batch(std::span<const TokenId> ids) {
+  for (size_t at = 0; at < ids.size(); at += 3) __builtin_prefetch(&slots_[home_of(pair_of(ids[at], ids[at + 1]))]);
+  for (size_t at = 0; at < ids.size(); at += 3) {
+    token_of_rank_.push_back(ids[at + 2]);
+    const uint64_t pair = pair_of(ids[at], ids[at + 1]);
+    slots_[slot_of(pair)] = (pair << kRankBits) | token_of_rank_.size();
+  }
 }
 
 Merges Merges::scored(std::span<const float> scores) {
@@ -66,7 +82,8 @@ Merges Merges::scored(std::span<const float> scores) {
 
 Merge Merges::find(TokenId left, TokenId right, const Vocabulary& vocabulary, std::string& joined) const {
   if (slots_.empty()) {
-    const TokenId token = find_joined(vocabulary[left], vocabulary[right], vocabulary, joined);
+    joined.clear();
+    const TokenId token = vocabulary.find(joined.append(vocabulary[left]).append(vocabulary[right]));
     return token == kNoToken ? Merge() : Merge{rank_of_token_[token], token};
   }
   const uint64_t slot = slots_[slot_of(pair_of(left, right))];
@@ -75,10 +92,14 @@ Merge Merges::find(TokenId left, TokenId right, const Vocabulary& vocabulary, st
   return {rank, token_of_rank_[rank]};
 }
 
+size_t Merges::home_of(uint64_t pair) const {
+  return (pair * 0x9E3779B97F4A7C15) >> std::countl_zero(slots_.size() - 1);
+}
+
 // The slot that holds the pair, or else the empty one where it belongs.
 size_t Merges::slot_of(uint64_t pair) const {
   const size_t mask = slots_.size() - 1;
-  size_t at = (pair * 0x9E3779B97F4A7C15) >> std::countl_zero(mask);
+  size_t at = home_of(pair);
   while (slots_[at] != 0 && slots_[at] >> kRankBits != pair) at = (at + 1) & mask;
   return at;
 }

@@ -36,6 +36,8 @@ class Merges {
   Merge find(TokenId left, TokenId right, const Vocabulary& vocabulary, std::string& joined) const;
 
  private:
+  void add_batch(std::span<const TokenId> ids);  // left, right and result of each merge
+  size_t home_of(uint64_t pair) const;
   size_t slot_of(uint64_t pair) const;
 
   // Listed merges, by open addressing. A slot is 0, or the two ids above kRankBits and rank + 1 below.

@@ -23,6 +23,7 @@ class StringTable {
   }
   std::string_view operator[](TokenId id) const { return {bytes_.data() + ends_[id], ends_[id + 1] - ends_[id]}; }
   int size() const { return static_cast<int>(ends_.size()) - 1; }
+  void prefetch_place(TokenId id) const { __builtin_prefetch(ends_.data() + id); }
 
  private:
   std::string bytes_;
@@ -39,6 +40,9 @@ class Vocabulary {
   int size() const { return spellings_.size(); }
   std::string_view operator[](TokenId id) const { return spellings_[id]; }
   TokenId find(std::string_view spelling) const;  // or kNoToken
+
+  // Replaces `ids`. For a batch of some dozens this is faster than find, since their cache misses overlap.
+  void find_each(std::span<const std::string_view> spellings, std::vector<TokenId>& ids) const;
 
  private:
   size_t slot_of(std::string_view spelling, size_t hash) const;
