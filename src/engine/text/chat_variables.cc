@@ -64,9 +64,12 @@ Str merged_content(std::span<const Json* const> messages) {
 Value to_messages(const Json& messages, const InstructionRules& rules, Blank blank) {
   std::vector<const Json*> order;
   order.reserve(messages.size());
-  for (const Json& message : messages) order.push_back(&message);
+  for (const bool front : {true, false}) {
+    for (const Json& message : messages) {
+      if ((rules.drops_later && is_instruction(message)) == front) order.push_back(&message);
+    }
+  }
   const auto instructs = [](const Json* message) { return is_instruction(*message); };
-  if (rules.drops_later) std::stable_partition(order.begin(), order.end(), instructs);
   const size_t leading = std::find_if_not(order.begin(), order.end(), instructs) - order.begin();
 
   jinja::ListBuilder out;

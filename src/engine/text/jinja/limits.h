@@ -8,8 +8,9 @@ namespace miser::text::jinja {
 inline constexpr size_t kMaxSourceBytes = size_t{1} << 20;
 inline constexpr int kMaxNesting = 100;           // of blocks and brackets in the source
 inline constexpr int kMaxExpressionHeight = 500;  // a chain of n operators is n high
-inline constexpr int kMaxStackLevels = 2000;      // blocks and expressions under way at once, through all macro calls
-inline constexpr int kMaxValueDepth = 256;        // lists and dicts inside each other
+// Reaching this takes up to 2 MiB of stack.
+inline constexpr int kMaxStackLevels = 2000;  // blocks and expressions under way at once, through all macro calls
+inline constexpr int kMaxValueDepth = 256;    // lists and dicts inside each other
 inline constexpr size_t kMaxArguments = 1000;
 inline constexpr int64_t kMaxRangeItems = 100'000;           // as in jinja2's sandbox
 inline constexpr size_t kMaxStringBytes = size_t{64} << 20;  // the output is a string too

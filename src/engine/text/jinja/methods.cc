@@ -31,7 +31,7 @@ Value copy(const Value& self, const Arguments& arguments) {
   return self;
 }
 
-Value count(const Value& self, const Arguments& arguments) {
+Value count_items(const Value& self, const Arguments& arguments) {
   const Value& wanted = arguments.only("value");
   int64_t found = 0;
   for (const Value& item : items_of(self)) found += equal(item, wanted) ? 1 : 0;
@@ -61,7 +61,7 @@ constexpr Builtin kDictMethods[] = {
 };
 
 constexpr Builtin kListMethods[] = {
-    {"copy", copy},      {"count", count},     {"index", index},    {"append", nullptr},
+    {"copy", copy},      {"count", count_items},     {"index", index},    {"append", nullptr},
     {"clear", nullptr},  {"extend", nullptr},  {"insert", nullptr}, {"pop", nullptr},
     {"remove", nullptr}, {"reverse", nullptr}, {"sort", nullptr},
 };

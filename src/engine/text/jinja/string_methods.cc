@@ -93,12 +93,12 @@ Value partition(const Value& self, const Arguments& arguments) {
   return List::tuple({text.bytes(0, at), text.bytes(at, at + separator.size()), text.bytes(at + separator.size())});
 }
 
-Value replaced(const Value& self, const Arguments& arguments) {
+Value replaced_string(const Value& self, const Arguments& arguments) {
   const auto [old_part, new_part, most] = arguments.bind("old", "new", "count");
   return replace(self.as_str(), old_part->as_str(), new_part->as_str(), most.index_or(-1));
 }
 
-Value joined(const Value& self, const Arguments& arguments) {
+Value joined_string(const Value& self, const Arguments& arguments) {
   const List items = items_of(arguments.only("iterable"));
   for (const Value& item : items) {
     if (item.str() == nullptr) item.fail_expecting("a string to join");
@@ -106,10 +106,10 @@ Value joined(const Value& self, const Arguments& arguments) {
   return join(self.as_str(), items);
 }
 
-Value formatted(const Value& self, const Arguments& arguments) { return format_braces(self.as_str(), arguments); }
+Value formatted_string(const Value& self, const Arguments& arguments) { return format_braces(self.as_str(), arguments); }
 
 template <Casing kCasing>
-Value recased(const Value& self, const Arguments& arguments) {
+Value recased_string(const Value& self, const Arguments& arguments) {
   arguments.expect_none();
   return change_case(self.as_str(), kCasing);
 }
@@ -145,12 +145,12 @@ Value zero_filled(const Value& self, const Arguments& arguments) {
 }
 
 constexpr Builtin kMethods[] = {
-    {"capitalize", recased<Casing::capitalize>},
+    {"capitalize", recased_string<Casing::capitalize>},
     {"center", padded<Side::both>},
     {"count", count},
     {"endswith", affixed<Side::right>},
     {"find", position<Side::left, false>},
-    {"format", formatted},
+    {"format", formatted_string},
     {"index", position<Side::left, true>},
     {"isalnum", made_of<is_alphanumeric>},
     {"isalpha", made_of<is_letter>},
@@ -159,14 +159,14 @@ constexpr Builtin kMethods[] = {
     {"islower", cased<Casing::lower>},
     {"isspace", made_of<is_space>},
     {"isupper", cased<Casing::upper>},
-    {"join", joined},
+    {"join", joined_string},
     {"ljust", padded<Side::right>},
-    {"lower", recased<Casing::lower>},
+    {"lower", recased_string<Casing::lower>},
     {"lstrip", stripped<Side::left>},
     {"partition", partition<Side::left>},
     {"removeprefix", without_affix<Side::left>},
     {"removesuffix", without_affix<Side::right>},
-    {"replace", replaced},
+    {"replace", replaced_string},
     {"rfind", position<Side::right, false>},
     {"rindex", position<Side::right, true>},
     {"rjust", padded<Side::left>},
@@ -177,8 +177,8 @@ constexpr Builtin kMethods[] = {
     {"splitlines", lines},
     {"startswith", affixed<Side::left>},
     {"strip", stripped<Side::both>},
-    {"title", recased<Casing::title>},
-    {"upper", recased<Casing::upper>},
+    {"title", recased_string<Casing::title>},
+    {"upper", recased_string<Casing::upper>},
     {"zfill", zero_filled},
 };
 
