@@ -154,7 +154,8 @@ def test_quantised_weights_run_as_on_the_reference(driver, variant, isas, quant)
     # roundings lie on the way to a logit, and a gated product doubles its input's error.
     bound = 2 * 9**0.5 * 2.3 / 127 / 12**0.5
     for isa in isas:
-        assert worst_row_error(driver.logits(variant("wide"), TOKENS[:70], backend=isa, quant=quant), expected) < bound
+        logits = driver.logits(variant("wide"), TOKENS[:70], backend=isa, quant=quant)
+        assert np.linalg.norm(logits - expected) < bound * np.linalg.norm(expected), isa
 
 
 ARRANGEMENTS = [

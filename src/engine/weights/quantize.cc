@@ -18,6 +18,7 @@ using base::f16_to_float;
 using base::float_to_f16;
 
 constexpr uint16_t kF16NaN = 0x7e00;
+constexpr float kMaxF16 = 65504;
 
 // Magnitudes order like their bits, NaN last, and a maximum of integers vectorises.
 float largest_magnitude(const float* values, int count) {
@@ -60,16 +61,19 @@ uint16_t f16_covering(float value) {
   return std::abs(f16_to_float(bits)) < std::abs(value) ? bits + 1 : bits;
 }
 
+// A scale that overflowed makes its block infinite whatever the codes are, so any finite number serves to choose them.
+float finite_value(uint16_t scale) { return std::clamp(f16_to_float(scale), -kMaxF16, kMaxF16); }
+
 void fit_centred(std::span<const float> values, int zero, BlockParts& parts) {
   parts.scale = float_to_f16(fit_step(values, zero));
-  round_to_grid(values, centred(f16_to_float(parts.scale), zero), 2 * zero - 1, parts.codes.data());
+  round_to_grid(values, centred(finite_value(parts.scale), zero), 2 * zero - 1, parts.codes.data());
 }
 
 void fit_q5_1(std::span<const float> values, BlockParts& parts) {
   const Grid grid = fit_grid(values, 31, std::numeric_limits<float>::infinity());
   parts.scale = float_to_f16(grid.step);
   parts.offset = float_to_f16(grid.start);
-  round_to_grid(values, {f16_to_float(parts.scale), f16_to_float(parts.offset)}, 31, parts.codes.data());
+  round_to_grid(values, {finite_value(parts.scale), finite_value(parts.offset)}, 31, parts.codes.data());
 }
 
 // The sub-scales that the format can store are tried directly: rounding a fitted one would undo the fit.
@@ -77,7 +81,7 @@ void fit_q6_k(std::span<const float> values, BlockParts& parts) {
   constexpr int kZero = 32;
   constexpr int kPeakSubScale = 124;  // leaves coarser choices for the sub-block with the peak
   parts.scale = f16_covering(range_of(values).peak() / (kZero * kPeakSubScale));
-  const float unit = f16_to_float(parts.scale);
+  const float unit = finite_value(parts.scale);
   for (size_t s = 0; s < 16; ++s) {
     const auto part = values.subspan(16 * s, 16);
     // From a step that clips the peak a little, to ever coarser ones.
@@ -101,7 +105,7 @@ void fit_k(std::span<const float> values, int top, BlockParts& parts) {
   }
   parts.scale = f16_covering(extreme.step / 63);
   parts.offset = f16_covering(extreme.start / 63);
-  const Grid unit = {f16_to_float(parts.scale), f16_to_float(parts.offset)};
+  const Grid unit = {finite_value(parts.scale), finite_value(parts.offset)};
   for (size_t s = 0; s < 8; ++s) {
     const auto part = values.subspan(32 * s, 32);
     const int steps = whole_units(fitted[s].step, unit.step, 0, 62);
@@ -154,8 +158,11 @@ void quantize(TensorType type, std::span<const float> values, std::byte* blocks)
       write_q8_0(&values[at], blocks);
       continue;
     }
-    fit(type, values.subspan(at, layout.block_weights), parts);
-    if (!std::isfinite(largest_magnitude(&values[at], layout.block_weights))) parts.scale = kF16NaN;
+    if (largest_magnitude(&values[at], layout.block_weights) < kMaxSearchedWeight) {
+      fit(type, values.subspan(at, layout.block_weights), parts);
+    } else {
+      parts = {kF16NaN, 0, {}, {}, {}};
+    }
     join_block(type, parts, blocks);
   }
 }

@@ -19,7 +19,7 @@ constexpr float kRounder = 0x1.8p23F;
 // Below this a step is 0 in any format, and its inverse could overflow.
 constexpr float kTiny = 1e-30F;
 
-// Of floats or Lanes. A NaN gives `low`.
+// Of floats or Lanes.
 template <class T>
 T clamped(T value, T low, T high) {
   value = value > low ? value : low;

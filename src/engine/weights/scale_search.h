@@ -5,8 +5,10 @@
 #include <span>
 
 // Choosing, for a few dozen weights, the evenly spaced levels that leave the least squared error.
-// Spans hold a multiple of four values.
+// Spans hold a multiple of four values, each smaller in magnitude than kMaxSearchedWeight.
 namespace miser::weights {
+
+inline constexpr float kMaxSearchedWeight = 0x1p32F;  // no f16 scale reaches this far
 
 // Level i is step * i + start, for i from 0 to `top`.
 struct Grid {

@@ -1,12 +1,12 @@
 // convert_blocks quantize|dequantize TYPE IN OUT
 //
-// Turns a file of float32 values into blocks, or back, and prints the nanoseconds that a weight took.
+// Turns a file of float32 values into blocks, or back, and prints the CPU nanoseconds that a weight took.
 
 #include <cstdio>
+#include <ctime>
 #include <vector>
 
 #include "core/base/file.h"
-#include "core/base/time.h"
 #include "engine/weights/blocks.h"
 #include "engine/weights/quantize.h"
 
@@ -24,13 +24,14 @@ int main(int count, char** words) {
                                       : in.size() / facts.block_bytes * facts.block_weights);
   std::vector<std::byte> blocks(weights::row_bytes(*type, std::ssize(values)));
   if (to_blocks) weights::dequantize(weights::TensorType::f32, in.data(), values);
-  const base::TimePoint start = base::Clock::now();
+  const std::clock_t start = std::clock();
   if (to_blocks) {
     weights::quantize(*type, values, blocks.data());
   } else {
     weights::dequantize(*type, in.data(), values);
   }
-  std::printf("%.3f\n", 1e9 * base::to_seconds(base::Clock::now() - start) / static_cast<double>(values.size()));
+  std::printf("%.3f\n",
+              1e9 * static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC / static_cast<double>(values.size()));
   const auto out = to_blocks ? std::as_bytes(std::span(blocks)) : std::as_bytes(std::span(values));
   return base::write_file(words[4], {reinterpret_cast<const char*>(out.data()), out.size()}).ok() ? 0 : 1;
 }
