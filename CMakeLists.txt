@@ -5,28 +5,9 @@ option(MISER_TESTS "Build the tests" OFF)
 option(MISER_WERROR "Treat warnings as errors" OFF)
 set(MISER_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
-set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-
-find_program(CCACHE ccache)
-if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
-endif()
-
-# Contraction is off so that the source alone decides where a product is rounded: exact replies rest on that.
-add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off -fno-math-errno)
-if(MISER_WERROR)
-  add_compile_options(-Werror)
-endif()
-if(MISER_SANITIZE)
-  add_compile_options(-fsanitize=${MISER_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
-  add_link_options(-fsanitize=${MISER_SANITIZE})
-endif()
-
+include(cmake/compiler.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/rooms.cmake)
 

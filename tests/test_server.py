@@ -203,10 +203,9 @@ def test_odd_parameters_leave_a_neighbour_unharmed(server, story):
         assert [next(neighbour).choices[0].delta.content for _ in story] == story
 
 
-def test_tools_that_the_template_would_drop_are_refused(server):
-    with pytest.raises(openai.BadRequestError) as raised:
-        server.chat(tools=TOOLS)
-    assert raised.value.param == "tools"
+def test_tools_that_the_template_would_drop_still_reach_the_model(server):
+    plain, with_tools = (server.chat(max_tokens=1, **fields).usage.prompt_tokens for fields in ({}, {"tools": TOOLS}))
+    assert with_tools > plain + 20
 
 
 def test_completions_take_several_prompts_of_text_or_ids(server, reference):

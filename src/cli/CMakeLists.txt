@@ -14,7 +14,7 @@ foreach(room ${rooms})
 endforeach()
 
 add_executable(miser main.cc)
-target_compile_definitions(miser PRIVATE MISER_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(miser_cli PUBLIC MISER_VERSION="${PROJECT_VERSION}")
 # It runs once, and optimising CLI11 is slow.
 target_compile_options(miser PRIVATE -O0)
 target_link_libraries(miser PRIVATE miser_cli CLI11::CLI11)

@@ -158,7 +158,8 @@ model::Options model_options(const Settings& settings) {
 runner::Options engine_options(const std::string& name, const model::Description& model, const Settings& settings) {
   runner::Options options;
   options.name = name;
-  options.numerics = fmt::format("{} of {} parameters, {}", model.family, model.parameters, model.numerics);
+  options.numerics =
+      fmt::format("miser {}, {} of {} parameters, {}", MISER_VERSION, model.family, model.parameters, model.numerics);
   options.defaults = model.generation.sampling;
   options.schedule = {.max_sequences = count(settings, kMaxSequences),
                       .prompt_chunk = count(settings, kPromptChunk),

@@ -8,10 +8,11 @@
 namespace miser::base {
 namespace {
 
-// The library's own tree builder has no depth limit, and searches an ordered object once for every key it adds.
+// The library's own tree builder has no depth limit, searches an ordered object for every key that it adds, and copies
+// all the members whenever the object grows.
 class TreeBuilder final : public nlohmann::json_sax<Json> {
  public:
-  explicit TreeBuilder(Json& root) : slot_(&root) {}
+  explicit TreeBuilder(Json& root) : root_(root) {}
   const std::string& problem() const { return problem_; }
 
   bool null() override { return put(nullptr); }
@@ -21,17 +22,27 @@ class TreeBuilder final : public nlohmann::json_sax<Json> {
   bool number_float(number_float_t value, const string_t& /*text*/) override { return put(value); }
   bool string(string_t& value) override { return put(std::move(value)); }
   bool binary(binary_t& /*value*/) override { return false; }
-  bool start_object(size_t /*size*/) override { return open(Json::object()); }
-  bool start_array(size_t /*size*/) override { return open(Json::array()); }
-  bool end_object() override { return close(); }
-  bool end_array() override { return close(); }
+  bool start_object(size_t /*size*/) override { return open(); }
+  bool start_array(size_t /*size*/) override { return open(); }
+  bool end_array() override { return put(std::move(close().values)); }
 
   bool key(string_t& name) override {
-    auto& members = static_cast<Json::object_t::Container&>(open_.back().node->get_ref<Json::object_t&>());
-    const auto [known, is_new] = open_.back().keys.try_emplace(name, members.size());
-    if (is_new) members.emplace_back(std::move(name), nullptr);
-    slot_ = &members[known->second].second;
+    open_.back().keys.push_back(std::move(name));
     return true;
+  }
+
+  bool end_object() override {
+    Level level = close();
+    Json object = Json::object();
+    auto& members = static_cast<Json::object_t::Container&>(object.get_ref<Json::object_t&>());
+    members.reserve(level.keys.size());
+    std::unordered_map<std::string_view, size_t> places;
+    for (size_t i = 0; i < level.keys.size(); ++i) {
+      const auto [place, is_new] = places.try_emplace(level.keys[i], members.size());
+      if (is_new) members.emplace_back(level.keys[i], nullptr);
+      members[place->second].second = std::move(level.values[i]);
+    }
+    return put(std::move(object));
   }
 
   bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) override {
@@ -43,32 +54,31 @@ class TreeBuilder final : public nlohmann::json_sax<Json> {
 
  private:
   struct Level {
-    Json* node;
-    std::unordered_map<std::string, size_t> keys;
+    std::vector<std::string> keys;
+    Json::array_t values;
   };
 
   bool put(Json value) {
-    if (!open_.empty() && open_.back().node->is_array()) slot_ = &open_.back().node->emplace_back();
-    *slot_ = std::move(value);
+    (open_.empty() ? root_ : open_.back().values.emplace_back()) = std::move(value);
     return true;
   }
 
-  bool open(Json container) {
+  bool open() {
     if (open_.size() == kMaxJsonDepth) {
       problem_ = fmt::format("nested more than {} levels deep", kMaxJsonDepth);
       return false;
     }
-    put(std::move(container));
-    open_.push_back({slot_});
+    open_.emplace_back();
     return true;
   }
 
-  bool close() {
+  Level close() {
+    Level level = std::move(open_.back());
     open_.pop_back();
-    return true;
+    return level;
   }
 
-  Json* slot_;  // where the next value goes
+  Json& root_;
   std::vector<Level> open_;
   std::string problem_;
 };

@@ -25,7 +25,7 @@ std::string part_of(const Url& url, CURLUPart part) {
   return text;
 }
 
-struct Exchange {
+struct Transfer {
   const HttpClient::OnBody* on_body = nullptr;
   HttpClient::Reply reply;
   Status status;
@@ -42,15 +42,15 @@ struct Exchange {
   void take_body(std::string_view piece) { status = (*on_body)(reply, piece); }
 };
 
-template <void (Exchange::*take)(std::string_view)>
+template <void (Transfer::*take)(std::string_view)>
 size_t receive(char* bytes, size_t size, size_t count, void* context) {
-  Exchange& exchange = *static_cast<Exchange*>(context);
+  Transfer& transfer = *static_cast<Transfer*>(context);
   try {
-    (exchange.*take)({bytes, size * count});
+    (transfer.*take)({bytes, size * count});
   } catch (...) {
-    exchange.exception = std::current_exception();
+    transfer.exception = std::current_exception();
   }
-  return exchange.status.ok() && !exchange.exception ? size * count : 0;
+  return transfer.status.ok() && !transfer.exception ? size * count : 0;
 }
 
 HeaderList list_of(const std::vector<std::string>& headers) {
@@ -72,7 +72,7 @@ void trust_named_certificates(CURL* curl) {
   if (!folder.empty()) curl_easy_setopt(curl, CURLOPT_CAPATH, folder.c_str());
 }
 
-void configure(CURL* curl, const HttpClient::Request& request, Exchange& exchange) {
+void configure(CURL* curl, const HttpClient::Request& request, Transfer& transfer) {
   const long patience = std::clamp(request.patience, std::chrono::seconds(1), kLongestPatience).count();
   curl_easy_reset(curl);
   curl_easy_setopt(curl, CURLOPT_URL, request.url.c_str());
@@ -83,10 +83,10 @@ void configure(CURL* curl, const HttpClient::Request& request, Exchange& exchang
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, patience);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, patience);
-  curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, &receive<&Exchange::take_header>);
-  curl_easy_setopt(curl, CURLOPT_HEADERDATA, &exchange);
-  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, &receive<&Exchange::take_body>);
-  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &exchange);
+  curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, &receive<&Transfer::take_header>);
+  curl_easy_setopt(curl, CURLOPT_HEADERDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, &receive<&Transfer::take_body>);
+  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &transfer);
   trust_named_certificates(curl);
 }
 
@@ -131,22 +131,22 @@ Result<HttpClient::Reply> HttpClient::send(const Request& request, const OnBody&
   if (!handle_) return failure(ErrorKind::internal, "libcurl cannot start");
   CURL* curl = handle_.get();
 
-  Exchange exchange{.on_body = &on_body};
+  Transfer transfer{.on_body = &on_body};
   const HeaderList headers = list_of(request.headers);
   std::array<char, CURL_ERROR_SIZE> detail = {};
-  configure(curl, request, exchange);
+  configure(curl, request, transfer);
   curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, detail.data());
   const CURLcode code = curl_easy_perform(curl);
   const char* location = nullptr;
   curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &location);
-  if (location != nullptr) exchange.reply.location = location;
+  if (location != nullptr) transfer.reply.location = location;
   curl_easy_reset(curl);  // it points at this function's variables
 
-  if (exchange.exception) std::rethrow_exception(exchange.exception);
-  MISER_TRY(exchange.status);
+  if (transfer.exception) std::rethrow_exception(transfer.exception);
+  MISER_TRY(transfer.status);
   if (code != CURLE_OK) return explain(code, origin, detail.data());
-  return std::move(exchange.reply);
+  return std::move(transfer.reply);
 }
 
 }  // namespace miser::net

@@ -2,6 +2,8 @@ miser_room(compute USES miser_api miser_weights)
 # Optimised in every preset: tests run real models.
 target_compile_options(miser_compute PRIVATE -O3)
 
+file(GLOB isas cpu/isa/*.cc)
+set_source_files_properties(${isas} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Each file is empty on another architecture.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)

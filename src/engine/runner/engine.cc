@@ -62,7 +62,7 @@ api::Ticket Engine::submit(api::Request request, api::Sink sink) {
   if (request.received == base::TimePoint()) request.received = base::Clock::now();
   auto channel = std::make_shared<Channel>(std::move(sink));
   auto reply = std::make_shared<Reply>(channel, request.choices, *tally_);
-  Worker& worker = worker_for(request.prompt);
+  base::WorkQueue& worker = worker_for(request.prompt);
   worker.post([this, request = std::move(request), reply = std::move(reply)] { take_in(request, reply); });
   return api::Ticket([channel = std::move(channel), tally = tally_] {
     if (channel->close()) tally->any_abandoned = true;
@@ -83,7 +83,7 @@ Status Engine::reserve(int sequences) {
   return {};
 }
 
-Worker& Engine::worker_for(const api::Prompt& prompt) {
+base::WorkQueue& Engine::worker_for(const api::Prompt& prompt) {
   const size_t bytes = prompt_bytes(prompt, kWorkerPromptBytes.back());
   return workers_[std::ranges::upper_bound(kWorkerPromptBytes, bytes) - kWorkerPromptBytes.begin()];
 }

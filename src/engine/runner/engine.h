@@ -5,11 +5,11 @@
 
 #include "core/api/service.h"
 #include "core/api/step.h"
+#include "core/base/work_queue.h"
 #include "engine/runner/intake.h"
 #include "engine/runner/options.h"
 #include "engine/runner/reply.h"
 #include "engine/runner/step_loop.h"
-#include "engine/runner/worker.h"
 #include "engine/text/chat_template.h"
 #include "engine/text/tokenizer.h"
 
@@ -40,7 +40,7 @@ class Engine final : public api::Service {
          const Options& options);
 
   Status reserve(int sequences);
-  Worker& worker_for(const api::Prompt& prompt);
+  base::WorkQueue& worker_for(const api::Prompt& prompt);
   void take_in(const api::Request& request, const std::shared_ptr<Reply>& reply);
 
   // Threads stop in the reverse of this order, each before what it uses.
@@ -51,7 +51,7 @@ class Engine final : public api::Service {
   Intake intake_;
   api::ModelCard card_;
   int max_open_;
-  std::array<Worker, kWorkerPromptBytes.size() + 1> workers_;
+  std::array<base::WorkQueue, kWorkerPromptBytes.size() + 1> workers_;
 };
 
 }  // namespace miser::runner

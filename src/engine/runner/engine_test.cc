@@ -171,13 +171,14 @@ TEST_F(EngineTest, APromptPastTheContextIsRefusedWithBothCounts) {
   EXPECT_TRUE(run(ask(Tokens(63))).finished);
 }
 
-TEST_F(EngineTest, ToolsThatTheTemplateWouldDropAreRefused) {
+TEST_F(EngineTest, ToolsThatTheTemplateWouldDropAreDescribedInThePrompt) {
   api::Chat chat = chat_of("a");
   chat.tools = *base::parse_json(R"([{"type": "function", "function": {"name": "f"}}])");
-  EXPECT_EQ(run(ask(chat)).error.value().field, "tools");
-  EXPECT_FALSE(engine->apply_template(chat).ok());
+  const int plain = run(ask(chat_of("a"))).accepted.value().prompt_tokens;
+  EXPECT_GT(run(ask(chat)).accepted.value().prompt_tokens, plain + std::ssize(base::to_text(chat.tools[0])));
+  EXPECT_EQ(*engine->apply_template(chat), *engine->apply_template(chat_of("a")));
   chat.may_call_tools = false;
-  EXPECT_TRUE(run(ask(chat)).finished);
+  EXPECT_EQ(run(ask(chat)).accepted.value().prompt_tokens, plain);
 
   source = "{{ tools[0].function.name }}{{ messages[0].content }}";
   restart();

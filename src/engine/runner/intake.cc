@@ -52,6 +52,16 @@ Error in_field(Error error, std::string_view field) {
   return error;
 }
 
+// The description opens the first message, since not every template takes a system turn.
+api::Chat with_tools_described(api::Chat chat) {
+  std::string text = "You can call these tools:\n";
+  for (const Json& tool : chat.tools) text += base::to_text(tool) + '\n';
+  text += "To call one, write <tool_call>{\"name\": NAME, \"arguments\": {...}}</tool_call>.\n\n";
+  Json& content = chat.messages[0]["content"];
+  content = text + (content.is_string() ? content.get<std::string>() : "");
+  return chat;
+}
+
 void count_bytes(const Json& value, size_t enough, size_t& bytes) {
   constexpr size_t kBytesPerValue = 16;
   bytes += kBytesPerValue;
@@ -93,9 +103,6 @@ Result<std::vector<schedule::Job>> Intake::jobs_for(const api::Request& request)
 }
 
 Result<text::MarkedText> Intake::render(const api::Chat& chat) const {
-  if (!template_.problem() && chat.may_call_tools && !chat.tools.empty() && !template_.uses_tools()) {
-    return invalid_field("tools", "cannot be used: the chat template of {} has no place for them", options_.name);
-  }
   Result<text::MarkedText> prompt = template_.render(chat);
   if (!prompt.ok()) return in_field(prompt.error(), "messages");
   return prompt;
@@ -104,7 +111,9 @@ Result<text::MarkedText> Intake::render(const api::Chat& chat) const {
 Result<std::vector<api::TokenId>> Intake::encode(const api::Prompt& prompt) const {
   if (const auto* tokens = std::get_if<std::vector<api::TokenId>>(&prompt)) return *tokens;
   if (const auto* text = std::get_if<std::string>(&prompt)) return tokenizer_.encode_prompt(*text);
-  MISER_ASSIGN(const text::MarkedText rendered, render(std::get<api::Chat>(prompt)));
+  const auto& chat = std::get<api::Chat>(prompt);
+  const bool would_drop_tools = chat.may_call_tools && !chat.tools.empty() && !template_.uses_tools();
+  MISER_ASSIGN(const text::MarkedText rendered, would_drop_tools ? render(with_tools_described(chat)) : render(chat));
   return options_.parse_control_tokens ? tokenizer_.encode(rendered.text) : tokenizer_.encode(rendered);
 }
 

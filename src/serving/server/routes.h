@@ -4,10 +4,10 @@
 #include <functional>
 #include <memory>
 
+#include "core/base/work_queue.h"
 #include "core/net/http_server.h"
 #include "serving/server/access.h"
 #include "serving/server/catalog.h"
-#include "serving/server/work_queue.h"
 #include "serving/wire/openai_request.h"
 
 namespace miser::server {
@@ -51,7 +51,7 @@ class Routes {
 
   const Catalog& catalog_;
   Access access_;
-  WorkQueue workers_{kWorkers};
+  base::WorkQueue workers_{kWorkers};
 };
 
 }  // namespace miser::server

@@ -4,14 +4,14 @@
 namespace miser::model {
 namespace {
 
-void from_json(Fields& json, Config& config) {
+void llama_from_json(Fields& json, Config& config) {
   read_shared_json(json, {.context = 2048}, config);
   config.qkv_bias = config.attention_output_bias = presence(json.flag("attention_bias", false));
   if (json.flag("mlp_bias", false)) json.refuse("mlp_bias", "is true, which is not supported");
 }
 
 // Mistral's files too.
-void from_gguf(Fields& gguf, Config& config) {
+void llama_from_gguf(Fields& gguf, Config& config) {
   read_shared_gguf(gguf, config);
   // Converters reorder the rows of Q and K so that each pair lies side by side.
   config.rope.pairs = compute::Rope::Pairs::adjacent;
@@ -21,6 +21,6 @@ void from_gguf(Fields& gguf, Config& config) {
 
 }  // namespace
 
-const Family kLlama = {"llama", from_json, "llama", from_gguf};
+const Family kLlama = {"llama", llama_from_json, "llama", llama_from_gguf};
 
 }  // namespace miser::model

@@ -4,7 +4,7 @@
 namespace miser::model {
 namespace {
 
-void from_json(Fields& json, Config& config) {
+void mistral_from_json(Fields& json, Config& config) {
   read_shared_json(json, {.context = 131072}, config);
   if (json.has("layer_types")) json.refuse("layer_types", "is not supported for mistral");
   const int window = read_window(json);
@@ -13,6 +13,6 @@ void from_json(Fields& json, Config& config) {
 
 }  // namespace
 
-const Family kMistral = {"mistral", from_json};
+const Family kMistral = {"mistral", mistral_from_json};
 
 }  // namespace miser::model

@@ -4,13 +4,13 @@
 namespace miser::model {
 namespace {
 
-void from_json(Fields& json, Config& config) {
+void qwen2_from_json(Fields& json, Config& config) {
   read_shared_json(json, {.context = 32768}, config);
   read_layer_windows_json(json, config);
   config.qkv_bias = Presence::yes;
 }
 
-void from_gguf(Fields& gguf, Config& config) {
+void qwen2_from_gguf(Fields& gguf, Config& config) {
   read_shared_gguf(gguf, config);
   read_layer_windows_gguf(gguf, config);
   config.qkv_bias = Presence::yes;
@@ -18,6 +18,6 @@ void from_gguf(Fields& gguf, Config& config) {
 
 }  // namespace
 
-const Family kQwen2 = {"qwen2", from_json, "qwen2", from_gguf};
+const Family kQwen2 = {"qwen2", qwen2_from_json, "qwen2", qwen2_from_gguf};
 
 }  // namespace miser::model

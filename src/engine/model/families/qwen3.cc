@@ -4,14 +4,14 @@
 namespace miser::model {
 namespace {
 
-void from_json(Fields& json, Config& config) {
+void qwen3_from_json(Fields& json, Config& config) {
   read_shared_json(json, {.context = 32768, .head_size = 128}, config);
   read_layer_windows_json(json, config);
   config.qkv_bias = config.attention_output_bias = presence(json.flag("attention_bias", false));
   config.head_norms = true;
 }
 
-void from_gguf(Fields& gguf, Config& config) {
+void qwen3_from_gguf(Fields& gguf, Config& config) {
   read_shared_gguf(gguf, config);
   read_layer_windows_gguf(gguf, config);
   config.head_norms = true;
@@ -19,6 +19,6 @@ void from_gguf(Fields& gguf, Config& config) {
 
 }  // namespace
 
-const Family kQwen3 = {"qwen3", from_json, "qwen3", from_gguf};
+const Family kQwen3 = {"qwen3", qwen3_from_json, "qwen3", qwen3_from_gguf};
 
 }  // namespace miser::model

@@ -192,7 +192,7 @@ Value batch(const Value& value, const Arguments& arguments) {
   return out.list(kGenerator);
 }
 
-constexpr Builtin kFilters[] = {
+constexpr Builtin kSequenceFilters[] = {
     {"batch", batch},
     {"count", length},
     {"dictsort", dict_sort},
@@ -217,6 +217,6 @@ constexpr Builtin kFilters[] = {
 
 }  // namespace
 
-std::span<const Builtin> sequence_filters() { return kFilters; }
+std::span<const Builtin> sequence_filters() { return kSequenceFilters; }
 
 }  // namespace miser::text::jinja

@@ -20,8 +20,8 @@ constexpr size_t kBaseSteps = 10'000'000;
 constexpr size_t kStepsPerByte = 32;
 
 // What one thread needs to run any pattern.
-struct Workspace {
-  Workspace() {
+struct MatchSpace {
+  MatchSpace() {
     MISER_CHECK(match != nullptr && context != nullptr);
     pcre2_jit_stack_assign(context.get(), nullptr, stack.get());
   }
@@ -63,7 +63,7 @@ Result<Regex> Regex::from_pcre(std::string_view pattern, uint32_t options) {
 }
 
 Status Regex::find_all(std::string_view text, std::vector<Span>& matches) const {
-  thread_local const Workspace workspace;
+  thread_local const MatchSpace workspace;
   const size_t steps = std::min<size_t>(kBaseSteps + kStepsPerByte * text.size(), UINT32_MAX);
   pcre2_set_match_limit(workspace.context.get(), static_cast<uint32_t>(steps));
   const PCRE2_SIZE* found = pcre2_get_ovector_pointer(workspace.match.get());

@@ -5,7 +5,7 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__)
-#include "core/base/machine.h"
+#include <sys/auxv.h>
 #endif
 
 namespace miser::compute {
@@ -35,7 +35,7 @@ std::vector<Isa> built_isas() {
           {"avx-vnni", &avx_vnni::kKernels, avx_vnni},
           {"avx2", &avx2::kKernels, avx2}};
 #elif defined(__aarch64__)
-  isas = {{"neon", &neon::kKernels, base::has_arm_dot_product()}};
+  isas = {{"neon", &neon::kKernels, (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0}};
 #endif
   isas.push_back({"portable", &portable::kKernels, true});
   return isas;

@@ -1,6 +1,6 @@
-#include "serving/server/work_queue.h"
+#include "core/base/work_queue.h"
 
-namespace miser::server {
+namespace miser::base {
 
 WorkQueue::WorkQueue(int threads) {
   for (int i = 0; i < threads; ++i) {
@@ -25,4 +25,4 @@ std::function<void()> WorkQueue::next(const std::stop_token& stop) {
   return job;
 }
 
-}  // namespace miser::server
+}  // namespace miser::base

@@ -7,12 +7,12 @@
 #include <thread>
 #include <vector>
 
-namespace miser::server {
+namespace miser::base {
 
-// Threads for work that would hold up the I/O thread. Destruction waits for running jobs and drops the others.
+// Threads that take jobs in order. Destruction waits for running jobs and drops the others.
 class WorkQueue {
  public:
-  explicit WorkQueue(int threads);
+  explicit WorkQueue(int threads = 1);
 
   void post(std::function<void()> job);
 
@@ -25,4 +25,4 @@ class WorkQueue {
   std::vector<std::jthread> threads_;
 };
 
-}  // namespace miser::server
+}  // namespace miser::base
