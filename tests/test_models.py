@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import quality
 import torch
 from generated_models import ModelDriver, edit_json, generate_model, transformers_logits
 from gguf_export import export_gguf
@@ -190,6 +191,14 @@ def test_logits_are_bit_identical_however_a_sequence_is_run(driver, variant, isa
             assert logits.tobytes() == alone[arrangement.get("skip", 0) :].tobytes(), (isa, arrangement)
 
 
+def test_steady_decoding_allocates_nothing(driver, variant):
+    tokens = ",".join(map(str, TOKENS * 3))
+    about = driver.describe(variant("wide"), backend="auto", quant="q4_k", threads=2, chunk=1, tokens=tokens)
+    first, *later = about["allocated_by_step"]
+    assert first > 0
+    assert later == [0] * (3 * len(TOKENS) - 1)
+
+
 @pytest.fixture(scope="module")
 def conversation(smollm):
     """Its tokens, and transformers' logits for them."""
@@ -215,3 +224,13 @@ def test_smollm_matches_transformers(driver, smollm, conversation, form, tmp_pat
     tokens, expected = conversation
     checkpoint = smollm if form == "safetensors" else export_gguf(smollm, tmp_path / "model.gguf", "BF16")
     assert mean_kl(expected, driver.logits(checkpoint, tokens, backend="auto", threads=2)) < 1e-3
+
+
+# llama.cpp's release 9222 on the Q8_0 file, from `bench/quality.py --chunks 4` with the same text.
+LLAMA_CPP_Q8_0_KL = 0.00442
+
+
+def test_smollm_in_q8_0_is_as_close_as_llama_cpp(build_dir, smollm, test_data):
+    chunks = quality.cut(smollm, quality.read_text(test_data / "prompts/xquad.en.json"), 4)
+    found = quality.from_miser(build_dir / "dump_logits", smollm, chunks, ["quant=q8_0"])
+    assert quality.mean_kl(quality.from_transformers(smollm, chunks), found) <= 1.1 * LLAMA_CPP_Q8_0_KL

@@ -1,7 +1,6 @@
 #include "core/base/machine.h"
 
 #include <sched.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -157,10 +156,18 @@ int64_t available_memory(const std::string& root) {
   return least;
 }
 
-int64_t peak_resident_bytes() {
-  rusage usage = {};
-  getrusage(RUSAGE_SELF, &usage);
-  return int64_t{usage.ru_maxrss} * 1024;
+int current_cpu() { return sched_getcpu(); }
+
+void move_to_free_cpu(const std::function<bool(int cpu)>& is_free) {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t wanted = allowed;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &wanted) && !is_free(cpu)) CPU_CLR(cpu, &wanted);
+  }
+  if (CPU_COUNT(&wanted) > 0 && sched_setaffinity(0, sizeof wanted, &wanted) == 0) {
+    sched_setaffinity(0, sizeof allowed, &allowed);
+  }
 }
 
 std::string cpu_name(const std::string& root) {

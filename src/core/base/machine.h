@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -20,7 +21,11 @@ CpuAllowance cpu_allowance(const std::string& root = "", const std::vector<int>&
 // Bytes that this process could still use: the least of the system's available memory and what its cgroup has left.
 int64_t available_memory(const std::string& root = "");
 
-int64_t peak_resident_bytes();
+int current_cpu();
+
+// Moves the calling thread to a CPU that it may use and that is_free() accepts, if there is one. It is not pinned
+// there.
+void move_to_free_cpu(const std::function<bool(int cpu)>& is_free);
 
 // Such as "AMD EPYC (family 25, model 1)".
 std::string cpu_name(const std::string& root = "");

@@ -118,7 +118,6 @@ TEST(RealMachine, HasACpuAndMemory) {
   EXPECT_FALSE(allowed_cpus().empty());
   EXPECT_LE(cpu_allowance().threads, std::ssize(allowed_cpus()));
   EXPECT_GT(available_memory(), 0);
-  EXPECT_GT(peak_resident_bytes(), kMiB);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <system_error>
 
+#include "core/base/machine.h"
 #include "core/base/time.h"
 
 namespace miser::base {
@@ -61,6 +62,7 @@ ThreadPool::~ThreadPool() {
 void ThreadPool::run(Call call, const void* context) {
   call_ = call;
   context_ = context;
+  cursors_[0].cpu.store(current_cpu(), std::memory_order_relaxed);
   started_.advance();
   call(context, caller_);
   barrier();
@@ -71,9 +73,27 @@ void ThreadPool::serve(int index) {
   for (uint32_t region = 0;; ++region) {
     started_.wait_past(region);
     if (call_ == nullptr) return;
+    spread(index);
     call_(context_, member);
     barrier();
   }
+}
+
+// A woken thread often lands on its waker's CPU, and the system can take a good part of a second to separate the two.
+void ThreadPool::spread(int index) {
+  const int cpu = current_cpu();
+  const auto cpu_of = [&](int member) { return cursors_[member].cpu.load(std::memory_order_relaxed); };
+  for (int earlier = 0; earlier < index; ++earlier) {
+    if (cpu_of(earlier) != cpu) continue;
+    move_to_free_cpu([&](int candidate) {
+      for (int member = 0; member < threads_; ++member) {
+        if (member != index && cpu_of(member) == candidate) return false;
+      }
+      return true;
+    });
+    break;
+  }
+  cursors_[index].cpu.store(current_cpu(), std::memory_order_relaxed);
 }
 
 void ThreadPool::barrier() {

@@ -82,11 +82,13 @@ class ThreadPool {
 
   struct alignas(64) Cursor {
     std::array<std::atomic<int64_t>, 2> taken = {};
+    std::atomic<int> cpu = -1;  // where its thread started the last region
   };
 
   explicit ThreadPool(int threads) : threads_(threads), cursors_(threads) {}
   void run(Call call, const void* context);
   void serve(int index);
+  void spread(int index);
   void barrier();
 
   Signal started_;

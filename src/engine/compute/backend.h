@@ -48,6 +48,8 @@ struct Rope {
   Vector frequencies{};  // radians per position, one for each pair of a head
   float magnitude = 1;   // multiplies cosine and sine
   Pairs pairs = Pairs::halves;
+
+  bool operator==(const Rope&) const = default;
 };
 
 // Works on a buffer whose rows are [query heads | key heads | value heads].

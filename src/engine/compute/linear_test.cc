@@ -191,6 +191,27 @@ TEST_P(Linear, RepackingLosesNothing) {
   }
 }
 
+TEST_P(Linear, TheBestLogitIsFreeOfActivationRounding) {
+  const std::array parts = {matrix(TensorType::q8_0, 300, 64)};
+  const std::vector<Floats> inputs = {normal(64)};
+  const auto backend = cpu();
+  const Matrix head = *backend->load_matrix(parts);
+  const Buffer in = buffer_of(*backend, inputs);
+  const Buffer logits = *backend->create_buffer(1, 300);
+  const api::Sampling greedy = {.temperature = 0};
+  const api::StepResult result = step(*backend, {.tokens = std::array{0}, .outputs = 1, .sampling = &greedy}, [&] {
+    backend->keep_output_rows({in});
+    backend->linear(in, head, std::nullopt, logits);
+    backend->sample(logits, 300);
+  });
+  const Floats exact = multiply(*make_reference_backend(), parts, inputs)[0];
+  const auto best = std::ranges::max_element(exact) - exact.begin();
+  const double rounding = 8 * FLT_EPSILON * exact[best];
+  EXPECT_EQ(result.outputs[0].chosen.token, best);
+  EXPECT_NEAR(rows_of(*backend, logits, 1, 300)[0][best], exact[best], rounding);
+  EXPECT_GT(std::abs(multiply(*cpu(), parts, inputs)[0][best] - exact[best]), rounding);
+}
+
 TEST_P(Linear, NormMatchesTheReference) {
   const std::vector<Floats> inputs = {normal(77), normal(77, 1e4), Floats(77)};
   const Floats weight = normal(77);

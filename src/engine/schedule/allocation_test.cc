@@ -1,28 +1,8 @@
 #include <gtest/gtest.h>
 
-#include <cstdlib>
-#include <new>
-
+#include "core/base/count_allocations.h"
 #include "engine/schedule/fake_executor.h"
 #include "engine/schedule/scheduler.h"
-
-namespace {
-
-size_t allocated_bytes = 0;
-
-}  // namespace
-
-// These replace the allocator of this whole test program.
-void* operator new(size_t bytes, const std::nothrow_t&) noexcept {
-  allocated_bytes += bytes;
-  return std::malloc(bytes == 0 ? 1 : bytes);
-}
-void* operator new(size_t bytes) {
-  if (void* memory = operator new(bytes, std::nothrow)) return memory;
-  throw std::bad_alloc();
-}
-void operator delete(void* memory) noexcept { std::free(memory); }
-void operator delete(void* memory, size_t) noexcept { std::free(memory); }
 
 namespace miser::schedule {
 namespace {
@@ -54,19 +34,19 @@ TEST(SchedulerMemory, SteadyDecodingAllocatesNothing) {
   add_open_ended(scheduler, 12);
   step();
 
-  const size_t before = allocated_bytes;
+  const size_t before = base::allocated_bytes;
   size_t tokens = 0;
   for (int count = 0; count < 300; ++count) tokens += step();
-  EXPECT_EQ(allocated_bytes, before);
+  EXPECT_EQ(base::allocated_bytes, before);
   EXPECT_GT(before, 0);
   EXPECT_EQ(tokens, 300 * 8);
 }
 
 TEST(SchedulerMemory, AWaitingSequenceCostsNothingForItsReply) {
   Scheduler scheduler(long_context_limits(), {});
-  const size_t before = allocated_bytes;
+  const size_t before = base::allocated_bytes;
   add_open_ended(scheduler, 1000);
-  EXPECT_LT(allocated_bytes - before, 1000 * 1024);
+  EXPECT_LT(base::allocated_bytes - before, 1000 * 1024);
 }
 
 }  // namespace

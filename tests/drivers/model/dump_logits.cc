@@ -14,6 +14,7 @@
 #include <random>
 #include <sstream>
 
+#include "core/base/count_allocations.h"
 #include "core/base/file.h"
 #include "core/base/json.h"
 #include "engine/compute/cpu/cpu_backend.h"
@@ -40,7 +41,6 @@ constexpr int kMostOtherRows = 5;
 class Stepper {
  public:
   Stepper(model::Model& model, int shuffle) : model_(model) {
-    sampling_.temperature = 0;
     for (const api::PageGroup& group : model.limits().page_groups) {
       auto& pages = free_.emplace_back();
       for (int page = 0; page < group.pages; ++page) pages.push_back(static_cast<api::PageId>(page));
@@ -71,11 +71,14 @@ class Stepper {
 
   int outputs() const { return outputs_; }
 
-  void run() {
+  // Returns the bytes that the model allocated.
+  size_t run() {
+    const size_t before = base::allocated_bytes;
     model_.run(plan_, result_);
     MISER_CHECK(std::ssize(result_.outputs) == outputs_);
     plan_.sequences.clear();
     outputs_ = 0;
+    return base::allocated_bytes - before;
   }
 
  private:
@@ -85,7 +88,7 @@ class Stepper {
   };
 
   model::Model& model_;
-  api::Sampling sampling_;
+  api::Sampling sampling_ = {.top_p = 0.9F, .repetition_penalty = 1.1F, .top_logprobs = 3};
   std::vector<std::vector<api::PageId>> free_;
   std::map<int, Sequence> sequences_;
   api::StepPlan plan_;
@@ -93,7 +96,7 @@ class Stepper {
   int outputs_ = 0;
 };
 
-std::vector<float> compute_logits(model::Model& model, const Arguments& arguments) {
+std::vector<float> compute_logits(model::Model& model, const Arguments& arguments, Json& allocated_by_step) {
   std::vector<api::TokenId> tokens;
   std::istringstream list(arguments.text("tokens"));
   for (std::string token; std::getline(list, token, ',');) tokens.push_back(std::stoi(token));
@@ -121,7 +124,7 @@ std::vector<float> compute_logits(model::Model& model, const Arguments& argument
     const int first_output = stepper.outputs();
     stepper.add(others, std::span(tokens).subspan(at, rows), outputs);
     add_others(before, others);
-    stepper.run();
+    allocated_by_step.push_back(stepper.run());
     for (int i = 0; i < outputs; ++i) {
       logits.resize(logits.size() + vocabulary);
       model.read_logits(first_output + i, std::span(logits).last(vocabulary));
@@ -174,9 +177,10 @@ Status run(const std::string& path, const Arguments& arguments) {
                                  : compute::make_cpu_backend(name, arguments.count("threads").value_or(1)));
   MISER_ASSIGN(const auto checkpoint, weights::Checkpoint::open(path));
   MISER_ASSIGN(const auto model, model::Model::load(checkpoint, std::move(backend), options));
-  std::puts(base::to_text(describe(*model)).c_str());
+  Json about = describe(*model);
+  const std::vector<float> logits = compute_logits(*model, arguments, about["allocated_by_step"]);
+  std::puts(base::to_text(about).c_str());
   if (arguments.text("out").empty()) return {};
-  const std::vector<float> logits = compute_logits(*model, arguments);
   return base::write_file(arguments.text("out"),
                           {reinterpret_cast<const char*>(logits.data()), logits.size() * sizeof(float)});
 }

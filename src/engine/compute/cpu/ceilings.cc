@@ -48,13 +48,16 @@ double CeilingProbe::best_rate(const Work& work) {
 }
 
 Ceilings CeilingProbe::measure() {
+  const auto reading = [&](bool prefetch) {
+    return best_rate([&](int64_t piece) {
+      kernels_->read_memory(memory_ + piece * kPieceBytes, kPieceBytes, prefetch);
+      return kPieceBytes;
+    });
+  };
   return {
       .int8 = best_rate([&](int64_t) { return 2 * kernels_->int8_burst(kRoundsPerPiece); }),
       .f32 = best_rate([&](int64_t) { return 2 * kernels_->float_burst(kRoundsPerPiece); }),
-      .memory = best_rate([&](int64_t piece) {
-        kernels_->read_memory(memory_ + piece * kPieceBytes, kPieceBytes);
-        return kPieceBytes;
-      }),
+      .memory = std::max(reading(false), reading(true)),
   };
 }
 

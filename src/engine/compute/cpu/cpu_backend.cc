@@ -84,15 +84,15 @@ class CpuBackend final : public Backend {
     const KvCache& cache = at(attention.cache);
     const Rope& rope = attention.rope;
     MISER_CHECK(2 * std::ssize(at(rope.frequencies)) == cache.shape.head_size);
-    if (turned_by_ != std::pair(rope.frequencies, rope.magnitude)) {
-      turned_by_ = {rope.frequencies, rope.magnitude};
-      enqueue(TurnsOp{rows_, at(rope.frequencies), rope.magnitude, turns_.data()});
+    const bool adjacent = rope.pairs == Rope::Pairs::adjacent;
+    if (std::exchange(turned_by_, rope) != rope) {
+      enqueue(TurnsOp{rows_, at(rope.frequencies), rope.magnitude, adjacent, turns_.data()});
     }
     const auto head_norm = [&](const std::optional<Norm>& norm) {
       return norm ? KvWrite::HeadNorm{at(norm->weight).data(), norm->epsilon} : KvWrite::HeadNorm{};
     };
     enqueue(KvWrite{rows_, qkv_rows(qkv, attention), &cache, attention.query_heads, head_norm(attention.query_norm),
-                    head_norm(attention.key_norm), rope.pairs == Rope::Pairs::adjacent, turns_.data()});
+                    head_norm(attention.key_norm), adjacent, turns_.data()});
   }
 
   void attend(Buffer qkv, const Attention& attention, Buffer out) override {
@@ -114,10 +114,15 @@ class CpuBackend final : public Backend {
     const FloatRows& buffer = buffers_[static_cast<size_t>(logits)];
     MISER_CHECK(tokens <= buffer.width && row_count() <= buffer.capacity);
     for (Sampler& sampler : samplers_) sampler.reserve(tokens);
-    auto* const last = ops_.empty() ? nullptr : std::get_if<LinearOp>(&ops_.back());
-    if (last != nullptr && last->product.out.data == buffer.data) last->is_head = true;
+    SampleOp op = {rows_, buffer, tokens};
+    auto* const head = ops_.empty() ? nullptr : std::get_if<LinearOp>(&ops_.back());
+    if (head != nullptr && head->product.out.data == buffer.data) {
+      head->is_head = true;
+      op.head = head->product.bias == nullptr && head->matrix->rounds_activations() ? head->matrix : nullptr;
+      op.head_input = head->product.in;
+    }
     output_count_ = rows_.size();
-    enqueue(SampleOp{rows_, buffer, tokens});
+    enqueue(op);
   }
 
   void finish(api::StepResult& result) override {
@@ -125,7 +130,12 @@ class CpuBackend final : public Backend {
     if (costs_ != nullptr) ends_.resize(ops_.size());
     const base::TimePoint start = base::Clock::now();
     pool_->run([&](Member& member) {
-      const OpRunner runner = {*isa_.kernels,        member, {codes_.data(), terms_.data()}, attention_, samplers_[member.index()],
+      const OpRunner runner = {*isa_.kernels,
+                               member,
+                               {codes_.data(), terms_.data()},
+                               attention_,
+                               samplers_[member.index()],
+                               head_rows_.data() + int64_t{member.index()} * most_inputs_,
                                result.outputs.data()};
       for (size_t i = 0; i < ops_.size(); ++i) {
         std::visit(runner, ops_[i]);
@@ -195,7 +205,8 @@ class CpuBackend final : public Backend {
     const int64_t blocks = int64_t{most_rows_} * (most_inputs_ / kBlock);
     MISER_TRY(codes_.reserve(work_memory_, blocks * isa_.kernels->code_bytes));
     MISER_TRY(terms_.reserve(work_memory_, blocks));
-    MISER_TRY(turns_.reserve(work_memory_, int64_t{most_rows_} * widest_head_.head_size));
+    MISER_TRY(head_rows_.reserve(work_memory_, int64_t{pool_->threads()} * most_inputs_));
+    MISER_TRY(turns_.reserve(work_memory_, int64_t{most_rows_} * 2 * widest_head_.head_size));
     return attention_.reserve(work_memory_, widest_head_, most_rows_);
   }
 
@@ -236,6 +247,7 @@ class CpuBackend final : public Backend {
   Scratch<int8_t> codes_;
   Scratch<BlockTerms> terms_;
   Scratch<float> turns_;
+  Scratch<float> head_rows_;  // [thread][input]
   PagedAttention attention_;
   std::vector<Sampler> samplers_;
 
@@ -243,7 +255,7 @@ class CpuBackend final : public Backend {
   std::vector<Row> output_rows_;
   std::span<const Row> rows_;  // one of the two
   std::vector<Op> ops_;
-  std::optional<std::pair<Vector, float>> turned_by_;  // what turns_ will hold
+  std::optional<Rope> turned_by_;  // what turns_ will hold
   size_t output_count_ = 0;
 
   std::vector<OpCost>* costs_ = nullptr;

@@ -24,13 +24,20 @@ struct Activations {
   BlockTerms* terms;
 };
 
+// One of `count` panels that lie together.
+struct Panel {
+  std::byte* data;
+  int64_t count;
+  int64_t index;
+  int cols;
+};
+
 // Multiplies some tokens by one panel. The sums, [token][row of the panel], are overwritten.
 struct PanelProduct {
-  const std::byte* panel;
-  int cols;
+  Panel panel;
   int tokens;
   Activations quantized;  // for quantised weights: [block][token]
-  const float* floats;            // for float weights: [token][stride]
+  const float* floats;    // for float weights: [token][stride]
   int64_t stride;
   float* sums;
 };
@@ -40,9 +47,9 @@ struct TypeKernels {
   weights::TensorType type;
   int group;        // columns
   int group_bytes;  // per row
-  // Puts `cols` weights in the file's format into one row of a zeroed panel.
-  void (*pack)(const std::byte* source, int cols, int row, std::byte* panel);
-  void (*unpack)(const std::byte* panel, int cols, int row, float* out);
+  // From a row in the file's format.
+  void (*pack)(const std::byte* source, const Panel& panel, int row);
+  void (*unpack)(const Panel& panel, int row, float* out);
   // One token's activations to blocks 0, stride, 2 * stride, ... Is nullptr for float weights.
   void (*quantize)(const float* in, int cols, Activations out, int stride);
   void (*multiply)(const PanelProduct& product);
@@ -124,8 +131,9 @@ struct Kernels {
   TypeKernels types[kTypeCount];
   void (*store_panel)(const PanelStore& store);
 
+  float (*dot)(const float* a, const float* b, int size);
   void (*rms_norm)(const float* in, const float* weight, int size, float epsilon, float* out);
-  // cosines and sines are [size / 2].
+  // cosines and sines are [size]. The first dimension of a pair has its sine negated.
   void (*rotate)(float* head, int size, bool adjacent, const float* cosines, const float* sines);
   // An orthogonal transform that spreads a head's outliers over its dimensions.
   void (*spread)(float* head, int size);
@@ -140,7 +148,7 @@ struct Kernels {
   // For measuring ceilings. The first two return the multiply-adds that they did.
   int64_t (*int8_burst)(int rounds);
   int64_t (*float_burst)(int rounds);
-  uint32_t (*read_memory)(const std::byte* bytes, int64_t size);
+  uint32_t (*read_memory)(const std::byte* bytes, int64_t size, bool prefetch);
 };
 
 }  // namespace miser::compute

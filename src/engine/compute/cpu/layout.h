@@ -7,23 +7,29 @@
 // How weights lie in memory.
 //
 // A matrix is cut into panels of two vectors of rows, one row to a 32-bit lane. In a gated matrix the first vector is
-// gate rows and the second the matching up rows. A panel is read once, from start to end.
+// gate rows and the second the matching up rows. Float weights are [panel][column][row].
 //
-// A float panel is [column][row]. A quantised panel is a run of groups of 32 or 256 columns:
+// Quantised weights lie in five streams, each in the order [panel][column], because a core reads several streams from
+// memory faster than one. The first has a header for each group of 32 or 256 columns:
 //
 //   scales       f16 [row]
 //   offsets      f16 [row]              if affine
 //   sub_scales   i8  [sub-block][row]   in groups of 256
 //   sub_offsets  i8  [sub-block][row]   in affine groups of 256
-//   codes            [block of 32 columns][2 vectors][low_bits + high_bits planes][lane][4 bytes]
 //
-// A block is 8 steps of 4 columns, and byte j of a lane belongs to column 4 * step + j (but see kRotates). The bytes of the `low_bits`
-// first planes hold the low bits of steps 0, 1, ... from bit 0 up, plane after plane; the other planes likewise hold
-// the high bits. Sizes are given per row: multiply by the rows of a panel.
+// The codes of a block of 32 columns are, for each vector, one plane of [lane][4 bytes] for each bit of a code. Each
+// vector has a stream for the first half of its planes, and one for the rest.
+//
+// A block is 8 steps of 4 columns, and byte j of a lane belongs to column 4 * step + j (but see kRotates). The first
+// `low_bits` planes hold the low bits of steps 0, 1, ... from bit 0 up, and the others likewise hold the high bits.
 namespace miser::compute {
 
 inline constexpr int kBlock = 32;
 inline constexpr int kBlockSteps = 8;
+
+// Between streams, so that they do not fall into the same cache sets.
+inline constexpr int kStreamGap = 13 * 64;
+inline constexpr int kStreamGaps = 4;
 
 struct Layout {
   weights::TensorType type;
@@ -39,9 +45,8 @@ struct Layout {
   consteval int sub_blocks() const { return group == kBlock ? 0 : group / sub_block; }
   consteval int sub_scales_at() const { return affine ? 4 : 2; }
   consteval int sub_offsets_at() const { return sub_scales_at() + sub_blocks(); }
-  consteval int codes_at() const { return sub_offsets_at() + (affine ? sub_blocks() : 0); }
-  consteval int block_bytes() const { return (low_bits + high_bits) * kBlock / 8; }
-  consteval int group_bytes() const { return codes_at() + group / kBlock * block_bytes(); }
+  consteval int header_bytes() const { return sub_offsets_at() + (affine ? sub_blocks() : 0); }
+  consteval int group_bytes() const { return header_bytes() + group * (low_bits + high_bits) / 8; }
 };
 
 inline constexpr int kLayoutCount = 11;

@@ -5,6 +5,10 @@
 namespace miser::compute {
 namespace {
 
+// The most likely tokens get their logits again from activations that were not rounded. On SmolLM2-135M that takes away
+// three fifths of the KL divergence that rounding the head's input adds.
+constexpr int kRescoredTokens = 8;
+
 struct Costing {
   OpCost operator()(const EmbedOp& /*op*/) const { return {"embedding"}; }
   OpCost operator()(const NormOp& /*op*/) const { return {"norm"}; }
@@ -55,11 +59,15 @@ void OpRunner::operator()(const NormOp& op) const {
 void OpRunner::operator()(const TurnsOp& op) const {
   const size_t pairs = op.frequencies.size();
   for_own_rows(member, static_cast<int>(op.rows.size()), [&](int r) {
-    float* const cosines = op.turns + 2 * pairs * r;
+    float* const cosines = op.turns + 4 * pairs * r;
+    float* const sines = cosines + 2 * pairs;
     for (size_t i = 0; i < pairs; ++i) {
       const float angle = static_cast<float>(op.rows[r].position) * op.frequencies[i];
-      cosines[i] = std::cos(angle) * op.magnitude;
-      cosines[pairs + i] = std::sin(angle) * op.magnitude;
+      const size_t first = op.adjacent_pairs ? 2 * i : i;
+      const size_t second = first + (op.adjacent_pairs ? 1 : pairs);
+      cosines[first] = cosines[second] = std::cos(angle) * op.magnitude;
+      sines[second] = std::sin(angle) * op.magnitude;
+      sines[first] = -sines[second];
     }
   });
   member.barrier();
@@ -78,8 +86,19 @@ void OpRunner::operator()(const KeepRowsOp& op) const {
 }
 
 void OpRunner::operator()(const SampleOp& op) const {
-  member.share(std::ssize(op.rows),
-               [&](int64_t r) { outputs[r] = sampler.sample(op.logits.row(r), op.tokens, op.rows[r]); });
+  member.share(std::ssize(op.rows), [&](int64_t r) {
+    if (!sampler.open(op.logits.row(r), op.tokens)) {
+      outputs[r] = {.chosen = {api::Sampled::kFailed}};
+      return;
+    }
+    if (op.head != nullptr) {
+      sampler.rescore_best(kRescoredTokens, [&](api::TokenId token) {
+        op.head->read_row(token, head_row);
+        return kernels.dot(head_row, op.head_input.row(r), op.head->inputs());
+      });
+    }
+    outputs[r] = sampler.sample(op.rows[r]);
+  });
 }
 
 }  // namespace miser::compute

@@ -37,6 +37,7 @@ struct TurnsOp {
   std::span<const Row> rows;
   std::span<const float> frequencies;
   float magnitude;
+  bool adjacent_pairs;
   float* turns;
 };
 
@@ -49,6 +50,8 @@ struct SampleOp {
   std::span<const Row> rows;
   FloatRows logits;
   int tokens;
+  const PackedMatrix* head;  // if the logits come from rounded activations; else nullptr
+  FloatRows head_input;
 };
 
 using Op = std::variant<EmbedOp, NormOp, LinearOp, TurnsOp, KvWrite, AttentionOp, KeepRowsOp, SampleOp>;
@@ -60,6 +63,7 @@ struct OpRunner {
   Activations blocks;
   PagedAttention& attention;
   Sampler& sampler;
+  float* head_row;  // this thread's
   api::Sampled* outputs;
 
   void operator()(const EmbedOp& op) const;

@@ -19,7 +19,7 @@ class RowPacker {
   RowPacker(const TypeKernels& type, int cols)
       : type_(type), floats_(cols), blocks_(weights::row_bytes(type.type, cols)) {}
 
-  void pack(const weights::Tensor& tensor, int64_t first, int count, int first_lane, std::byte* panel) {
+  void pack(const weights::Tensor& tensor, int64_t first, int count, int first_lane, const Panel& panel) {
     for (int i = 0; i < count; ++i) {
       const std::byte* row = tensor.row(first + i);
       if (tensor.type != type_.type) {
@@ -27,7 +27,7 @@ class RowPacker {
         weights::quantize(type_.type, floats_, blocks_.data());
         row = blocks_.data();
       }
-      type_.pack(row, static_cast<int>(tensor.cols), first_lane + i, panel);
+      type_.pack(row, panel, first_lane + i);
     }
   }
 
@@ -83,7 +83,7 @@ Status PackedMatrix::add_run(std::span<const WeightSource> parts, base::Arena& a
     }
   }
   const auto panels = static_cast<int64_t>(run.panels.size());
-  MISER_ASSIGN(run.data, arena.allocate<std::byte>(panels * run.panel_bytes));
+  MISER_ASSIGN(run.data, arena.allocate<std::byte>(panels * run.panel_bytes + int64_t{kStreamGaps} * kStreamGap));
 
   std::vector<RowPacker> packers(pool.threads(), RowPacker(*run.type, inputs_));
   // The file's pages are dropped after each slice, so that memory never holds much of the model twice.
@@ -94,7 +94,7 @@ Status PackedMatrix::add_run(std::span<const WeightSource> parts, base::Arena& a
         const auto [part, row] = origins[first + item];
         for (int half = 0; half < (paired ? 2 : 1); ++half) {
           packers[member.index()].pack(part[half].tensor, row, run.panels[first + item].width, half * lanes,
-                                       run.data + (first + item) * run.panel_bytes);
+                                       panel(run, first + item));
         }
       });
     });
@@ -115,7 +115,7 @@ void PackedMatrix::read_row(int row, float* out) const {
   MISER_CHECK(runs_.size() == 1 && !gated_ && row >= 0 && row < outputs_);
   const Run& run = runs_[0];
   const int height = 2 * kernels_->lanes;
-  run.type->unpack(run.data + row / height * run.panel_bytes, inputs_, row % height, out);
+  run.type->unpack(panel(run, row / height), row % height, out);
 }
 
 void PackedMatrix::multiply(const Product& product, Activations blocks, Member& member) const {
@@ -150,13 +150,13 @@ void PackedMatrix::multiply_run(const Run& run, const Product& product, Activati
     const int64_t index = item % panels;
     const int first = static_cast<int>(item / panels) * chunk_size;
     const int tokens = tokens_from(first);
-    const Panel panel = run.panels[index];
+    const Place place = run.panels[index];
     alignas(64) float sums[kChunkTokens * kMostPanelRows];
-    run.type->multiply({run.data + index * run.panel_bytes, inputs_, tokens, blocks_from(first, 0), product.in.row(first),
-                        product.in.stride, sums});
-    kernels_->store_panel({product.mode, sums, tokens, panel.width,
-                           product.bias == nullptr ? nullptr : product.bias + panel.first_output,
-                           product.out.row(first) + panel.first_output, product.out.stride});
+    run.type->multiply(
+        {panel(run, index), tokens, blocks_from(first, 0), product.in.row(first), product.in.stride, sums});
+    kernels_->store_panel({product.mode, sums, tokens, place.width,
+                           product.bias == nullptr ? nullptr : product.bias + place.first_output,
+                           product.out.row(first) + place.first_output, product.out.stride});
   });
 }
 

@@ -29,13 +29,16 @@ class PackedMatrix {
   bool gated() const { return gated_; }
   int64_t bytes() const;
 
+  // Only for a matrix of one part.
   void read_row(int row, float* out) const;
+  bool rounds_activations() const { return runs_[0].type->quantize != nullptr; }
 
   // `blocks` has room for every row of the input.
   void multiply(const Product& product, Activations blocks, Member& member) const;
 
  private:
-  struct Panel {
+  // The outputs of a panel.
+  struct Place {
     int first_output = 0;
     int width = 0;
   };
@@ -45,8 +48,10 @@ class PackedMatrix {
     const TypeKernels* type = nullptr;
     std::byte* data = nullptr;
     int64_t panel_bytes = 0;
-    std::vector<Panel> panels;
+    std::vector<Place> panels;
   };
+
+  Panel panel(const Run& run, int64_t index) const { return {run.data, std::ssize(run.panels), index, inputs_}; }
 
   Status add_run(std::span<const WeightSource> parts, base::Arena& arena, base::ThreadPool& pool);
   void multiply_run(const Run& run, const Product& product, Activations blocks, Member& member) const;

@@ -32,38 +32,39 @@ void Sampler::reserve(int tokens) {
   changes_.reserve(size_t{3} * tokens);  // a penalty, a bias and a ban each
 }
 
-api::Sampled Sampler::sample(float* logits, int tokens, const Row& row) {
+bool Sampler::open(float* logits, int tokens) {
   logits_ = logits;
   tokens_ = tokens;
   runs_ = static_cast<int>(divide_up(tokens, kLogitRun));
+  changes_.clear();
   std::fill(logits + tokens, logits + int64_t{runs_} * kLogitRun, kExcluded);
-  api::Sampled result;
-  if (!kernels_->run_maxima(logits, runs_, maxima_.data())) {
-    result.chosen.token = api::Sampled::kFailed;
-    return result;
-  }
-  const auto refresh_changed_runs = [&] {
-    if (std::ssize(changes_) > runs_) {
-      kernels_->run_maxima(logits, runs_, maxima_.data());
-    } else {
-      for (const Change& changed : changes_) {
-        const int64_t run = changed.token / kLogitRun;
-        kernels_->run_maxima(logits + run * kLogitRun, 1, &maxima_[run]);
-      }
-    }
-    max_ = *std::max_element(maxima_.begin(), maxima_.begin() + runs_);
-  };
+  return kernels_->run_maxima(logits, runs_, maxima_.data());
+}
 
+api::Sampled Sampler::sample(const Row& row) {
   const api::Sampling& sampling = *row.sequence->sampling;
   adjust(row);
   refresh_changed_runs();
+  api::Sampled result;
   result.chosen.token = draw(sampling, uniform_draw(sampling.seed, row.position + 1));
-  std::for_each(changes_.rbegin(), changes_.rend(), [&](Change changed) { logits[changed.token] = changed.logit; });
+  std::for_each(changes_.rbegin(), changes_.rend(), [&](Change changed) { logits_[changed.token] = changed.logit; });
   if (sampling.top_logprobs >= 0) {
     refresh_changed_runs();
     score(sampling.top_logprobs, result);
   }
   return result;
+}
+
+void Sampler::refresh_changed_runs() {
+  if (std::ssize(changes_) > runs_) {
+    kernels_->run_maxima(logits_, runs_, maxima_.data());
+  } else {
+    for (const Change& changed : changes_) {
+      const int64_t run = changed.token / kLogitRun;
+      kernels_->run_maxima(logits_ + run * kLogitRun, 1, &maxima_[run]);
+    }
+  }
+  max_ = *std::max_element(maxima_.begin(), maxima_.begin() + runs_);
 }
 
 void Sampler::change(api::TokenId token, float score) {

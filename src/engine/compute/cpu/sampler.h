@@ -16,8 +16,19 @@ class Sampler {
 
   void reserve(int tokens);
 
-  // `logits` has room for whole runs. They are changed meanwhile, and the first `tokens` are restored.
-  api::Sampled sample(float* logits, int tokens, const Row& row);
+  // Starts on a row of logits, which has room for whole runs. False if one is not finite.
+  bool open(float* logits, int tokens);
+
+  // Replaces the logits of the best tokens by logit_of(token).
+  template <class LogitOf>
+  void rescore_best(int count, const LogitOf& logit_of) {
+    collect_top(count);
+    for (const Candidate& candidate : candidates_) change(candidate.token, logit_of(candidate.token));
+    refresh_changed_runs();
+  }
+
+  // Leaves the logits as it found them.
+  api::Sampled sample(const Row& row);
 
  private:
   struct Candidate {
@@ -32,6 +43,7 @@ class Sampler {
   };
 
   void adjust(const Row& row);
+  void refresh_changed_runs();
   void change(api::TokenId token, float score);
   api::TokenId draw(const api::Sampling& sampling, double uniform);
   api::TokenId draw_from_all(double uniform);

@@ -61,9 +61,9 @@ constexpr Builtin kDictMethods[] = {
 };
 
 constexpr Builtin kListMethods[] = {
-    {"copy", copy},      {"count", count_items},     {"index", index},    {"append", nullptr},
-    {"clear", nullptr},  {"extend", nullptr},  {"insert", nullptr}, {"pop", nullptr},
-    {"remove", nullptr}, {"reverse", nullptr}, {"sort", nullptr},
+    {"copy", copy},      {"count", count_items}, {"index", index},    {"append", nullptr},
+    {"clear", nullptr},  {"extend", nullptr},    {"insert", nullptr}, {"pop", nullptr},
+    {"remove", nullptr}, {"reverse", nullptr},   {"sort", nullptr},
 };
 
 }  // namespace

@@ -106,7 +106,9 @@ Value joined_string(const Value& self, const Arguments& arguments) {
   return join(self.as_str(), items);
 }
 
-Value formatted_string(const Value& self, const Arguments& arguments) { return format_braces(self.as_str(), arguments); }
+Value formatted_string(const Value& self, const Arguments& arguments) {
+  return format_braces(self.as_str(), arguments);
+}
 
 template <Casing kCasing>
 Value recased_string(const Value& self, const Arguments& arguments) {

@@ -38,7 +38,10 @@ void store_kv(const HeadPage& shape, const float* key, const float* value, int s
   auto* const values = reinterpret_cast<Stored*>(page + shape.values_at) + slot * kValueChunk;
   const int size = shape.head_size;
   const float key_scale = narrow_head<Element>(key, size, [&](int d, const Stored(&elements)[kLanes]) {
-    for (int i = 0; i < smaller(kLanes, size - d); ++i) keys[(d + i) * kPage] = elements[i];
+    MISER_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (d + i < size) keys[(d + i) * kPage] = elements[i];
+    }
   });
   const float value_scale = narrow_head<Element>(value, size, [&](int d, const Stored(&elements)[kLanes]) {
     __builtin_memcpy(values + d / kValueChunk * kValueChunk * kPage + d % kValueChunk, elements, sizeof elements);

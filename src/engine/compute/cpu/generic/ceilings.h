@@ -31,15 +31,15 @@ inline int64_t float_burst(int rounds) {
   return burst<Float>(rounds, [](Float sum, Float factor) { return multiply_add(factor, factor, sum); });
 }
 
-// Reads `size` bytes, a multiple of 4,096, as several streams.
-inline uint32_t read_memory(const std::byte* bytes, int64_t size) {
+// Reads `size` bytes, a multiple of 4,096, as several streams. Prefetching helps on some CPUs and hurts on others.
+inline uint32_t read_memory(const std::byte* bytes, int64_t size, bool prefetch) {
   constexpr int kStreams = 4;
   const int64_t length = size / kStreams;
   Bits sum = {};
   for (int64_t at = 0; at < length; at += 64) {
     MISER_UNROLL
     for (int stream = 0; stream < kStreams; ++stream) {
-      __builtin_prefetch(bytes + stream * length + at + 1024);
+      if (prefetch) __builtin_prefetch(bytes + stream * length + at + 1024);
       sum += load<Bits>(bytes + stream * length + at);
     }
   }

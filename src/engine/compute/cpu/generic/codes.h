@@ -31,109 +31,162 @@ struct Planes {
   static constexpr int kStepsPerPlane = 8 / Width;
   static constexpr uint32_t kMask = ((1U << Width) - 1) * 0x01010101U << At;
 
-  MISER_INLINE static void write(const uint32_t (&steps)[kBlockSteps], std::byte* lane) {
+  MISER_INLINE static uint32_t join(const uint32_t (&steps)[kBlockSteps], int plane) {
+    uint32_t word = 0;
     MISER_UNROLL
-    for (int plane = 0; plane < Width; ++plane) {
-      uint32_t word = 0;
-      MISER_UNROLL
-      for (int i = 0; i < kStepsPerPlane; ++i) word |= (steps[plane * kStepsPerPlane + i] & kMask) >> At << (i * Width);
-      store(lane + plane * kVectorBytes, word);
-    }
+    for (int i = 0; i < kStepsPerPlane; ++i) word |= (steps[plane * kStepsPerPlane + i] & kMask) >> At << (i * Width);
+    return word;
   }
 
-  MISER_INLINE static Bits read(const std::byte* planes, int step) {
-    const auto plane = load<Bits>(planes + step / kStepsPerPlane * kVectorBytes);
+  MISER_INLINE static Bits take(Bits plane, int step) {
     const int down = step % kStepsPerPlane * Width - At;
     return (down >= 0 ? plane >> down : plane << -down) & kMask;
   }
 };
 
-// One group of a panel. `vector` is 0 or 1.
-template <Layout L, class Byte = const std::byte>
-struct Group {
-  static constexpr int kBytes = L.group_bytes() * kPanelRows;
-  static constexpr int kBlocks = L.group / kBlock;
-  static constexpr int kSubBlocks = kBlock / L.sub_block;  // in a block
-  static constexpr bool kRotated = kRotates<kBlockSteps / kSubBlocks>;
+// Walks the blocks of a panel. `vector` is 0 or 1, and `sub` counts the sub-blocks of the current block.
+template <Layout L>
+class BlockCursor {
+ public:
+  static constexpr int kGroupBlocks = L.group / kBlock;
+  static constexpr int kSubBlocks = kBlock / L.sub_block;
+  static constexpr int kSteps = kBlockSteps / kSubBlocks;
+  static constexpr int kPlanes = L.low_bits + L.high_bits;
   using Low = Planes<L.low_bits, 0>;
   using High = Planes<L.high_bits == 0 ? 1 : L.high_bits, L.low_bits % 8>;
 
-  Byte* start;
-
-  MISER_INLINE Byte* scales(int row) const { return start + 2 * row; }
-  MISER_INLINE Byte* offsets(int row) const { return start + 2 * (kPanelRows + row); }
-  MISER_INLINE Byte* sub_scales(int sub, int row) const { return start + (L.sub_scales_at() + sub) * kPanelRows + row; }
-  MISER_INLINE Byte* sub_offsets(int sub, int row) const {
-    return start + (L.sub_offsets_at() + sub) * kPanelRows + row;
+  MISER_INLINE explicit BlockCursor(const Panel& panel) {
+    const int64_t blocks = panel.cols / kBlock;
+    header_ = panel.data + panel.index * (blocks / kGroupBlocks) * kHeaderBytes;
+    std::byte* stream = panel.data + panel.count * (blocks / kGroupBlocks) * kHeaderBytes + kStreamGap;
+    MISER_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      planes_[half] = stream + panel.index * blocks * kHalfBytes[half];
+      vector_stride_[half] = panel.count * blocks * kHalfBytes[half] + kStreamGap;
+      stream += 2 * vector_stride_[half];
+    }
   }
-  MISER_INLINE Byte* planes(int block, int vector) const {
-    return start + L.codes_at() * kPanelRows + (2 * block + vector) * L.block_bytes() * kLanes;
+
+  MISER_INLINE void advance() {
+    planes_[0] += kHalfBytes[0];
+    planes_[1] += kHalfBytes[1];
+    block_ = (block_ + 1) % kGroupBlocks;
+    header_ += block_ == 0 ? kHeaderBytes : 0;
+  }
+
+  MISER_INLINE void prefetch(int distance) const {
+    __builtin_prefetch(header_ + block_ * (kHeaderBytes / kGroupBlocks) + distance);
+    MISER_UNROLL
+    for (int stream = 0; stream < 4; ++stream) {
+      MISER_UNROLL
+      for (int line = 0; line < kHalfBytes[stream / 2]; line += 64) {
+        __builtin_prefetch(planes_[stream / 2] + stream % 2 * vector_stride_[stream / 2] + line + distance);
+      }
+    }
+  }
+
+  MISER_INLINE std::byte* scale_of(int row) const { return header_ + 2 * row; }
+  MISER_INLINE std::byte* offset_of(int row) const { return header_ + 2 * (kPanelRows + row); }
+  MISER_INLINE std::byte* sub_scale_of(int sub, int row) const {
+    return header_ + (L.sub_scales_at() + block_ * kSubBlocks + sub) * kPanelRows + row;
+  }
+  MISER_INLINE std::byte* sub_offset_of(int row) const {
+    return header_ + (L.sub_offsets_at() + block_) * kPanelRows + row;
+  }
+  MISER_INLINE std::byte* plane(int index, int vector) const {
+    const int half = index >= kFirstPlanes ? 1 : 0;
+    return planes_[half] + vector * vector_stride_[half] + (index - half * kFirstPlanes) * kVectorBytes;
   }
 
   MISER_INLINE Float scale(int sub, int vector) const {
-    const Float value = load_f16(scales(vector * kLanes));
-    return kBlocks == 1 ? value : value * to_float(load_i8(sub_scales(sub, vector * kLanes)));
+    const Float value = load_f16(scale_of(vector * kLanes));
+    return kGroupBlocks == 1 ? value : value * to_float(load_i8(sub_scale_of(sub, vector * kLanes)));
   }
 
-  MISER_INLINE Float offset(int sub, int vector) const {
-    const Float value = load_f16(offsets(vector * kLanes));
-    return kBlocks == 1 ? value : value * to_float(load_i8(sub_offsets(sub, vector * kLanes)));
+  MISER_INLINE Float offset(int vector) const {
+    const Float value = load_f16(offset_of(vector * kLanes));
+    return kGroupBlocks == 1 ? value : value * to_float(load_i8(sub_offset_of(vector * kLanes)));
   }
 
   // Four codes to a lane.
-  MISER_INLINE Bits codes(int block, int vector, int step) const {
-    Bits bits = Low::read(planes(block, vector), step);
-    if constexpr (L.high_bits > 0) bits |= High::read(planes(block, vector) + L.low_bits * kVectorBytes, step);
+  MISER_INLINE Bits codes(int vector, int step) const {
+    Bits bits = Low::take(load<Bits>(plane(step / Low::kStepsPerPlane, vector)), step);
+    if constexpr (L.high_bits > 0)
+      bits |= High::take(load<Bits>(plane(L.low_bits + step / High::kStepsPerPlane, vector)), step);
     if constexpr (L.levels) bits = look_up(kLevelTable.bytes, bits);
     return bits;
   }
+
+  // The first of the four columns of a block that a row has in a step.
+  MISER_INLINE static unsigned column(unsigned step, unsigned row) {
+    return 4 * ((step + (kRotates<kSteps> ? row : 0)) % kBlockSteps);
+  }
+
+ private:
+  static constexpr int kHeaderBytes = L.header_bytes() * kPanelRows;
+  static constexpr int kFirstPlanes = (kPlanes + 1) / 2;
+  static constexpr int kHalfBytes[2] = {kFirstPlanes * kVectorBytes, (kPlanes - kFirstPlanes) * kVectorBytes};
+
+  std::byte* header_;
+  std::byte* planes_[2];
+  int64_t vector_stride_[2];
+  unsigned block_ = 0;  // within its group
 };
 
 template <Layout L>
-void pack_codes(const std::byte* source, int cols, int row, std::byte* panel) {
-  using Target = Group<L, std::byte>;
+void pack_codes(const std::byte* source, const Panel& panel, int row) {
+  using Cursor = BlockCursor<L>;
   constexpr uint32_t kToSigned = kSignedWeights && L.low_bits == 8 ? 0x80808080 : 0;
   const int source_bytes = weights::facts(L.type).block_bytes;
   weights::BlockParts parts = {};
-  for (Target group{panel}; cols > 0; cols -= L.group, source += source_bytes, group.start += Target::kBytes) {
+  // Not through std::array's functions: see kernels.h.
+  const auto* const sub_scales = reinterpret_cast<const int8_t*>(&parts.sub_scales);
+  const auto* const sub_offsets = reinterpret_cast<const int8_t*>(&parts.sub_offsets);
+  const auto* const codes = reinterpret_cast<const uint8_t*>(&parts.codes);
+
+  Cursor cursor(panel);
+  for (int cols = panel.cols; cols > 0; cols -= L.group, source += source_bytes) {
+    for (int line = 0; line < source_bytes; line += 64) __builtin_prefetch(source + line + 2048);
     weights::split_block(L.type, source, parts);
-    store(group.scales(row), parts.scale);
-    if constexpr (L.affine) store(group.offsets(row), parts.offset);
-    for (int sub = 0; sub < L.sub_blocks(); ++sub) {
-      store(group.sub_scales(sub, row), reinterpret_cast<const int8_t*>(&parts.sub_scales)[sub]);
-      if constexpr (L.affine)
-        store(group.sub_offsets(sub, row), reinterpret_cast<const int8_t*>(&parts.sub_offsets)[sub]);
-    }
-    for (int block = 0; block < Target::kBlocks; ++block) {
-      uint32_t steps[kBlockSteps];
-      const auto* const codes = reinterpret_cast<const uint8_t*>(&parts.codes) + block * kBlock;
-      MISER_UNROLL
-      for (unsigned step = 0; step < kBlockSteps; ++step) {
-        steps[step] = load<uint32_t>(codes + 4 * ((step + (Target::kRotated ? row : 0)) % kBlockSteps)) ^ kToSigned;
+    store(cursor.scale_of(row), parts.scale);
+    if constexpr (L.affine) store(cursor.offset_of(row), parts.offset);
+    for (int block = 0; block < Cursor::kGroupBlocks; ++block, cursor.advance()) {
+      for (int sub = 0; L.group > kBlock && sub < Cursor::kSubBlocks; ++sub) {
+        store(cursor.sub_scale_of(sub, row), sub_scales[block * Cursor::kSubBlocks + sub]);
+        if constexpr (L.affine) store(cursor.sub_offset_of(row), sub_offsets[block]);
       }
-      std::byte* lane = group.planes(block, row / kLanes) + 4 * (row % kLanes);
-      Target::Low::write(steps, lane);
-      if constexpr (L.high_bits > 0) Target::High::write(steps, lane + L.low_bits * kVectorBytes);
+      uint32_t steps[kBlockSteps];
+      MISER_UNROLL
+      for (int step = 0; step < kBlockSteps; ++step) {
+        steps[step] = load<uint32_t>(codes + block * kBlock + Cursor::column(step, row)) ^ kToSigned;
+      }
+      MISER_UNROLL
+      for (int plane = 0; plane < Cursor::kPlanes; ++plane) {
+        store(cursor.plane(plane, row / kLanes) + 4 * (row % kLanes),
+              plane < L.low_bits ? Cursor::Low::join(steps, plane) : Cursor::High::join(steps, plane - L.low_bits));
+      }
     }
   }
 }
 
 template <Layout L>
-void unpack_codes(const std::byte* panel, int cols, int row, float* out) {
+void unpack_codes(const Panel& panel, int row, float* out) {
+  // Unsigned codes are read as signed bytes, 128 lower.
+  constexpr int kShift = kSignedWeights ? 0 : 128;
   const int vector = row / kLanes;
   const int lane = row % kLanes;
-  for (Group<L> group{panel}; cols > 0; cols -= L.group, group.start += group.kBytes) {
-    for (int sub = 0; sub < L.group / L.sub_block; ++sub) {
-      const float scale = group.scale(sub, vector)[lane];
-      const float offset = L.affine ? group.offset(sub, vector)[lane] : 0;
-      for (int column = sub * L.sub_block; column < (sub + 1) * L.sub_block; column += 4) {
-        const int step = (column / 4 + (group.kRotated ? kBlockSteps - lane : 0)) % kBlockSteps;
-        const uint32_t four = group.codes(column / kBlock, vector, step)[lane];
-        for (int shift = 0; shift < 32; shift += 8) {
-          const int code = kSignedWeights ? static_cast<int8_t>(four >> shift) : static_cast<uint8_t>(four >> shift);
-          *out++ = scale * static_cast<float>(code - kZeroCode<L>) + offset;
-        }
-      }
+  BlockCursor<L> cursor(panel);
+  for (int cols = panel.cols; cols > 0; cols -= kBlock, cursor.advance(), out += kBlock) {
+    int8_t codes[kBlock];
+    MISER_UNROLL
+    for (int step = 0; step < kBlockSteps; ++step) {
+      store<uint32_t>(codes + cursor.column(step, row), cursor.codes(vector, step)[lane] ^ (kShift * 0x01010101U));
+    }
+    const float offset = L.affine ? cursor.offset(vector)[lane] : 0;
+    MISER_UNROLL
+    for (int i = 0; i < kBlock; i += kLanes) {
+      const Float values = to_float(load_i8(codes + i) + (kShift - kZeroCode<L>));
+      store(out + i, cursor.scale(i / L.sub_block, vector)[lane] * values + offset);
     }
   }
 }

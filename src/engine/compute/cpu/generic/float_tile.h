@@ -83,29 +83,34 @@ MISER_INLINE void for_each_tile(int count, const Tile& tile) {
 }
 
 template <class Element>
-void pack_floats(const std::byte* source, int cols, int row, std::byte* panel) {
-  using Stored = typename Element::Stored;
-  for (int64_t k = 0; k < cols; ++k) {
-    store(panel + (k * kPanelRows + Element::place(row)) * sizeof(Stored), load<Stored>(source + k * sizeof(Stored)));
-  }
+MISER_INLINE std::byte* first_line(const Panel& panel, int64_t offset = 0) {
+  return panel.data + (panel.index + offset) * panel.cols * kPanelRows * sizeof(typename Element::Stored);
 }
 
 template <class Element>
-void unpack_floats(const std::byte* panel, int cols, int row, float* out) {
-  for (int64_t k = 0; k < cols; ++k) {
-    out[k] = Element::read(panel + k * kPanelRows * sizeof(typename Element::Stored), row / kLanes)[row % kLanes];
+void pack_floats(const std::byte* source, const Panel& panel, int row) {
+  using Stored = typename Element::Stored;
+  Stored* const column = reinterpret_cast<Stored*>(first_line<Element>(panel)) + Element::place(row);
+  for (int64_t k = 0; k < panel.cols; ++k) column[k * kPanelRows] = load<Stored>(source + k * sizeof(Stored));
+}
+
+template <class Element>
+void unpack_floats(const Panel& panel, int row, float* out) {
+  const std::byte* line = first_line<Element>(panel);
+  for (int k = 0; k < panel.cols; ++k, line += kPanelRows * sizeof(typename Element::Stored)) {
+    out[k] = Element::read(line, row / kLanes)[row % kLanes];
   }
 }
 
 template <class Element>
 void multiply_floats(const PanelProduct& product) {
-  const int64_t panel_bytes = int64_t{product.cols} * kPanelRows * sizeof(typename Element::Stored);
+  const std::byte* const lines = first_line<Element>(product.panel);
   for_each_tile(product.tokens, [&]<int Rows>(int first) {
     // A lone tile waits for memory, and looks a little ahead. The last of several fetches the next panel.
     const bool fetch_next = first > 0 && first + Rows == product.tokens;
     Float sums[Rows][2] = {};
-    float_tile<Element, kPanelRows>(product.floats + first * product.stride, product.stride, product.panel,
-                                    product.cols, product.panel + (fetch_next ? panel_bytes : 2048), sums);
+    float_tile<Element, kPanelRows>(product.floats + first * product.stride, product.stride, lines, product.panel.cols,
+                                    fetch_next ? first_line<Element>(product.panel, 1) : lines + 2048, sums);
     store_tile(product.sums + first * kPanelRows, kPanelRows, sums);
   });
 }

@@ -11,8 +11,8 @@
 
 namespace miser::compute::MISER_ISA {
 
-// How far ahead of its use a weight is asked for.
-inline constexpr int kPrefetchBytes = 2048;
+// How far ahead of its use a weight is asked for, in each stream.
+inline constexpr int kPrefetchBytes = 640;
 
 // Where a dot product first adds two products in 16 bits, unsigned 8-bit codes would saturate if two neighbouring
 // activations summed to more than 128. The scale then allows for such sums too, which costs a fraction of a bit.
@@ -21,7 +21,6 @@ inline constexpr bool kBoundPairs = kPairsSaturate && kCodeBits<L> == 8;
 
 template <Layout L>
 MISER_INLINE float block_range(const float* in) {
-  using Pairs = uint64_t __attribute__((vector_size(kVectorBytes)));
   Int largest = {};
   MISER_UNROLL
   for (int i = 0; i < kBlock; i += kLanes) {
@@ -67,18 +66,18 @@ void quantize_activations(const float* in, int cols, Activations out, int stride
 // The scales of some vectors of a block.
 template <Layout L, int Vectors>
 struct BlockScales {
-  static constexpr int kSubBlocks = Group<L>::kSubBlocks;
-  static constexpr int kSteps = kBlockSteps / kSubBlocks;
+  static constexpr int kSubBlocks = BlockCursor<L>::kSubBlocks;
+  static constexpr int kSteps = BlockCursor<L>::kSteps;
 
   Float scales[kSubBlocks][Vectors];
   Float offsets[Vectors];
 
-  MISER_INLINE BlockScales(Group<L> group, int block, int first_vector) {
+  MISER_INLINE BlockScales(const BlockCursor<L>& block, int first_vector) {
     MISER_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       MISER_UNROLL
-      for (int sub = 0; sub < kSubBlocks; ++sub) scales[sub][v] = group.scale(block * kSubBlocks + sub, first_vector + v);
-      if constexpr (L.affine) offsets[v] = group.offset(block, first_vector + v);
+      for (int sub = 0; sub < kSubBlocks; ++sub) scales[sub][v] = block.scale(sub, first_vector + v);
+      if constexpr (L.affine) offsets[v] = block.offset(first_vector + v);
     }
   }
 
@@ -109,23 +108,19 @@ struct BlockScales {
   }
 };
 
-MISER_INLINE Activations after(Activations in, int blocks) { return {in.codes + blocks * kCodeBytes, in.terms + blocks}; }
+MISER_INLINE Activations after(Activations in, int blocks) {
+  return {in.codes + blocks * kCodeBytes, in.terms + blocks};
+}
 
-// Calls add(group, block, the block's activations) for each block of a panel.
+// Calls add(the block's weights, its activations) for each block of a panel.
 template <Layout L, class Add>
 MISER_INLINE void for_each_block(const PanelProduct& product, int tokens, const Add& add) {
-  constexpr int kBlockShare = Group<L>::kBytes / Group<L>::kBlocks;
   Activations in = product.quantized;
-  Group<L> group{product.panel};
-  for (int cols = product.cols; cols > 0; cols -= L.group, group.start += group.kBytes) {
+  BlockCursor<L> block(product.panel);
 #pragma GCC unroll 1
-    for (int block = 0; block < group.kBlocks; ++block, in = after(in, tokens)) {
-      MISER_UNROLL
-      for (int line = 0; line < kBlockShare; line += 64) {
-        __builtin_prefetch(group.start + block * kBlockShare + line + kPrefetchBytes);
-      }
-      add(group, block, in);
-    }
+  for (int cols = product.panel.cols; cols > 0; cols -= kBlock, block.advance(), in = after(in, tokens)) {
+    block.prefetch(kPrefetchBytes);
+    add(block, in);
   }
 }
 
@@ -133,9 +128,9 @@ MISER_INLINE void for_each_block(const PanelProduct& product, int tokens, const 
 template <Layout L, int Tokens>
 void multiply_few(const PanelProduct& product) {
   alignas(64) float sums[Tokens * kPanelRows] = {};
-  for_each_block<L>(product, Tokens, [&](Group<L> group, int block, Activations in) MISER_INLINE_LAMBDA {
-    const auto codes = [&](int v, int step) MISER_INLINE_LAMBDA { return group.codes(block, v, step); };
-    BlockScales<L, 2>(group, block, 0).template add<Tokens>(codes, in, sums);
+  for_each_block<L>(product, Tokens, [&](const BlockCursor<L>& block, Activations in) MISER_INLINE_LAMBDA {
+    const auto codes = [&](int v, int step) MISER_INLINE_LAMBDA { return block.codes(v, step); };
+    BlockScales<L, 2>(block, 0).template add<Tokens>(codes, in, sums);
   });
   MISER_UNROLL
   for (int i = 0; i < Tokens * kPanelRows; i += kLanes) store(product.sums + i, load<Float>(sums + i));
@@ -146,16 +141,16 @@ void multiply_many(const PanelProduct& product) {
   const int tokens = product.tokens;
   float* const sums = product.sums;
   for (int i = 0; i < tokens * kPanelRows; i += kLanes) store(sums + i, Float{});
-  for_each_block<L>(product, tokens, [&](Group<L> group, int block, Activations first) MISER_INLINE_LAMBDA {
+  for_each_block<L>(product, tokens, [&](const BlockCursor<L>& block, Activations first) MISER_INLINE_LAMBDA {
 #pragma GCC unroll 1
     for (int vector = 0; vector < 2; vector += kTileVectors) {
       Bits held[kTileVectors][kBlockSteps];
       MISER_UNROLL
       for (int i = 0; i < kTileVectors * kBlockSteps; ++i) {
-        held[i / kBlockSteps][i % kBlockSteps] = group.codes(block, vector + i / kBlockSteps, i % kBlockSteps);
+        held[i / kBlockSteps][i % kBlockSteps] = block.codes(vector + i / kBlockSteps, i % kBlockSteps);
       }
       const auto codes = [&](int v, int step) MISER_INLINE_LAMBDA { return held[v][step]; };
-      const BlockScales<L, kTileVectors> scales(group, block, vector);
+      const BlockScales<L, kTileVectors> scales(block, vector);
 
       Activations in = first;
       float* at = sums + vector * kLanes;

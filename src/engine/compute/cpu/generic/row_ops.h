@@ -5,54 +5,78 @@
 
 namespace miser::compute::MISER_ISA {
 
-inline void store_panel(const PanelStore& job) {
-  const PanelStore panel = job;  // a copy that the stores cannot change
-  for (int at = 0; at < panel.width; at += kLanes) {
-    const int count = panel.width - at;
+// Calls work(first, count) for each vector of `size` floats. The whole ones get code of their own.
+template <class Work>
+MISER_INLINE void for_each_vector(int size, const Work& work) {
+  int at = 0;
+  for (; at + kLanes <= size; at += kLanes) work(at, kLanes);
+  if (at < size) work(at, size - at);
+}
+
+template <PanelStore::Mode Mode>
+MISER_INLINE void store_panel_as(const PanelStore panel) {  // a copy, which the stores cannot change
+  for_each_vector(panel.width, [&](int at, int count) MISER_INLINE_LAMBDA {
     const Float bias = panel.bias != nullptr ? load_first(panel.bias + at, count) : Float{};
     for (int t = 0; t < panel.tokens; ++t) {
       const float* const sums = panel.sums + t * kPanelRows + at;
       float* const out = panel.out + t * panel.stride + at;
+      __builtin_prefetch(out + kPanelRows, 1);  // for the next panel: rows lie too far apart for the hardware to guess
       Float value = load<Float>(sums) + bias;
-      if (panel.mode == PanelStore::Mode::gate) value = silu(value) * load<Float>(sums + kLanes);
-      if (panel.mode == PanelStore::Mode::gate_by_out) value *= silu(load_first(out, count));
-      if (panel.mode == PanelStore::Mode::add) value += load_first(out, count);
+      if constexpr (Mode == PanelStore::Mode::gate) value = silu(value) * load<Float>(sums + kLanes);
+      if constexpr (Mode == PanelStore::Mode::gate_by_out) value *= silu(load_first(out, count));
+      if constexpr (Mode == PanelStore::Mode::add) value += load_first(out, count);
       store_first(out, count, value);
     }
+  });
+}
+
+inline void store_panel(const PanelStore& panel) {
+  using enum PanelStore::Mode;
+  if (panel.mode == assign) store_panel_as<assign>(panel);
+  if (panel.mode == add) store_panel_as<add>(panel);
+  if (panel.mode == gate) store_panel_as<gate>(panel);
+  if (panel.mode == gate_by_out) store_panel_as<gate_by_out>(panel);
+}
+
+inline float dot(const float* a, const float* b, int size) {
+  Float sums[4] = {};
+  int at = 0;
+  for (; at + 4 * kLanes <= size; at += 4 * kLanes) {
+    MISER_UNROLL
+    for (int v = 0; v < 4; ++v)
+      sums[v] = multiply_add(load<Float>(a + at + v * kLanes), load<Float>(b + at + v * kLanes), sums[v]);
   }
+  Float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  for (; at < size; at += kLanes) sum = multiply_add(load_first(a + at, size - at), load_first(b + at, size - at), sum);
+  return lane_sum(sum);
 }
 
 inline void rms_norm(const float* in, const float* weight, int size, float epsilon, float* out) {
-  Float squares[2] = {};
-  for (int i = 0; i < size; i += kLanes) {
-    const Float value = load_first(in + i, size - i);
-    const Float sum = multiply_add(value, value, squares[0]);
-    squares[0] = squares[1];
-    squares[1] = sum;
-  }
-  const float scale = 1 / __builtin_sqrtf(lane_sum(squares[0] + squares[1]) / static_cast<float>(size) + epsilon);
-  for (int i = 0; i < size; i += kLanes) {
-    store_first(out + i, size - i, load_first(in + i, size - i) * scale * load_first(weight + i, size - i));
-  }
+  const float scale = 1 / __builtin_sqrtf(dot(in, in, size) / static_cast<float>(size) + epsilon);
+  for_each_vector(size, [&](int at, int count) MISER_INLINE_LAMBDA {
+    store_first(out + at, count, load_first(in + at, count) * scale * load_first(weight + at, count));
+  });
 }
 
-template <int Stride>
-MISER_INLINE void rotate_pairs(float* xs, float* ys, int pairs, const float* __restrict cosines,
-                               const float* __restrict sines) {
-  for (int i = 0; i < pairs; ++i) {
-    const float x = xs[Stride * i];
-    const float y = ys[Stride * i];
-    xs[Stride * i] = x * cosines[i] - y * sines[i];
-    ys[Stride * i] = y * cosines[i] + x * sines[i];
-  }
-}
-
+// Each dimension becomes itself times its cosine plus its partner times its sine.
 inline void rotate(float* head, int size, bool adjacent, const float* cosines, const float* sines) {
+  const auto turn = [&](int at, int count, Float own, Float partner) MISER_INLINE_LAMBDA {
+    store_first(head + at, count,
+                multiply_add(partner, load_first(sines + at, count), own * load_first(cosines + at, count)));
+  };
   if (adjacent) {
-    rotate_pairs<2>(head, head + 1, size / 2, cosines, sines);
-  } else {
-    rotate_pairs<1>(head, head + size / 2, size / 2, cosines, sines);
+    for_each_vector(size, [&](int at, int count) MISER_INLINE_LAMBDA {
+      const Float values = load_first(head + at, count);
+      turn(at, count, values, as<Float>(as<Pairs>(values) << 32 | as<Pairs>(values) >> 32));
+    });
+    return;
   }
+  for_each_vector(size / 2, [&](int at, int count) MISER_INLINE_LAMBDA {
+    const Float x = load_first(head + at, count);
+    const Float y = load_first(head + size / 2 + at, count);
+    turn(at, count, x, y);
+    turn(size / 2 + at, count, y, x);
+  });
 }
 
 template <int Distance>

@@ -47,6 +47,7 @@ consteval Kernels make_table(std::integer_sequence<int, Index...> /*layouts*/) {
       .types = {for_codes<kLayouts[Index]>()..., for_floats<F32>(weights::TensorType::f32),
                 for_floats<F16>(weights::TensorType::f16), for_floats<Bf16>(weights::TensorType::bf16)},
       .store_panel = store_panel,
+      .dot = dot,
       .rms_norm = rms_norm,
       .rotate = rotate,
       .spread = spread,

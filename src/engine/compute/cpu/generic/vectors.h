@@ -20,6 +20,7 @@ inline constexpr int kPanelRows = 2 * kLanes;
 using Float = float __attribute__((vector_size(kVectorBytes)));
 using Int = int32_t __attribute__((vector_size(kVectorBytes)));
 using Bits = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Pairs = uint64_t __attribute__((vector_size(kVectorBytes)));
 
 template <class T>
 MISER_INLINE T load(const void* from) {

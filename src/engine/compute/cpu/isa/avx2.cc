@@ -30,7 +30,8 @@ MISER_INLINE void block_dot(const Weights& weights, const int8_t* activations, I
     for (int i = 0; i < Tokens * Vectors; ++i) {
       const int t = i % Tokens;
       const int v = i / Tokens;
-      const Words dots = pair_dots(weights(v, step), step_activations<kRotates<Steps>>(activations + t * kCodeBytes, step));
+      const Words dots =
+          pair_dots(weights(v, step), step_activations<kRotates<Steps>>(activations + t * kCodeBytes, step));
       sums[t][v] = step % kRun == 0 ? dots : sums[t][v] + dots;
       if (step % kRun == kRun - 1) {
         out[t][v] = step < kRun ? widen(sums[t][v]) : out[t][v] + widen(sums[t][v]);

@@ -37,7 +37,8 @@ MISER_INLINE void store_i8(void* to, Int value) {
 
 MISER_INLINE void store_block(int8_t* to, const Int (&codes)[4]) {
   const auto words = [&](int v) { return _mm256_packs_epi32(as<__m256i>(codes[v]), as<__m256i>(codes[v + 1])); };
-  const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(words(0), words(2)), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  const __m256i bytes =
+      _mm256_permutevar8x32_epi32(_mm256_packs_epi16(words(0), words(2)), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
   store(to, bytes);
   store(to + kVectorBytes, bytes);
 }
