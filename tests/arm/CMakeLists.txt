@@ -7,6 +7,8 @@ project(miser_arm LANGUAGES CXX)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
 set(MISER_TESTS ON)
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
 set(src ${CMAKE_CURRENT_LIST_DIR}/../../src)
 include(../../cmake/compiler.cmake)
 include(../../cmake/rooms.cmake)

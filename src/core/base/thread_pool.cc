@@ -85,12 +85,13 @@ void ThreadPool::spread(int index) {
   const auto cpu_of = [&](int member) { return cursors_[member].cpu.load(std::memory_order_relaxed); };
   for (int earlier = 0; earlier < index; ++earlier) {
     if (cpu_of(earlier) != cpu) continue;
-    move_to_free_cpu([&](int candidate) {
+    const auto is_free = [&](int candidate) {
       for (int member = 0; member < threads_; ++member) {
         if (member != index && cpu_of(member) == candidate) return false;
       }
       return true;
-    });
+    };
+    move_to_free_cpu(std::ref(is_free));  // a reference does not allocate
     break;
   }
   cursors_[index].cpu.store(current_cpu(), std::memory_order_relaxed);

@@ -25,9 +25,10 @@ MISER_INLINE void conceal(T& value) {
   asm volatile("" : "+v"(value));
 }
 
-// With the intrinsic, g++ 12 copies the sum to another register and back.
+// With the intrinsic, g++ 12 copies the sum to another register and back. Unless this is volatile, it also runs each
+// sum's steps one after the other.
 MISER_INLINE Int add_dot(Int sum, Bits weights, Bits activations) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(activations));
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(activations));
   return sum;
 }
 

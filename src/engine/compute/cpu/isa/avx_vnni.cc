@@ -8,7 +8,7 @@ namespace miser::compute::avx_vnni {
 inline constexpr bool kPairsSaturate = false;
 
 MISER_INLINE Int add_dot(Int sum, Bits weights, Bits activations) {
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(activations));
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(activations));
   return sum;
 }
 
