@@ -128,13 +128,10 @@ def test_the_tokenizer_may_know_fewer_tokens_than_the_embedding_but_not_more(dri
     assert "the tokenizer has 212 tokens, but the embedding has only 211" in driver.refusal(original, vocabulary=212)
 
 
-def test_costs_count_the_matrices_that_a_token_reads(driver, original):
+def test_the_description_counts_parameters_and_kv_bytes(driver, original):
     tensors = load_file(original / "model.safetensors")
-    in_layers = sum(tensor.numel() for name, tensor in tensors.items() if "_proj" in name)
     about = driver.describe(original, quant="q8_0")
     assert about["parameters"] == sum(tensor.numel() for tensor in tensors.values())
-    assert about["multiply_adds"] == [in_layers, 211 * 96]
-    assert about["weight_bytes"] == (in_layers + 211 * 96) // 32 * 34
     assert about["kv_bytes_per_position"] == PAGE_BYTES // 32
 
 

@@ -194,7 +194,7 @@ void log_loaded(const Source& source, const model::Model& model, const Settings&
   base::log("loaded {} in {:.2f} s: {}, {} thread{} ({}), context {}, up to {} of KV memory", source.name,
             base::to_seconds(base::Clock::now() - source.found), description.numerics, cpu.threads,
             cpu.threads == 1 ? "" : "s", cpu.reason, model.limits().context,
-            base::format_bytes(kv_pages * api::kPageTokens * description.costs.kv_bytes_per_position));
+            base::format_bytes(kv_pages * api::kPageTokens * description.kv_bytes_per_position));
   for (const std::string& note : description.notes) base::log_line(note);
 }
 

@@ -8,7 +8,7 @@
 namespace miser::base {
 namespace {
 
-// Longer than the gap between two steps, and than most waits within one: waking a sleeper costs about 50 us.
+// Longer than the gap between two steps, and than most waits within one, so that a busy pool never has to be woken.
 constexpr auto kSpinTime = std::chrono::microseconds(500);
 constexpr int kSpinsPerYield = 256;
 

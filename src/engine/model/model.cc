@@ -60,18 +60,6 @@ std::vector<GroupCost> group_layers(const Config& config, int64_t layer_page_byt
   return groups;
 }
 
-Costs count_costs(Parameters& parameters, int64_t layer_page_bytes) {
-  Costs costs;
-  for (const compute::WeightSource* matrix : parameters.layer_matrices()) {
-    costs.weight_bytes += running_bytes(*matrix);
-    costs.layer_multiply_adds += matrix->tensor.rows * matrix->tensor.cols;
-  }
-  costs.weight_bytes += running_bytes(parameters.head());
-  costs.head_multiply_adds = parameters.head().tensor.rows * parameters.head().tensor.cols;
-  costs.kv_bytes_per_position = layer_page_bytes * std::ssize(parameters.layers) / api::kPageTokens;
-  return costs;
-}
-
 }  // namespace
 
 Model::Model() = default;
@@ -113,7 +101,7 @@ Status Model::build(const weights::Checkpoint& checkpoint, const Options& option
   description_.numerics = fmt::format("{} weights, {} KV, {}", list_types(parameters->matrices()),
                                       options.kv == compute::KvType::f16 ? "f16" : "q8", backend_->name());
   description_.parameters = parameters->count;
-  description_.costs = count_costs(*parameters, page_bytes);
+  description_.kv_bytes_per_position = page_bytes * std::ssize(config.layers) / api::kPageTokens;
   for (const auto& notes : {config.notes, parameters->notes, budget.notes}) {
     description_.notes.insert(description_.notes.end(), notes.begin(), notes.end());
   }

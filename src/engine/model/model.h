@@ -31,21 +31,13 @@ struct Generation {
   std::vector<api::TokenId> stop_tokens;  // sorted, each once; the tokenizer may know more
 };
 
-// The work behind one token.
-struct Costs {
-  int64_t weight_bytes = 0;           // of the layers and the head, which every decoding step reads
-  int64_t layer_multiply_adds = 0;    // in the layers' matrices
-  int64_t head_multiply_adds = 0;     // only for a token that is sampled from
-  int64_t kv_bytes_per_position = 0;  // over all layers
-};
-
 struct Description {
   std::string family;    // such as "llama"
   std::string numerics;  // such as "q8_0 weights, f16 KV, cpu avx2"
   int64_t parameters = 0;
   std::vector<std::string> notes;  // lines for the log: where the model does not run quite as asked, and why
   Generation generation;
-  Costs costs;
+  int64_t kv_bytes_per_position = 0;  // over all layers
 };
 
 class Decoder;

@@ -172,17 +172,12 @@ std::vector<float> find_frequencies(const Config& config, Inventory& inventory) 
 
 }  // namespace
 
-std::vector<WeightSource*> Parameters::layer_matrices() {
+std::vector<WeightSource*> Parameters::matrices() {
   std::vector<WeightSource*> all;
   for (LayerParameters& layer : layers) {
     for (WeightSource& part : layer.qkv) all.push_back(&part);
     all.insert(all.end(), {&layer.attention_output, &layer.gate, &layer.up, &layer.down});
   }
-  return all;
-}
-
-std::vector<WeightSource*> Parameters::matrices() {
-  std::vector<WeightSource*> all = layer_matrices();
   all.push_back(&embedding);
   if (own_head) all.push_back(&*own_head);
   return all;

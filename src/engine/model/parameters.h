@@ -40,7 +40,6 @@ struct Parameters {
   compute::WeightSource& head() { return own_head ? *own_head : embedding; }
   const compute::WeightSource& head() const { return own_head ? *own_head : embedding; }
 
-  std::vector<compute::WeightSource*> layer_matrices();
   std::vector<compute::WeightSource*> matrices();  // each once
 };
 
