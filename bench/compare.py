@@ -49,13 +49,19 @@ def table_row(model: Path, name: str, rounds: list[Round]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def absolute(path: str) -> Path:
+    return Path(path).absolute()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="+", type=Path, metavar="GGUF")
-    parser.add_argument("--miser", type=Path, default=Path(__file__).parent.parent / "build/release/miser")
-    parser.add_argument("--llama-cpp", type=Path, metavar="DIR", help="with llama-bench and llama-batched-bench")
-    parser.add_argument("--ik-llama-cpp", type=Path, metavar="DIR", help="likewise")
-    parser.add_argument("--openvino", type=Path, metavar="PYTHON", help="an interpreter that has openvino-genai")
+    parser.add_argument("models", nargs="+", type=absolute, metavar="GGUF")
+    parser.add_argument(
+        "--miser", type=absolute, default=Path(__file__).absolute().parent.parent / "build/release/miser"
+    )
+    parser.add_argument("--llama-cpp", type=absolute, metavar="DIR", help="with llama-bench and llama-batched-bench")
+    parser.add_argument("--ik-llama-cpp", type=absolute, metavar="DIR", help="likewise")
+    parser.add_argument("--openvino", type=absolute, metavar="PYTHON", help="an interpreter that has openvino-genai")
     parser.add_argument("--cases", default=CASES, help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=2)

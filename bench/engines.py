@@ -43,9 +43,10 @@ class Finished:
 
 
 def run(*command: object) -> Finished:
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
+    """In a scratch folder, since some peers leave logs where they run. Paths must be absolute."""
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+", errors="replace") as output:
         start = time.perf_counter()
-        process = subprocess.Popen([str(word) for word in command], stdout=output, stderr=output)
+        process = subprocess.Popen([str(word) for word in command], stdout=output, stderr=output, cwd=scratch)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)
@@ -159,7 +160,7 @@ class OpenVino:
             for case in cases
             if case.streams == 1
         }
-        script = Path(__file__).with_name("openvino_peer.py")
+        script = Path(__file__).absolute().with_name("openvino_peer.py")
         try:
             return dict(json.loads(last_json(run(self.python, script, model, threads, json.dumps(wanted)).output)))
         except RuntimeError as error:
