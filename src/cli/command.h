@@ -26,5 +26,9 @@ Command chat_command();
 Command pull_command();
 Command tokenize_command();
 Command bench_command();
+Command measure_command();
+Command isolate_command();
+Command reassess_command();
+Command report_command();
 
 }  // namespace miser::cli

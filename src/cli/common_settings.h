@@ -18,6 +18,12 @@ inline constexpr base::Setting kJson{
     .help = "Print the result as one JSON document.",
 };
 
+inline constexpr base::Setting kSlo{
+    .name = "slo",
+    .unit = "SLO",
+    .help = "The latency target: instant, voice, chat, or a list such as ttft.p95=600ms,itl.p99=80ms,errors=1%.",
+};
+
 // Comes with kConfig, undeclared, to a command whose operand is MODEL. It has no flag: the operands stand for one.
 inline constexpr base::Setting kModels{
     .name = "models",

@@ -24,6 +24,7 @@ using Words = std::vector<std::string>;
 
 constexpr int kExitFailed = 1;
 constexpr int kExitUsage = 2;
+constexpr int kExitMissed = 3;
 
 Status print(std::string_view text) {
   fmt::print("{}", text);
@@ -169,11 +170,13 @@ int main(int argc, char** argv) try {
   std::set_terminate(cli::exit_on_exception);
 
   Status status = cli::run_program(cli::Words(argv + std::min(argc, 1), argv + argc));
-  if (status.ok() && (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)) {
+  const bool finished = status.ok() || status.error().kind == ErrorKind::missed;
+  if (finished && (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)) {
     status = invalid("cannot write to standard output");
   }
   if (status.ok()) return 0;
   base::log_line(status.error().message);
+  if (status.error().kind == ErrorKind::missed) return cli::kExitMissed;
   return status.error().kind == ErrorKind::usage ? cli::kExitUsage : cli::kExitFailed;
 } catch (...) {
   std::terminate();

@@ -21,6 +21,7 @@ enum class ErrorKind {
   overloaded,   // 429
   unavailable,  // not ready, shutting down, or something outside failed: 503
   internal,     // 500
+  missed,       // the work was done, but a target was missed or something regressed: exit 3
 };
 
 struct Error {

@@ -14,6 +14,7 @@ int http_status(const Error& error) {
     case ErrorKind::unavailable:
       return 503;
     case ErrorKind::internal:
+    case ErrorKind::missed:
       break;
   }
   return 500;

@@ -1,0 +1,1 @@
+miser_room(run USES miser_base)

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/run/record.h"
+
+namespace miser::run {
+
+struct Endpoint {
+  std::string url;  // without a password or a query
+  std::string api;  // "chat", "completions", "embeddings" or "custom"
+  std::string model;
+  bool streamed = true;
+  std::string server;  // "miser", "llama.cpp", "vllm", "sglang", "ollama" or "tgi"; empty if not recognised
+  std::optional<int> slots;            // how many requests it runs at once, if it says
+  std::vector<double> round_trips_ms;  // of requests that need no model, on an open connection, while idle
+};
+
+// A stretch of a run under one load.
+struct Phase {
+  enum class Kind {
+    cold,   // the first requests, with prompts of their own
+    load,   // the workload; a sweep has one for each rate
+    probe,  // requests one at a time, to tell causes apart
+  };
+  Kind kind = Kind::load;
+  std::string name;                // of a probe: "short", "lengths", "alone" or "after_idle"
+  std::optional<double> rate;      // planned requests a second, in an open loop
+  std::optional<int> concurrency;  // clients, in a closed loop
+  double start = 0;
+  double sending_end = 0;  // the last planned send; replies may end later
+};
+
+// One reading of the server's /metrics, under names common to all servers. Gauges: "running", "waiting", "kv_usage"
+// (0 to 1), "memory_bytes". Counters: "preemptions", "cache_hits", "cache_queries", and NAME_seconds with NAME_count
+// for "queue" and "prefill".
+struct MetricsSample {
+  double at = 0;
+  std::map<std::string, double, std::less<>> values;
+};
+
+struct Prices {
+  std::optional<double> input;   // of a million tokens
+  std::optional<double> cached;  // likewise; without it, cached tokens cost as much as others
+  std::optional<double> output;  // likewise
+  std::optional<double> hourly;
+};
+
+struct Run {
+  std::string started;  // ISO 8601, UTC
+  std::string miser_version;
+  Endpoint endpoint;
+  // The settings that make the workload and its load, by name, with the seed and without secrets: enough to repeat it.
+  std::map<std::string, std::vector<std::string>, std::less<>> settings;
+  std::string workload_hash;  // equal for equal prompts and lengths, whatever the run's salt
+  std::string slo;            // as typed; empty if none was given
+  Prices prices;
+  std::string stopped;  // "interrupt", "max_cost" or "errors" if it ended early
+
+  std::vector<Phase> phases;
+  int main_phase = 0;  // what the summary describes: the load, or a sweep's highest rate that met the SLO, else its lowest
+  std::vector<Record> requests;  // in order of planned time
+  std::vector<MetricsSample> metrics;
+
+  Ms client_cpu;  // CPU time that the load generator used
+  Ms client_stall;  // the longest that its event loop was late
+};
+
+}  // namespace miser::run
