@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/base/result.h"
+#include "core/base/settings.h"
+#include "core/run/run.h"
+
+// Measuring a URL as the settings say, for every command that does.
+namespace miser::cli {
+
+enum class Probes { no, yes };
+
+// The endpoint, the workload, the load, the prices and -o, and with probes their own settings. The command must also
+// declare kSlo, which is not among them.
+std::vector<const base::Setting*> measure_settings(Probes probes);
+
+// Says on standard error what it will spend, shows the progress there, and writes the run file; prints nothing else.
+// A run that Ctrl-C or the cost limit stopped is returned like any other. `url` may be empty with --like.
+Result<run::Run> measure_url(const std::string& url, const base::Settings& settings, Probes probes);
+
+// A usage error if a flag that only shapes a measurement was given. For a command that was handed a finished run.
+Status refuse_measure_settings(const base::Settings& settings, Probes probes);
+
+}  // namespace miser::cli
