@@ -2,6 +2,7 @@
 """Times miser and its peers in turns on the same GGUF files, and prints a Markdown table.
 
 A cell's ratio is the median over rounds of miser's figure against the best peer's in that round. Run nothing else.
+Cases of thousands of tokens take minutes, so after the first round only the peers that came near the best repeat them.
 """
 
 import argparse
@@ -17,7 +18,27 @@ CASES = (
     "prefill-32,prefill-512,prefill-4096,decode,decode-at-4096,decode-4-streams-at-32,decode-16-streams-at-32,launch"
 )
 
+LONG_TOKENS = 2048
+NEAR_BEST = 0.8
+
 Round = dict[str, Figures]  # by engine
+
+
+def is_long(name: str) -> bool:
+    return name != LAUNCH and Case.parse(name).prefill + Case.parse(name).depth >= LONG_TOKENS
+
+
+def cases_for(engine: str, names: list[str], rounds: list[Round]) -> list[str]:
+    def came_near(name: str) -> bool:
+        speeds = {peer: figures.get(name, 0) for peer, figures in rounds[0].items() if peer != "miser"}
+        return speeds[engine] >= NEAR_BEST * max(speeds.values())
+
+    return [name for name in names if engine == "miser" or not rounds or not is_long(name) or came_near(name)]
+
+
+def saved_rounds(journal: Path, model: Path) -> list[Round]:
+    entries = [json.loads(line) for line in journal.read_text().splitlines()] if journal.exists() else []
+    return [entry["round"] for entry in entries if entry["file"] == model.name]
 
 
 def measure(engine: Engine, model: Path, names: list[str], threads: int) -> Figures:
@@ -65,6 +86,7 @@ def main() -> None:
     parser.add_argument("--cases", default=CASES, help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--journal", type=Path, help="keeps each round; the same command then resumes after them")
     args = parser.parse_args()
 
     engines: list[Engine] = [Miser(args.miser)]
@@ -75,12 +97,16 @@ def main() -> None:
 
     print("| file | case | miser | best peer | ratio | against the ceiling |\n| --- | --- | --: | --: | --: | --- |")
     for model in args.models:
-        rounds: list[Round] = []
-        for index in range(args.rounds):
+        rounds = saved_rounds(args.journal, model) if args.journal else []
+        for index in range(len(rounds), args.rounds):
             # Each round starts with another engine, so that none always follows the same one.
             order = engines[index % len(engines) :] + engines[: index % len(engines)]
-            rounds.append({engine.name: measure(engine, model, names, args.threads) for engine in order})
-            print(json.dumps({"file": model.name, "round": rounds[-1]}), file=sys.stderr, flush=True)
+            rounds.append({e.name: measure(e, model, cases_for(e.name, names, rounds), args.threads) for e in order})
+            entry = json.dumps({"file": model.name, "round": rounds[-1]})
+            print(entry, file=sys.stderr, flush=True)
+            if args.journal:
+                with args.journal.open("a") as journal:
+                    print(entry, file=journal)
         print("\n".join(table_row(model, name, rounds) for name in names), flush=True)
 
 

@@ -56,3 +56,16 @@ def test_a_comparison_takes_the_median_of_each_rounds_ratio_to_its_best_peer():
     assert (
         compare.table_row(Path("m.gguf"), "decode", rounds) == "| m | decode | 10.0 | 5.0 (b) | 2.00 | 50% of memory |"
     )
+
+
+def test_only_peers_near_the_best_repeat_a_long_case():
+    names = ["prefill-512", "prefill-4096", "decode-at-4096", "launch"]
+    speeds = {"miser": (90, 9), "a": (10, 1), "b": (9, 5), "c": (7, 3)}
+    first = {engine: {"prefill-4096": p, "decode-at-4096": d} for engine, (p, d) in speeds.items()}
+    assert compare.cases_for("c", names, []) == names
+    assert [compare.cases_for(engine, names, [first]) for engine in speeds] == [
+        names,
+        ["prefill-512", "prefill-4096", "launch"],
+        names,
+        ["prefill-512", "launch"],
+    ]

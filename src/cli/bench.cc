@@ -70,10 +70,10 @@ Json rates(const compute::OpCost& cost, const compute::Ceilings& ceilings) {
           {"int8_share", counted(ops / ceilings.int8)}};
 }
 
-Result<Json> measure(const BenchCase& bench_case, model::Model& model, compute::CeilingProbe& probe,
-                     const base::Settings& settings) {
+Result<Json> time_case(const BenchCase& bench_case, const BenchCase& before, model::Model& model,
+                       compute::CeilingProbe& probe, const base::Settings& settings) {
   base::log("timing {}", bench_case.name);
-  MISER_ASSIGN(BenchTrial trial, BenchTrial::prepare(bench_case, model));
+  MISER_ASSIGN(BenchTrial trial, BenchTrial::prepare(bench_case, before, model));
   const compute::Ceilings ceilings = probe.measure();
   std::vector<compute::OpCost> costs;
   std::vector<double> speeds;
@@ -131,15 +131,17 @@ Status bench(const std::vector<std::string>& operands, const base::Settings& set
   const int threads = thread_count(settings);
   MISER_TRY(model->backend().profile(nullptr));
   MISER_ASSIGN(const auto probe, compute::CeilingProbe::create(isa_name(settings), threads));
-  MISER_ASSIGN(BenchTrial warm_up, BenchTrial::prepare({.name = "warming up", .tokens = 2}, *model));
+  MISER_ASSIGN(BenchTrial warm_up, BenchTrial::prepare({.name = "warming up", .tokens = 2}, {}, *model));
   warm_up.run();
 
   Json report = {{"model", operands[0]},
                  {"numerics", model->description().numerics},
                  {"cpu", base::cpu_name()},
                  {"threads", threads}};
+  BenchCase before;
   for (const BenchCase& bench_case : cases) {
-    MISER_ASSIGN(report["cases"].emplace_back(), measure(bench_case, *model, *probe, settings));
+    MISER_ASSIGN(report["cases"].emplace_back(), time_case(bench_case, before, *model, *probe, settings));
+    before = bench_case;
   }
   settings.toggle(kJson) ? fmt::print("{}\n", base::to_text(report)) : print_table(report);
   return {};

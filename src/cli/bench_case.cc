@@ -37,7 +37,7 @@ Result<BenchCase> BenchCase::parse(std::string_view name, int decode_tokens) {
                  name);
 }
 
-Result<BenchTrial> BenchTrial::prepare(const BenchCase& bench_case, api::Executor& executor) {
+Result<BenchTrial> BenchTrial::prepare(const BenchCase& bench_case, const BenchCase& before, api::Executor& executor) {
   const api::ExecutorLimits& limits = executor.limits();
   const int64_t length = int64_t{bench_case.depth} + bench_case.tokens;
   const int64_t pages = (length + api::kPageTokens - 1) / api::kPageTokens;
@@ -60,7 +60,9 @@ Result<BenchTrial> BenchTrial::prepare(const BenchCase& bench_case, api::Executo
   for (api::TokenId& token : trial.tokens_) token = static_cast<api::TokenId>(random() % limits.vocabulary);
   trial.pages_.resize(bench_case.streams);
   for (int page = 0; page < pages * bench_case.streams; ++page) trial.pages_[page / pages].push_back(api::PageId{page});
-  for (int stream = 0; stream < bench_case.streams; ++stream) trial.read(stream, 0, bench_case.depth);
+  for (int stream = 0; stream < bench_case.streams; ++stream) {
+    trial.read(stream, stream == 0 ? before.depth + before.tokens : 0, bench_case.depth);
+  }
   return trial;
 }
 

@@ -24,8 +24,8 @@ struct BenchCase {
 // Plans a case's steps itself, on tokens from a fixed random stream. Times include sampling.
 class BenchTrial {
  public:
-  // Reads each stream up to the case's depth.
-  static Result<BenchTrial> prepare(const BenchCase& bench_case, api::Executor& executor);
+  // Reads each stream up to the case's depth. The first goes on from what the case that ran `before` left in its pages.
+  static Result<BenchTrial> prepare(const BenchCase& bench_case, const BenchCase& before, api::Executor& executor);
 
   // Every run starts again from that depth.
   base::Duration run();
