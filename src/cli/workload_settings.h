@@ -1,0 +1,22 @@
+#pragma once
+
+#include <vector>
+
+#include "core/base/result.h"
+#include "core/base/settings.h"
+#include "loop/measure/workload/workload.h"
+
+namespace miser::cli {
+
+// --workload, --seed, --max-tokens, the lengths, --salt and --calibration. None has a default, so has() tells whether
+// it was given.
+std::vector<const base::Setting*> workload_settings();
+
+// Each call draws a new salt.
+Result<measure::Workload> load_workload(const base::Settings& settings);
+
+// What makes the same prompts again, by setting name, for run::Run::settings: with the seed, a file's absolute path
+// and, if this is asked after Workload::calibrate(), the calibration.
+base::Settings::Given stored_settings(const measure::Workload& workload);
+
+}  // namespace miser::cli

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "loop/measure/client/call.h"
+#include "loop/measure/workload/options.h"
+
+namespace miser::measure {
+
+// A message, with what its text alone does not tell.
+struct Part {
+  Message message;
+  int64_t document_bytes = 0;  // of its content
+  double tokens = 0;           // with the template's around it
+};
+
+// What one turn adds to the prompt, and what it asks for.
+struct Step {
+  std::vector<Part> parts;
+  bool hears_reply = true;  // false if `parts` begins with the assistant's last message
+  int max_tokens = 0;
+  bool exact_length = false;
+  std::vector<std::string> answers;
+};
+
+// A conversation as it is planned, before any reply.
+struct Script {
+  std::string tag;
+  std::vector<Step> steps;
+  bool bare = false;  // its one part is a completion's prompt, not a message
+  std::string tools;  // as in Call
+  double tools_tokens = 0;
+  std::string body;      // as in Call
+  bool planned = false;  // the parts' tokens are planned, not estimated
+  uint64_t seed = 0;     // of the text that stands in for a missing reply
+};
+
+}  // namespace miser::measure
