@@ -1,6 +1,8 @@
 #include "core/base/machine.h"
 
+#include <fcntl.h>
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -168,6 +170,16 @@ void move_to_free_cpu(const std::function<bool(int cpu)>& is_free) {
   if (CPU_COUNT(&wanted) > 0 && sched_setaffinity(0, sizeof wanted, &wanted) == 0) {
     sched_setaffinity(0, sizeof allowed, &allowed);
   }
+}
+
+void make_room_for_connections() {
+  constexpr rlim_t kTableSize = 16384;
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+  const int high = fcntl(STDERR_FILENO, F_DUPFD, static_cast<int>(std::min(limit.rlim_cur, kTableSize) - 1));
+  if (high >= 0) close(high);
 }
 
 std::string cpu_name(const std::string& root) {

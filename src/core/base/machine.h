@@ -27,6 +27,10 @@ int current_cpu();
 // there.
 void move_to_free_cpu(const std::function<bool(int cpu)>& is_free);
 
+// Raises the limit on open descriptors as far as it goes. It also grows their table now, which later, in a process with
+// threads, would stall it for milliseconds at each doubling.
+void make_room_for_connections();
+
 // Such as "AMD EPYC (family 25, model 1)".
 std::string cpu_name(const std::string& root = "");
 
