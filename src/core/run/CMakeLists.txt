@@ -1,1 +1,1 @@
-miser_room(run USES miser_base)
+miser_room(run USES miser_base simdjson::simdjson)

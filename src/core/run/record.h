@@ -16,11 +16,11 @@ enum class Outcome {
   interrupted,  // still open when the user or the cost limit stopped the run: likewise
   connection,   // DNS, TCP or TLS failed
   timeout,
-  refused,      // 429 or 503
-  http,         // any other status but 2xx
-  stream,       // an error event inside a 2xx reply
-  truncated,    // the reply stopped without an ending
-  empty,        // an ending without any output
+  refused,    // 429 or 503
+  http,       // any other status but 2xx
+  stream,     // an error event inside a 2xx reply
+  truncated,  // the reply stopped without an ending
+  empty,      // an ending without any output
   malformed,
 };
 

@@ -14,8 +14,8 @@ struct Endpoint {
   std::string api;  // "chat", "completions", "embeddings" or "custom"
   std::string model;
   bool streamed = true;
-  std::string server;  // "miser", "llama.cpp", "vllm", "sglang", "ollama" or "tgi"; empty if not recognised
-  std::optional<int> slots;            // how many requests it runs at once, if it says
+  std::string server;        // "miser", "llama.cpp", "vllm", "sglang", "ollama" or "tgi"; empty if not recognised
+  std::optional<int> slots;  // how many requests it runs at once, if it says
   std::vector<double> round_trips_ms;  // of requests that need no model, on an open connection, while idle
 };
 
@@ -32,6 +32,7 @@ struct Phase {
   std::optional<int> concurrency;  // clients, in a closed loop
   double start = 0;
   double sending_end = 0;  // the last planned send; replies may end later
+  bool growing = false;    // of a sweep's step: its queue was still growing, so the rate does not meet any target
 };
 
 // One reading of the server's /metrics, under names common to all servers. Gauges: "running", "waiting", "kv_usage"
@@ -61,11 +62,12 @@ struct Run {
   std::string stopped;  // "interrupt", "max_cost" or "errors" if it ended early
 
   std::vector<Phase> phases;
-  int main_phase = 0;  // what the summary describes: the load, or a sweep's highest rate that met the SLO, else its lowest
+  // What the summary describes: the load, or a sweep's highest rate that met the SLO, else its lowest.
+  int main_phase = 0;
   std::vector<Record> requests;  // in order of planned time
   std::vector<MetricsSample> metrics;
 
-  Ms client_cpu;  // CPU time that the load generator used
+  Ms client_cpu;    // CPU time that the load generator used
   Ms client_stall;  // the longest that its event loop was late
 };
 

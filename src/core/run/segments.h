@@ -1,0 +1,102 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "core/run/run.h"
+#include "core/run/statistics.h"
+#include "core/run/timing.h"
+
+// Where a request's time went.
+namespace miser::run {
+
+// In the order in which a request meets them.
+enum class Segment {
+  client,       // the load generator's own lag
+  network,      // connection set-up, one round trip, and time for which something held the stream back
+  application,  // Server-Timing stages, and any other time before the model that is not waiting for it
+  load,         // getting the model ready, where the server states it
+  queue,
+  prefill,
+  decode,  // to the end of the reply
+};
+inline constexpr std::array kSegments = {Segment::client, Segment::network, Segment::application, Segment::load,
+                                         Segment::queue,  Segment::prefill, Segment::decode};
+std::string_view name(Segment segment);
+
+// From the most direct to the least.
+enum class Source {
+  client,    // timed by the client
+  server,    // stated for this request
+  metrics,   // the mean is that of /metrics; its spread over the requests is inferred
+  inferred,  // from the client's times alone
+};
+std::string_view name(Source source);
+
+// The segments are never negative, and add up to the request's total. Without `decode`, but with `early_decode`, they
+// add up to its time to first token. A segment of which nothing is known is empty.
+struct Split {
+  std::array<Ms, kSegments.size()> ms;
+  std::array<Source, kSegments.size()> sources = {};
+  double early_decode = 0;  // of decode, before the first chunk: hidden reasoning, or a reply that is not streamed
+  double held = 0;          // of network: tokens were generated but not passed on, as by a proxy that buffers
+  int others = 0;           // the run's other requests that were open when this one was sent
+  bool impossible = false;  // the server stated more time than the client saw, so its times were scaled to fit
+
+  Ms operator[](Segment segment) const { return ms[static_cast<size_t>(segment)]; }
+  Source source(Segment segment) const { return sources[static_cast<size_t>(segment)]; }
+};
+
+// Learns what it must infer from the whole run, which has to outlive it. Time that the server does not account for is
+// `application` as far as requests that ran alone had it too, and beyond that `queue`.
+class Splitter {
+ public:
+  explicit Splitter(const Run& run);
+
+  // `record` is one of the run's. Only `client` is set if it has no chunk.
+  Split split(const Record& record) const;
+
+  // The median while idle.
+  Ms round_trip() const { return round_trip_; }
+
+  // The time from reaching the server to the first token, when nothing waits, against tokens_to_read().
+  const std::optional<Line>& envelope() const { return envelope_; }
+
+ private:
+  // What makes the inferred times of a phase agree with the means of /metrics.
+  struct Calibration {
+    std::optional<double> prefill_factor;
+    Ms not_queue;  // of the time that is left after prefill
+  };
+
+  // A request's split, as far as it is known.
+  struct Partial {
+    Split split;
+    double left = 0;  // before the first chunk, and in no segment yet
+
+    double take(Segment segment, double ms, Source source);
+  };
+
+  Partial known_part(const Record& record) const;
+  void take_decode(const Record& record, Partial& partial) const;
+  double expected_prefill(const Record& record) const;
+  Records basis() const;
+  void learn_per_token(const Records& basis);
+  void learn_envelope(const Records& basis);
+  void learn_overhead(const Records& basis);
+  Calibration calibrate(const Records& phase) const;
+  int others(const Record& record) const;
+
+  const Run& run_;
+  std::vector<double> sends_;  // these two: of all requests, sorted
+  std::vector<double> endings_;
+  Ms round_trip_;
+  std::optional<Line> envelope_;
+  double overhead_ = 0;                    // before the model, even when nothing waits
+  Ms per_token_;                           // of decode, where replies are not streamed
+  std::vector<Calibration> calibrations_;  // by phase
+};
+
+}  // namespace miser::run

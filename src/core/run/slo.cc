@@ -1,0 +1,182 @@
+#include "core/run/slo.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "core/base/words.h"
+#include "core/run/units.h"
+
+namespace miser::run {
+namespace {
+
+struct Preset {
+  std::string_view name;
+  double ttft_p95 = 0;
+};
+constexpr std::array kPresets = {Preset{"instant", 300}, Preset{"voice", 800}, Preset{"chat", 1000}};
+
+// A later limit replaces an earlier one of the same name, so that a list can adjust a preset.
+void put_limit(Slo& slo, const Limit& limit) {
+  const auto same = std::ranges::find(slo.limits, limit.name(), &Limit::name);
+  (same == slo.limits.end() ? slo.limits.emplace_back() : *same) = limit;
+}
+
+Result<double> parse_error_share(std::string_view value) {
+  const bool is_percent = value.ends_with('%');
+  const auto number = base::parse_number<double>(base::trimmed(value.substr(0, value.size() - (is_percent ? 1 : 0))));
+  // A bare 1 could mean 1% or all.
+  if (!number || !(*number >= 0 && (is_percent ? *number <= 100 : *number < 1))) {
+    return invalid("the share of errors must be from 0% to 100%, as in errors=1%");
+  }
+  return is_percent ? *number / 100 : *number;
+}
+
+Result<Limit> parse_limit(std::string_view key, std::string_view value) {
+  const std::string_view word = key.substr(0, key.find('.'));
+  const auto metric = std::ranges::find(kMetrics, word, [](Metric each) { return name(each); });
+  if (metric == kMetrics.end()) return invalid("the metric must be ttft, ttfa, itl, tpot, total or errors");
+  const std::string_view rest = key.substr(word.size());
+  const auto p = rest.starts_with(".p") ? base::parse_number<double>(rest.substr(2)) : std::nullopt;
+  if (!p || !(*p > 0 && *p <= 100)) return invalid("it needs a percentile up to 100, as in {}.p95", word);
+  const auto ms = parse_duration(value);
+  if (!ms || *ms == 0) return invalid("the limit must be a time above 0 with a unit, such as 600ms or 3s");
+  return Limit{*metric, *p, *ms};
+}
+
+Status add_item(Slo& slo, const std::string& item) {
+  const size_t equals = item.find('=');
+  if (equals == std::string::npos) {
+    const auto preset = std::ranges::find(kPresets, item, &Preset::name);
+    if (preset == kPresets.end()) return invalid("it must be instant, voice, chat, or a limit such as ttft.p95=600ms");
+    put_limit(slo, {.ms = preset->ttft_p95});
+    return {};
+  }
+  const std::string_view key = base::trimmed(std::string_view(item).substr(0, equals));
+  const std::string_view value = base::trimmed(std::string_view(item).substr(equals + 1));
+  if (key == "errors") {
+    MISER_ASSIGN(slo.errors, parse_error_share(value));
+    return {};
+  }
+  MISER_ASSIGN(const Limit limit, parse_limit(key, value));
+  put_limit(slo, limit);
+  return {};
+}
+
+// A miss that has no value among those of the successes.
+bool waits_endlessly(const Limit& limit, const Record& record) {
+  if (record.outcome == Outcome::interrupted) {
+    const bool counts_from_send = limit.metric != Metric::itl && limit.metric != Metric::tpot;
+    return counts_from_send && value_of(limit.metric, record).value_or(total(record)) > limit.ms;
+  }
+  return failed(record) || (succeeded(record) && limit.metric == Metric::ttfa && !record.first_answer);
+}
+
+LimitVerdict judge_limit(const Limit& limit, const Records& records) {
+  const Sample sample = sample_of(limit.metric, records);
+  LimitVerdict verdict{.limit = limit, .observed = estimate(sample, limit.percentile)};
+  const auto count = static_cast<double>(sample.values().size());
+  const auto lost = std::ranges::count_if(records, [&](const Record* each) { return waits_endlessly(limit, *each); });
+  if (sample.empty()) {
+    const auto lacks_it = [&](const Record* each) { return succeeded(*each) && !waits_endlessly(limit, *each); };
+    if (lost == 0 || std::ranges::any_of(records, lacks_it)) return verdict;
+    return {.limit = limit, .missed_share = 1, .met = false};
+  }
+  // A lost request weighs as many values as the others have on average.
+  const double endless = static_cast<double>(lost) * count / static_cast<double>(sample.groups());
+  const auto late = std::ranges::count_if(sample.values(), [&](double value) { return value > limit.ms; });
+  verdict.missed_share = (static_cast<double>(late) + endless) / (count + endless);
+  const double p = std::min(100.0, limit.percentile * (count + endless - 1) / std::max(1.0, count - 1));
+  verdict.met = 100 * endless / (count + endless) <= 100 - limit.percentile + 1e-9 &&
+                (lost == 0 ? verdict.observed->value : *percentile(sample.values(), p)) <= limit.ms;
+  return verdict;
+}
+
+std::string clause_of(const LimitVerdict& verdict) {
+  const Limit& limit = verdict.limit;
+  if (!verdict.met) return fmt::format("{} could not be measured", limit.name());
+  if (!*verdict.met && (!verdict.observed || verdict.observed->value <= limit.ms)) {
+    return fmt::format("{} is over {} once unanswered requests count as misses", limit.name(), format_ms(limit.ms));
+  }
+  return fmt::format("{} is {}, {} {}", limit.name(), format_ms(verdict.observed->value),
+                     *verdict.met ? "within" : "over", format_ms(limit.ms));
+}
+
+}  // namespace
+
+std::string Limit::name() const { return fmt::format("{}.p{}", run::name(metric), percentile); }
+
+std::string Limit::text() const {
+  const bool in_seconds = std::fmod(ms, 1000) == 0;
+  return fmt::format("{}={:.12g}{}", name(), in_seconds ? ms / 1000 : ms, in_seconds ? "s" : "ms");
+}
+
+bool Limit::missed_by(const Record& record) const {
+  return waits_endlessly(*this, record) || (succeeded(record) && value_of(metric, record, percentile).value_or(0) > ms);
+}
+
+Result<Slo> Slo::parse(std::string_view text) {
+  const std::vector<std::string> items = base::split(text, ',');
+  if (items.empty()) return failure(ErrorKind::usage, "the SLO is empty; give one such as chat or ttft.p95=600ms");
+  Slo slo;
+  for (const std::string& item : items) {
+    if (const Status added = add_item(slo, base::lower_case(item)); !added.ok()) {
+      return failure(ErrorKind::usage, "cannot read \"{}\" in the SLO: {}", item, added.error().message);
+    }
+  }
+  return slo;
+}
+
+Slo Slo::chat() { return *parse("chat"); }
+
+std::string Slo::text() const {
+  std::string result;
+  for (const Limit& limit : limits) result += limit.text() + ",";
+  return fmt::format("{}errors={:.12g}%", result, 100 * errors);
+}
+
+bool Slo::admits(const Record& record) const {
+  return succeeded(record) && std::ranges::none_of(limits, [&](const Limit& limit) { return limit.missed_by(record); });
+}
+
+std::optional<Slo> slo_of(const Run& run) {
+  const Result<Slo> slo = Slo::parse(run.slo);
+  return slo.ok() ? std::optional(*slo) : std::nullopt;
+}
+
+std::string Verdict::sentence() const {
+  if (!met && !error_rate) return "Target not judged: no request finished.";
+  std::vector<std::string> clauses;
+  if (!errors_met || limits.empty()) {
+    clauses.push_back(fmt::format("{} of the requests failed, {} {}", format_share(error_rate),
+                                  errors_met ? "within" : "over", format_share(slo.errors)));
+  }
+  for (const LimitVerdict& limit : limits) {
+    if (limit.met == met) clauses.push_back(clause_of(limit));
+  }
+  return fmt::format("Target {}: {}.", !met ? "not judged" : *met ? "met" : "missed", base::join(clauses, "; "));
+}
+
+Verdict judge(const Records& records, const Slo& slo) {
+  Verdict verdict{.slo = slo};
+  const auto errors = std::ranges::count_if(records, [](const Record* record) { return failed(*record); });
+  const auto successes = std::ranges::count_if(records, [](const Record* record) { return succeeded(*record); });
+  if (errors + successes > 0)
+    verdict.error_rate = static_cast<double>(errors) / static_cast<double>(errors + successes);
+  verdict.errors_met = verdict.error_rate.value_or(0) <= slo.errors + 1e-12;
+  for (const Limit& limit : slo.limits) verdict.limits.push_back(judge_limit(limit, records));
+
+  const auto any_is = [&](std::optional<bool> met) {
+    return std::ranges::any_of(verdict.limits, [&](const LimitVerdict& limit) { return limit.met == met; });
+  };
+  if (!verdict.errors_met || any_is(false)) {
+    verdict.met = false;
+  } else if (verdict.error_rate && !any_is(std::nullopt)) {
+    verdict.met = true;
+  }
+  return verdict;
+}
+
+Verdict judge(const Run& run, int phase, const Slo& slo) { return judge(records_of(run, phase), slo); }
+
+}  // namespace miser::run

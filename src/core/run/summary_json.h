@@ -1,0 +1,17 @@
+#pragma once
+
+#include "core/base/json.h"
+#include "core/run/summary.h"
+
+namespace miser::run {
+
+Json to_json(const Summary& summary);
+Json to_json(const Verdict& verdict);
+
+// Null for what was not measured.
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+}  // namespace miser::run

@@ -1,0 +1,123 @@
+#include "core/run/usage.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/run/readings.h"
+
+namespace miser::run {
+namespace {
+
+// The server is full once its first requests have ended, and starts to drain with the last send.
+Throughput window_of(const Phase& phase, const Records& records) {
+  const Span span = span_of(records);
+  const Records earliest(records.begin(), records.begin() + std::max<std::ptrdiff_t>(1, std::ssize(records) / 10));
+  const Ms ramp = percentile(sample_of(Metric::total, earliest).values(), 95);
+  const double end = std::min(phase.sending_end, span.end);
+  if (!ramp || end - span.start <= 2 * *ramp) return {.start = span.start, .end = span.end};
+  return {.start = span.start + *ramp, .end = end, .steady = true};
+}
+
+// A moment on the edge between the ramp-up and the window belongs to the ramp-up.
+bool is_within(const Throughput& window, double at) {
+  return (window.steady ? at > window.start : at >= window.start) && at <= window.end;
+}
+
+double share_within(const Throughput& window, const Record& record) {
+  const double first = record.chunks.empty() ? record.ended : record.chunks.front().at;
+  if (first >= record.ended) return is_within(window, record.ended) ? 1 : 0;
+  return std::max(0.0, std::min(window.end, record.ended) - std::max(window.start, first)) / (record.ended - first);
+}
+
+std::optional<double> visible_tokens(const Record& record) {
+  if (!record.tokens.output || record.chunks.empty()) return std::nullopt;
+  return *record.tokens.output - (record.chunks.size() > 1 ? hidden_tokens(record) : 0);
+}
+
+// A stream that was cut off has no usage, and its chunks are taken to be as large as the others'.
+std::optional<double> usual_tokens_per_chunk(const Records& records) {
+  double tokens = 0;
+  size_t chunks = 0;
+  for (const Record* record : records) {
+    const auto visible = visible_tokens(*record);
+    if (!visible || failed(*record)) continue;
+    tokens += *visible;
+    chunks += record->chunks.size();
+  }
+  return chunks == 0 ? std::nullopt : std::optional(tokens / static_cast<double>(chunks));
+}
+
+// The window is cut into equal bins of about a second, so the busiest cannot fall below their mean.
+void count_tokens(const Records& records, Throughput& window) {
+  constexpr double kMostBins = 1e6;
+  const auto usual = usual_tokens_per_chunk(records);
+  if (!usual) return;
+  const double seconds = (window.end - window.start) / 1000;
+  const double bin_count = std::clamp(std::floor(seconds), 1.0, kMostBins);
+  std::vector<double> bins(static_cast<size_t>(bin_count));
+  for (const Record* record : records) {
+    if (failed(*record)) continue;
+    const auto visible = visible_tokens(*record);
+    const double each = visible ? *visible / static_cast<double>(record->chunks.size()) : *usual;
+    const bool counted = std::ranges::any_of(record->chunks, [](const Chunk& chunk) { return chunk.tokens > 0; });
+    for (const Chunk& chunk : record->chunks) {
+      if (!is_within(window, chunk.at)) continue;
+      const auto bin = static_cast<size_t>((chunk.at - window.start) / (window.end - window.start) * bin_count);
+      bins[std::min(bin, bins.size() - 1)] += counted ? chunk.tokens : each;
+    }
+  }
+  const double rate = std::accumulate(bins.begin(), bins.end(), 0.0) / seconds;
+  window.output_tokens_per_s = rate;
+  window.peak_output_tokens_per_s = std::max(rate, std::ranges::max(bins) * bin_count / seconds);
+}
+
+}  // namespace
+
+std::optional<Throughput> throughput_of(const Phase& phase, const Records& records, const std::optional<Slo>& slo) {
+  if (records.empty()) return std::nullopt;
+  Throughput window = window_of(phase, records);
+  const double seconds = (window.end - window.start) / 1000;
+  if (seconds < 1e-9) return std::nullopt;
+  for (const Record* record : records) {
+    if (!succeeded(*record)) continue;
+    const double rate = share_within(window, *record) / seconds;
+    window.requests_per_s += rate;
+    if (!slo || slo->admits(*record)) window.goodput_rps += rate;
+  }
+  count_tokens(records, window);
+  return window;
+}
+
+std::optional<double> token_cost(const Tokens& tokens, const Prices& prices) {
+  if (!prices.input && !prices.cached && !prices.output) return std::nullopt;
+  const double input_price = prices.input.value_or(0);
+  const int prompt = tokens.prompt.value_or(0);
+  const int cached = std::min(prompt, tokens.cached.value_or(0));
+  return ((prompt - cached) * input_price + cached * prices.cached.value_or(input_price) +
+          tokens.output.value_or(0) * prices.output.value_or(0)) /
+         1e6;
+}
+
+std::optional<Cost> cost_of(const Records& records, const Prices& prices) {
+  if (!prices.hourly && !token_cost({}, prices)) return std::nullopt;
+  const Span span = span_of(records);
+  Cost cost{.total = prices.hourly.value_or(0) * (span.end - span.start) / 3600e3};
+  double successes = 0;
+  double prompt = 0;
+  double output = 0;
+  for (const Record* record : records) {
+    cost.total += token_cost(record->tokens, prices).value_or(0);
+    if (!succeeded(*record)) continue;
+    ++successes;
+    prompt += record->tokens.prompt.value_or(0);
+    output += record->tokens.output.value_or(0);
+  }
+  if (!prices.hourly && cost.total == 0 && prompt + output == 0) return std::nullopt;  // no tokens were counted
+  if (successes > 0) cost.per_request = cost.total / successes;
+  if (prompt + output > 0) cost.per_million_tokens = 1e6 * cost.total / (prompt + output);
+  if (output > 0) cost.per_million_output_tokens = 1e6 * cost.total / output;
+  return cost;
+}
+
+}  // namespace miser::run
