@@ -1,0 +1,85 @@
+#include <filesystem>
+
+#include "cli/command.h"
+#include "cli/common_settings.h"
+#include "core/base/file.h"
+#include "core/base/json.h"
+#include "core/base/log.h"
+#include "core/base/words.h"
+#include "core/run/run_file.h"
+#include "loop/report/csv.h"
+#include "loop/report/page.h"
+#include "loop/report/terminal.h"
+
+namespace miser::cli {
+namespace {
+
+constexpr base::Setting kReportFile{
+    .name = "output",
+    .unit = "FILE",
+    .help = "Where to write: a page if the name ends in .html, or a row for each request if it ends in .csv.",
+    .letter = 'o',
+};
+
+enum class ReportForm { none, page, csv };
+
+Result<ReportForm> report_form(const std::vector<std::string>& inputs, const base::Settings& settings) {
+  if (!settings.has(kReportFile)) {
+    if (settings.toggle(kJson)) return ReportForm::none;
+    return failure(ErrorKind::usage, "say where to write: -o FILE.html or -o FILE.csv");
+  }
+  const std::string& path = settings.text(kReportFile);
+  for (const std::string& input : inputs) {
+    if (std::error_code absent; std::filesystem::equivalent(input, path, absent)) {
+      return failure(ErrorKind::usage, "-o {} would overwrite the run {}", path, input);
+    }
+  }
+  const std::string name = base::lower_case(path);
+  if (name.ends_with(".html") || name.ends_with(".htm")) return ReportForm::page;
+  if (name.ends_with(".csv")) return ReportForm::csv;
+  return failure(ErrorKind::usage, "-o needs a name that ends in .html or .csv, not \"{}\"", path);
+}
+
+Status report_runs(const std::vector<std::string>& operands, const base::Settings& settings) {
+  MISER_ASSIGN(const ReportForm form, report_form(operands, settings));
+  std::optional<run::Slo> slo;
+  if (settings.has(kSlo)) {
+    MISER_ASSIGN(slo, run::Slo::parse(settings.text(kSlo)));
+  }
+  std::vector<report::NamedRun> runs;
+  for (const std::string& path : operands) {
+    MISER_ASSIGN(run::Run run, run::read_run(path));
+    runs.push_back({path, std::move(run)});
+  }
+  const report::Report report = report::assess(runs, slo);
+  if (form != ReportForm::none) {
+    const std::string& path = settings.text(kReportFile);
+    MISER_TRY(
+        base::write_file(path, form == ReportForm::page ? report::page_html(report) : report::csv_text(runs, slo)));
+    base::log("wrote {}", path);
+  }
+  if (settings.toggle(kJson)) {
+    fmt::print("{}\n", base::to_text(report::to_json(report)));
+  } else {
+    fmt::print("{}", report::report_text(report));
+  }
+  return {};
+}
+
+}  // namespace
+
+Command report_command() {
+  return {
+      .name = "report",
+      .summary =
+          "Turn runs into one offline page with charts, or into CSV. Of two runs, it compares the second with the "
+          "first.",
+      .operand = "RUN",
+      .min_operands = 1,
+      .max_operands = report::kMaxRuns,
+      .settings = {&kReportFile, &kSlo, &kJson},
+      .run = report_runs,
+  };
+}
+
+}  // namespace miser::cli

@@ -1,0 +1,299 @@
+#include "loop/report/chart_data.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numbers>
+#include <numeric>
+#include <set>
+
+#include "core/run/summary_json.h"
+#include "loop/report/phrases.h"
+#include "loop/report/plain_text.h"
+
+namespace miser::report {
+namespace {
+
+using run::Metric;
+using run::or_null;
+using Indices = std::vector<size_t>;
+
+constexpr int kCurveSteps = 80;
+constexpr size_t kTimeBuckets = 300;
+constexpr int kLoadBuckets = 12;
+constexpr size_t kHoverTextWidth = 120;
+
+// To the microsecond, which keeps the page small.
+Json rounded(std::optional<double> value) { return value ? Json(std::round(*value * 1000) / 1000) : Json(); }
+
+// The jitter keeps a workload that repeats in step with the stride from showing only one of its kinds.
+void keep_evenly(std::set<size_t>& kept, const Indices& from, size_t count) {
+  count = std::min(count, from.size());
+  for (size_t i = 0; i < count; ++i) {
+    const size_t begin = i * from.size() / count;
+    const size_t end = (i + 1) * from.size() / count;
+    const double jitter = std::fmod(static_cast<double>(i) * std::numbers::phi, 1);
+    kept.insert(from[begin + static_cast<size_t>(jitter * static_cast<double>(end - begin))]);
+  }
+}
+
+template <class Value>
+void keep_highest(std::set<size_t>& kept, const run::Run& run, size_t count, Value value_of) {
+  std::vector<std::pair<run::Ms, size_t>> values;
+  for (size_t i = 0; i < run.requests.size(); ++i) {
+    if (run::succeeded(run.requests[i])) values.emplace_back(value_of(run.requests[i]), i);
+  }
+  const auto end = values.begin() + static_cast<ptrdiff_t>(std::min(count, values.size()));
+  std::ranges::partial_sort(values, end, std::greater());
+  for (auto value = values.begin(); value != end; ++value) kept.insert(value->second);
+}
+
+// Evenly spaced on the chart's axis, which gives each further nine the same room.
+Json curve_points(std::vector<double> values) {
+  std::ranges::sort(values);
+  const double last_nines = std::log10(static_cast<double>(std::max<size_t>(values.size(), 100)));
+  Json points = Json::array();
+  for (int step = 0; step <= kCurveSteps; ++step) {
+    const double p = std::round(1e6 * (1 - std::pow(10, -std::min(last_nines, 4.0) * step / kCurveSteps))) / 1e4;
+    points.push_back({p, rounded(run::percentile_of_sorted(values, p))});
+  }
+  return points;
+}
+
+Json estimate_data(double p, const run::Estimate& estimate) {
+  return {{"p", p}, {"ms", rounded(estimate.value)}, {"low", rounded(estimate.low)}, {"high", rounded(estimate.high)}};
+}
+
+std::string_view standing(const run::Record& record, const std::optional<run::Verdict>& target) {
+  if (run::failed(record)) return "failed";
+  if (!run::succeeded(record)) return "stopped";
+  return target && !target->slo.admits(record) ? "missed" : "ok";
+}
+
+Json mark_data(const run::Run& run, size_t index, const run::Splitter& splitter, const run::Summary& summary,
+               const Focus& focus) {
+  const run::Record& record = run.requests[index];
+  Json mark = {{"n", index + 1},
+               {"phase", record.phase},
+               {"kind", standing(record, summary.target)},
+               {"at", rounded(record.planned)},
+               {"ttft", rounded(run::ttft(record))},
+               {"total", rounded(run::total(record))},
+               {"focus", rounded(run::value_of(focus.metric, record, focus.percentile))},
+               {"read", rounded(run::tokens_to_read(record))},
+               {"output", or_null(record.tokens.output)},
+               {"tag", clipped(record.tag, kHoverTextWidth)},
+               {"text", clipped(record.error.empty() ? record.excerpt : record.error, kHoverTextWidth)}};
+  if (!run::succeeded(record)) {
+    mark["outcome"] = name(record.outcome);
+    return mark;
+  }
+  for (const run::Ms& ms : splitter.split(record).ms) mark["split"].push_back(rounded(ms));
+  return mark;
+}
+
+// The most requests that were open at once, in equal stretches of time from 0 to `end`.
+Json open_requests(const run::Run& run, double end) {
+  std::vector<std::pair<double, int>> events;
+  for (const run::Record& record : run.requests) events.insert(events.end(), {{record.sent, 1}, {record.ended, -1}});
+  std::ranges::sort(events);
+  std::vector<int> most(kTimeBuckets);
+  auto next = events.begin();
+  int open = 0;
+  for (size_t i = 0; i < kTimeBuckets; ++i) {
+    most[i] = open;
+    for (; next != events.end() && next->first <= end * static_cast<double>(i + 1) / kTimeBuckets; ++next) {
+      most[i] = std::max(most[i], open += next->second);
+    }
+  }
+  return most;
+}
+
+Json prompt_fit(const run::Records& records) {
+  std::vector<run::Point> points;
+  for (const run::Record* record : records) {
+    const run::Ms first = run::ttft(*record);
+    if (run::succeeded(*record) && first) points.push_back({run::tokens_to_read(*record), *first});
+  }
+  // Prompts of nearly one length say nothing of the slope.
+  const auto [shortest, longest] = std::ranges::minmax_element(points, {}, &run::Point::x);
+  if (points.size() < 10 || longest->x <= 1.2 * shortest->x) return nullptr;
+  const auto line = run::fit_line(points);
+  return line ? Json{{"intercept", line->intercept}, {"slope", line->slope}} : Json();
+}
+
+struct LoadGroup {
+  double load = 0;
+  std::string name;
+  run::Records records;
+  std::optional<bool> met;
+};
+
+struct Loads {
+  std::string_view from;
+  std::string_view axis;
+  std::vector<LoadGroup> groups;
+};
+
+void add_phase(Loads& loads, const run::Run& run, int index, std::string_view prefix, std::optional<bool> met) {
+  const run::Phase& phase = run.phases[static_cast<size_t>(index)];
+  if (!phase.rate && !phase.concurrency) return;
+  const std::string_view axis = phase.rate ? "Requests a second" : "Clients";
+  if (!loads.groups.empty() && axis != loads.axis) return;
+  loads.axis = axis;
+  loads.groups.push_back({phase.rate ? *phase.rate : *phase.concurrency,
+                          printable(prefix) + load_text(phase.rate, phase.concurrency), run::records_of(run, index),
+                          met});
+}
+
+bool varies(const Loads& loads) {
+  return std::ranges::adjacent_find(loads.groups, std::not_equal_to(), &LoadGroup::load) != loads.groups.end();
+}
+
+Loads loads_by_company(const run::Records& records, const run::Splitter& splitter) {
+  std::map<int, run::Records> by_open;
+  for (const run::Record* record : records) {
+    if (run::succeeded(*record)) by_open[splitter.split(*record).others + 1].push_back(record);
+  }
+  Loads loads{"requests", "Requests in flight"};
+  if (by_open.empty()) return loads;
+  const int stride = (by_open.rbegin()->first - by_open.begin()->first) / kLoadBuckets + 1;
+  for (auto level = by_open.begin(); level != by_open.end();) {
+    const int low = level->first;
+    int high = low;
+    LoadGroup& group = loads.groups.emplace_back();
+    for (; level != by_open.end() && level->first < low + stride; ++level) {
+      high = level->first;
+      group.records.insert(group.records.end(), level->second.begin(), level->second.end());
+    }
+    std::ranges::sort(group.records);
+    group.load = (low + high) / 2.0;
+    group.name = low == high ? fmt::format("{} in flight", low) : fmt::format("{} to {} in flight", low, high);
+  }
+  return loads;
+}
+
+Loads loads_of(const Report& report, const Assessment& assessment, const run::Splitter& splitter) {
+  const run::Run& run = assessment.named->run;
+  Loads steps{"sweep"};
+  for (const run::Step& step : assessment.summary.sweep) add_phase(steps, run, step.phase, "", step.met);
+  if (varies(steps)) return steps;
+  Loads runs{"runs"};
+  for (const auto& [named, summary, diagnosis] : report.runs) {
+    add_phase(runs, named->run, summary.phase, named->name + ", ", summary.target ? summary.target->met : std::nullopt);
+  }
+  if (varies(runs)) return runs;
+  return loads_by_company(run::records_of(run, assessment.summary.phase), splitter);
+}
+
+}  // namespace
+
+Indices thinned(const run::Run& run, const Focus& focus, size_t budget) {
+  Indices all(run.requests.size());
+  std::iota(all.begin(), all.end(), 0);
+  if (all.size() <= budget) return all;
+  std::set<size_t> kept;
+  const size_t few = budget / 20;
+  keep_highest(kept, run, few,
+               [&](const auto& record) { return run::value_of(focus.metric, record, focus.percentile); });
+  keep_highest(kept, run, few, run::ttft);
+  keep_highest(kept, run, few, run::total);
+  keep_highest(kept, run, few / 4, run::tokens_to_read);
+  Indices failures;
+  Indices preliminary;
+  for (const size_t i : all) {
+    const run::Record& record = run.requests[i];
+    if (run::failed(record)) failures.push_back(i);
+    if (run.phases[static_cast<size_t>(record.phase)].kind != run::Phase::Kind::load) preliminary.push_back(i);
+  }
+  keep_evenly(kept, failures, 2 * few);
+  keep_evenly(kept, preliminary, few);
+  std::erase_if(all, [&](size_t i) { return kept.contains(i); });
+  keep_evenly(kept, all, budget - kept.size());
+  return {kept.begin(), kept.end()};
+}
+
+Json waterfall_data(const Waterfall& chart) {
+  Json groups = Json::array();
+  for (const Waterfall::Group& group : chart.groups) {
+    Json bars = Json::array();
+    for (const auto& [segment, source] : chart.bars) {
+      bars.push_back({{"segment", name(segment)},
+                      {"caveat", caveat(source)},
+                      {"ms", rounded(group.ms[static_cast<size_t>(segment)])}});
+    }
+    groups.push_back({{"title", group.title}, {"bars", std::move(bars)}});
+  }
+  return {{"groups", std::move(groups)},
+          {"span", chart.span},
+          {"metric", label(chart.focus.metric)},
+          {"allowed", or_null(chart.focus.allowed)}};
+}
+
+Json percentile_data(std::span<const Curve> curves) {
+  const Curve& last = curves.back();
+  Json charts = Json::array();
+  for (const Metric metric : metrics_to_show(*last.summary, last.run->endpoint.streamed)) {
+    Json chart = {{"metric", name(metric)}, {"label", label(metric)}, {"limits", Json::array()}};
+    for (const run::Limit& limit :
+         last.summary->target ? last.summary->target->slo.limits : std::vector<run::Limit>()) {
+      if (limit.metric == metric) chart["limits"].push_back({{"p", limit.percentile}, {"ms", limit.ms}});
+    }
+    for (const Curve& curve : curves) {
+      const run::Spread& spread = (*curve.summary)[metric];
+      if (!spread) continue;
+      const run::Sample sample = run::sample_of(metric, run::records_of(*curve.run, curve.summary->phase));
+      chart["curves"].push_back(
+          {{"name", curve.name},
+           {"points", curve_points(sample.values())},
+           {"estimates",
+            {estimate_data(50, spread->p50), estimate_data(95, spread->p95), estimate_data(99, spread->p99)}}});
+    }
+    charts.push_back(std::move(chart));
+  }
+  return charts;
+}
+
+Json request_data(const run::Run& run, const run::Splitter& splitter, const run::Summary& summary, const Focus& focus,
+                  size_t budget) {
+  Json marks = Json::array();
+  for (const size_t i : thinned(run, focus, budget)) marks.push_back(mark_data(run, i, splitter, summary, focus));
+  Json phases = Json::array();
+  for (const run::Phase& phase : run.phases) {
+    const bool is_load = phase.kind == run::Phase::Kind::load;
+    phases.push_back(
+        {{"kind", name(phase.kind)},
+         {"name", is_load ? load_text(phase.rate, phase.concurrency) : clipped(phase.name, kHoverTextWidth)},
+         {"start", rounded(phase.start)}});
+  }
+  double end = 0;
+  for (const run::Record& record : run.requests) end = std::max(end, record.ended);
+  return {{"count", run.requests.size()},
+          {"marks", std::move(marks)},
+          {"phases", std::move(phases)},
+          {"phase", summary.phase},
+          {"end", rounded(end)},
+          {"open", open_requests(run, end)},
+          {"cached", summary.cached_share > 0},
+          {"estimated", summary.tokens_estimated},
+          {"fit", prompt_fit(run::records_of(run, summary.phase))}};
+}
+
+Json load_data(const Report& report, const Assessment& assessment, const run::Splitter& splitter, const Focus& focus) {
+  Loads loads = loads_of(report, assessment, splitter);
+  std::ranges::stable_sort(loads.groups, {}, &LoadGroup::load);
+  Json points = Json::array();
+  for (const LoadGroup& group : loads.groups) {
+    const run::Sample sample = run::sample_of(focus.metric, group.records);
+    const auto tail = run::estimate(sample, focus.percentile);
+    points.push_back({{"load", group.load},
+                      {"name", group.name},
+                      {"requests", group.records.size()},
+                      {"median", rounded(run::median(sample.values()))},
+                      {"tail", tail ? estimate_data(focus.percentile, *tail) : Json()},
+                      {"met", or_null(group.met)}});
+  }
+  return {{"from", loads.from}, {"axis", loads.axis}, {"points", std::move(points)}};
+}
+
+}  // namespace miser::report

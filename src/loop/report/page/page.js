@@ -1,0 +1,91 @@
+// Lays out what page_data.cc wrote.
+
+const report = JSON.parse(document.getElementById("data").textContent);
+
+const notice = (title, sentences, ...more) => sentences.length > 0 &&
+  html("div", {class: "block notice"}, html("h3", {}, title), bullets(sentences), more);
+
+const keyFigures = ({rows}) => rows.length > 0 && html("div", {class: "figures"}, rows.map(([name, value, against]) =>
+  html("div", {}, html("small", {}, capitalised(name.text)), html("b", {}, value.text), cell(against))));
+
+function diagnosisSection({diagnosis, diagnosed_at: load, targeted}) {
+  const {verdict, shares, prompt, evidence, actions, doubts, next_run: nextRun} = diagnosis;
+  const caption = [!targeted && "With no target set, this assumes the chat preset: a first token within 1 s at p95.",
+    load && `At ${load}, the lowest step of the sweep that misses.`].filter(part => part).join(" ");
+  const steps = actions.length > 0 && html("ol", {}, actions.map(({advice, setting, gain}) =>
+    html("li", {}, advice, (setting || gain) && html("div", {}, setting && [html("code", {}, setting), " "], html("small", {}, gain)))));
+  const stack = (...parts) => parts.some(part => part) && html("div", {class: "stack"}, parts);
+  return section("diagnosis", "What dominates", caption, html("p", {class: "lead"}, verdict.text),
+    html("div", {class: "columns"}, stack(table(shares, "prose"), block("Evidence", bullets(evidence))),
+      stack(block("What to change", steps), table(prompt))),
+    notice("The evidence is thin", doubts, nextRun && html("p", {}, "This would settle it: ", html("code", {}, nextRun))));
+}
+
+function waterfallCaption({groups, span}) {
+  const cut = groups.some(group => group.bars.reduce((sum, bar) => sum + bar.ms, 0) > span * 1.02);
+  const hatched = groups.some(group => group.bars.some(bar => bar.caveat));
+  return "The segments of a request, end to end." + (hatched ? " Hatched ones were not timed request by request." : "") +
+    (cut ? " A pointed bar runs past the scale." : "");
+}
+
+function runSections(run) {
+  const details = request => requestDetails(request, run, report.segments);
+  const [prompts, load] = [promptSection(run, details), loadSection(run)];
+  const sideBySide = (...parts) => parts.some(part => part) && html("div", {class: "columns"}, parts);
+  return [
+    keyFigures(run.figures),
+    run.requests.count > 0 && diagnosisSection(run),
+    notice("Warnings", run.warnings),
+    section("errors", "Errors", "", table(run.errors, "prose")),
+    section("waterfall", "Where the time goes", waterfallCaption(run.waterfall), waterfallCharts(run.waterfall)),
+    section("percentiles", "Percentiles",
+      "Of the warm requests that succeeded. In brackets: the 95% interval; ? where there are too few requests to bound it.",
+      percentileCharts(run.curves), table(run.percentiles, "intervals")),
+    timelineSection(run, details),
+    run.sweep.rows.length ? [load, prompts] : sideBySide(prompts, load),
+    section("slowest", "The slowest requests", "", table(run.slowest, "prose")),
+    sideBySide(section("facts", "Throughput and resources", "", table(run.facts, "prose pairs")),
+      section("settings", "Settings", "", table(run.settings, "prose pairs"))),
+  ];
+}
+
+function comparisonSection({verdict, before, after, findings, warnings, checks, waterfall, curves}, leads) {
+  return section("comparison", "Before beside after", `Before: ${before}. After: ${after}.`,
+    !leads && [html("p", {class: "lead"}, verdict.text), bullets(findings)],
+    notice("Warnings", warnings), waterfallCharts(waterfall), percentileCharts(curves), table(checks));
+}
+
+function runPicker(view) {
+  const buttons = report.runs.map(run => html("button", {type: "button"}, html("b", {}, run.name), cell(run.verdict)));
+  const show = chosen => {
+    buttons.forEach((button, i) => button.setAttribute("aria-pressed", i === chosen));
+    const run = report.runs[chosen];
+    view.replaceChildren();
+    fill(view, {}, [buttons.length > 1 && html("div", {}, run.subject.map(quiet)), runSections(run)]);
+    paintFigures();
+  };
+  buttons.forEach((button, i) => button.addEventListener("click", () => show(i)));
+  return {show, nav: buttons.length > 1 && [html("h2", {}, "Each run"), html("nav", {"aria-label": "Runs"}, buttons)]};
+}
+
+function layOut({verdict, runs, comparison}) {
+  const compared = runs.length === 2;
+  const view = html("div", {class: "stack", id: "run"});
+  const {show, nav} = runPicker(view);
+  const hatch = svg("pattern", {id: "hatch", width: 6, height: 6, patternUnits: "userSpaceOnUse", patternTransform: "rotate(45)"},
+    rule("", 0, 0, 0, 6));
+  document.title = `${verdict.text} · miser`;
+  document.body.append(svg("svg", {class: "patterns", "aria-hidden": true}, hatch));
+  fill(document.querySelector("main"), {}, [
+    html("header", {class: verdict.tone},
+      html("p", {class: "brand"}, "miser report"),
+      html("h1", {}, verdict.text, verdict.note && [" ", html("small", {}, verdict.note)]),
+      compared ? html("div", {}, comparison.findings.map(text => html("p", {}, text)))
+        : html("div", {}, runs.length > 1 && quiet(`${runs.at(-1).name}, the last of ${runs.length} runs`), runs.at(-1).subject.map(quiet))),
+    compared && comparisonSection(comparison, true), nav, view,
+    runs.length > 2 && comparisonSection(comparison, false),
+  ]);
+  show(runs.length - 1);
+}
+
+layOut(report);

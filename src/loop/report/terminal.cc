@@ -1,0 +1,114 @@
+#include "loop/report/terminal.h"
+
+#include <unistd.h>
+
+#include "core/base/words.h"
+#include "core/run/units.h"
+#include "loop/report/finding_tables.h"
+#include "loop/report/page.h"
+#include "loop/report/phrases.h"
+#include "loop/report/run_tables.h"
+#include "loop/report/screen.h"
+#include "loop/report/waterfall.h"
+
+namespace miser::report {
+namespace {
+
+constexpr size_t kBarWidth = 25;
+
+void draw_waterfall(Screen& screen, const Waterfall& chart) {
+  Table table{chart.groups.size() == 1 ? "lrl" : "lrlrl", {"Where the time goes"}};
+  for (const Waterfall::Bar& bar : chart.bars) {
+    table.rows.push_back({{std::string(name(bar.segment)), std::string(caveat(bar.source))}});
+  }
+  for (const Waterfall::Group& group : chart.groups) {
+    table.header.insert(table.header.end(), {"", group.title});
+    double start = 0;
+    for (size_t i = 0; i < chart.bars.size(); ++i) {
+      const run::Ms ms = group.ms[static_cast<size_t>(chart.bars[i].segment)];
+      const double end = start + ms.value_or(0);
+      const bool inferred = !caveat(chart.bars[i].source).empty();
+      table.rows[i].push_back({run::format_ms(ms)});
+      table.rows[i].push_back({text_bar(start / chart.span, end / chart.span, kBarWidth, inferred)});
+      start = end;
+    }
+  }
+  screen.table(table);
+}
+
+void draw_actions(Screen& screen, const isolate::Diagnosis& diagnosis) {
+  if (diagnosis.actions.empty()) return;
+  screen.heading("What to change");
+  Table table{"ll"};
+  int rank = 0;
+  for (const isolate::Action& action : diagnosis.actions) {
+    const std::string gain = gain_text(diagnosis, action);
+    table.rows.push_back({{fmt::format("{}.", ++rank)}, {action.advice, gain.empty() ? "" : "(" + gain + ")"}});
+    if (!action.setting.empty()) table.rows.push_back({{}, {action.setting, "", Tone::good}});
+  }
+  screen.rows(table);
+}
+
+std::string summary_text(const run::Run& run, const run::Summary& summary, Style style) {
+  Screen screen(style.colour);
+  screen.verdict(run_verdict(run, summary), run_subject(run, summary));
+  screen.table(sweep_table(run, summary));
+  screen.table(limit_table(summary));
+  draw_waterfall(screen, waterfall_of(run, run::Splitter(run), summary));
+  if (const Table percentiles = percentile_table(run, summary); !percentiles.rows.empty()) {
+    screen.table(percentiles);
+    screen.footnote("In brackets: the 95% interval; ? where there are too few requests to bound it.");
+  }
+  screen.table(error_table(summary));
+  screen.table(fact_table(run, summary));
+  screen.list("Warnings", summary.warnings, Tone::caution);
+  return screen.text();
+}
+
+}  // namespace
+
+Style standard_output_style() {
+  return {.colour = isatty(STDOUT_FILENO) != 0 && base::environment_variable("NO_COLOR").empty() &&
+                    base::environment_variable("TERM") != "dumb"};
+}
+
+std::string run_text(const run::Run& run, const run::Slo* slo, Style style) {
+  const std::optional<run::Slo> target = slo != nullptr ? std::optional(*slo) : std::nullopt;
+  return summary_text(run, run::summarize(run, run.main_phase, target), style);
+}
+
+std::string diagnosis_text(const run::Run& run, const run::Slo& slo, const isolate::Diagnosis& diagnosis, Style style) {
+  const run::Summary summary = run::summarize(run, diagnosis.phase, slo);
+  Screen screen(style.colour);
+  screen.verdict(diagnosis_verdict(diagnosis), run_subject(run, summary));
+  screen.table(limit_table(summary));
+  draw_waterfall(screen, waterfall_of(run, run::Splitter(run), summary));
+  screen.table(share_table(diagnosis));
+  screen.table(prompt_table(diagnosis));
+  screen.table(error_table(summary));
+  screen.list("Evidence", diagnosis.evidence);
+  draw_actions(screen, diagnosis);
+  screen.list("The evidence is thin", diagnosis.doubts, Tone::caution);
+  if (!diagnosis.next_run.empty()) {
+    screen.heading("The run that would settle it");
+    screen.command(diagnosis.next_run);
+  }
+  return screen.text();
+}
+
+std::string comparison_text(const reassess::Comparison& comparison, Style style) {
+  Screen screen(style.colour);
+  screen.verdict(comparison_verdict(comparison), comparison.findings);
+  screen.table(limit_table(comparison.after));
+  draw_waterfall(screen, waterfall_of(comparison));
+  screen.table(check_table(comparison));
+  screen.list("Warnings", comparison.warnings, Tone::caution);
+  return screen.text();
+}
+
+std::string report_text(const Report& report, Style style) {
+  if (report.runs.size() == 2) return comparison_text(*report.comparison, style);
+  return summary_text(report.runs.back().named->run, report.runs.back().summary, style);
+}
+
+}  // namespace miser::report

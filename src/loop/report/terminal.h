@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+
+#include "core/run/run.h"
+#include "core/run/slo.h"
+#include "loop/isolate/diagnosis.h"
+#include "loop/reassess/comparison.h"
+
+// What measure, isolate and reassess print. Each text starts with its verdict, ends with a newline and fits 100
+// columns. Text from users and servers cannot command the terminal.
+namespace miser::report {
+
+struct Style {
+  bool colour = false;
+};
+
+// Colour only if standard output is a terminal that has it, and NO_COLOR is unset.
+Style standard_output_style();
+
+// The run's main phase against `slo`, which is null if there is no target; then its cold requests and sweep steps.
+std::string run_text(const run::Run& run, const run::Slo* slo, Style style = standard_output_style());
+
+// `diagnosis` is that of `run` against `slo`.
+std::string diagnosis_text(const run::Run& run, const run::Slo& slo, const isolate::Diagnosis& diagnosis,
+                           Style style = standard_output_style());
+
+std::string comparison_text(const reassess::Comparison& comparison, Style style = standard_output_style());
+
+// That of the comparison, if it is of two runs; otherwise that of the last run.
+struct Report;
+std::string report_text(const Report& report, Style style = standard_output_style());
+
+}  // namespace miser::report
