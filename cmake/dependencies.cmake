@@ -10,6 +10,7 @@ find_package(simdjson REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+pkg_check_modules(xxhash REQUIRED libxxhash)  # only its header is used
 pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-cpp)
 
 if(MISER_TESTS)
