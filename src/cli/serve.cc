@@ -79,6 +79,14 @@ constexpr Setting kClientTimeout{
     .help = "How long to wait for a client that has stopped sending its request or reading its reply.",
 };
 
+constexpr Setting kRecord{
+    .name = "record",
+    .unit = "FILE",
+    .help =
+        "Append every request, with its prompt, to this file, which `miser measure --workload` replays. "
+        "Without it, no prompt is stored.",
+};
+
 // SIGINT and SIGTERM, as something to wait for. Make it before any thread, since threads inherit the mask.
 class StopSignals {
  public:
@@ -121,7 +129,8 @@ server::Options server_options(const Settings& settings) {
                      .keep_alive = std::chrono::seconds(settings.integer(kKeepAlive)),
                      .stall_timeout = std::chrono::seconds(settings.integer(kClientTimeout))},
           .allowed_hosts = settings.list(kAllowHost),
-          .allowed_origins = settings.list(kAllowOrigin)};
+          .allowed_origins = settings.list(kAllowOrigin),
+          .record_path = settings.has(kRecord) ? settings.text(kRecord) : ""};
 }
 
 Result<server::Catalog::Models> load_all(std::vector<std::string> models, const Settings& settings) {
@@ -171,7 +180,8 @@ Status serve(const std::vector<std::string>& models, const Settings& settings) {
 Command serve_command() {
   std::vector<const Setting*> settings = {&kHost, &kPort};
   std::ranges::copy(engine_settings(), std::back_inserter(settings));
-  settings.insert(settings.end(), {&kAllowHost, &kAllowOrigin, &kMaxBody, &kKeepAlive, &kClientTimeout, &kConfig});
+  settings.insert(settings.end(),
+                  {&kAllowHost, &kAllowOrigin, &kMaxBody, &kKeepAlive, &kClientTimeout, &kRecord, &kConfig});
   return {.name = "serve",
           .summary = "Serve models over the OpenAI API.",
           .operand = "MODEL",

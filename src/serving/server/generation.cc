@@ -15,8 +15,11 @@ using TokenIds = std::vector<api::TokenId>;
 // One call, from its submission to its release. Its sinks own it and it owns their Tickets, until release().
 class Generation {
  public:
-  Generation(const wire::GenerationCall& call, wire::OpenAiReply reply, std::shared_ptr<net::Responder> responder)
+  Generation(const wire::GenerationCall& call, wire::OpenAiReply reply, std::shared_ptr<net::Responder> responder,
+             EndingSink ended)
       : stream_(call.form.stream),
+        choices_(static_cast<int>(call.requests.size()) * call.form.choices),
+        ended_(std::move(ended)),
         reply_(std::move(reply)),
         responder_(std::move(responder)),
         merger_(call.requests.size(), call.form.choices, [this](const api::Event& event) {
@@ -40,6 +43,7 @@ class Generation {
     released_ = true;
     dropped.swap(tickets_);
     if (responder_->wanted()) merger_.fail(shutting_down());
+    if (ended_) std::exchange(ended_, nullptr)({outcome_, (output_tokens_ + choices_ - 1) / choices_});
   }
 
  private:
@@ -52,22 +56,30 @@ class Generation {
   }
 
   void answer(const api::Delta& delta) {
+    ++output_tokens_;
     if (const std::string bytes = reply_.add(delta); !bytes.empty()) responder_->write(bytes);
   }
 
   void answer(const api::Finished& finished) {
+    outcome_ = Ending::Outcome::ok;
+    output_tokens_ = finished.usage.completion_tokens;
     const std::string bytes = reply_.finish(finished, base::Clock::now());
     if (streaming_) return responder_->finish(bytes);
     responder_->send(200, kJsonType, bytes);
   }
 
   void answer(const api::Failed& failed) {
+    outcome_ = failed.error.kind == ErrorKind::invalid ? Ending::Outcome::invalid : Ending::Outcome::failed;
     if (streaming_) return responder_->finish(reply_.fail_stream(failed.error));
     send_error(*responder_, failed.error);
   }
 
   std::mutex mutex_;
   bool stream_;
+  int choices_;  // of all prompts
+  EndingSink ended_;
+  Ending::Outcome outcome_ = Ending::Outcome::cancelled;
+  int output_tokens_ = 0;   // one for each delta, until the usage is known
   bool streaming_ = false;  // the headers have gone
   bool released_ = false;
   wire::OpenAiReply reply_;
@@ -96,10 +108,10 @@ bool needs_detokenizing(const wire::GenerationCall& call) {
 }
 
 Status start_generation(api::Service& service, wire::GenerationCall call,
-                        const std::shared_ptr<net::Responder>& responder) {
+                        const std::shared_ptr<net::Responder>& responder, EndingSink ended) {
   MISER_ASSIGN(std::vector<std::string> prompts, prompt_texts(service, call));
-  const auto generation =
-      std::make_shared<Generation>(call, wire::OpenAiReply(call.form, service.card(), std::move(prompts)), responder);
+  const auto generation = std::make_shared<Generation>(
+      call, wire::OpenAiReply(call.form, service.card(), std::move(prompts)), responder, std::move(ended));
   responder->on_release([generation] { generation->release(); });
   for (size_t i = 0; i < call.requests.size() && responder->wanted(); ++i) {
     api::Ticket ticket = service.submit(std::move(call.requests[i]),

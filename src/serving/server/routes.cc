@@ -114,10 +114,19 @@ void Routes::post(const std::shared_ptr<net::Responder>& responder, std::functio
 Status Routes::generate(wire::Endpoint endpoint, Visit& visit) {
   MISER_ASSIGN(wire::GenerationCall call, wire::parse_generation(endpoint, visit.request.body, visit.request.received));
   MISER_ASSIGN(api::Service* const service, catalog_.find(call.model));
-  if (!needs_detokenizing(call)) return start_generation(*service, std::move(call), visit.responder);
-  post(visit.responder, [service, call = std::move(call), responder = visit.responder]() mutable {
-    return start_generation(*service, std::move(call), responder);
-  });
+  EndingSink ended;
+  if (recording_) {
+    ended = [recording = recording_,
+             request = Recording::Request{std::move(visit.request.path), std::move(visit.request.body),
+                                          visit.request.received}](Ending ending) mutable {
+      recording->add(std::move(request), ending);
+    };
+  }
+  if (!needs_detokenizing(call)) return start_generation(*service, std::move(call), visit.responder, std::move(ended));
+  post(visit.responder,
+       [service, call = std::move(call), responder = visit.responder, ended = std::move(ended)]() mutable {
+         return start_generation(*service, std::move(call), responder, std::move(ended));
+       });
   return {};
 }
 

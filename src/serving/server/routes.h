@@ -8,6 +8,7 @@
 #include "core/net/http_server.h"
 #include "serving/server/access.h"
 #include "serving/server/catalog.h"
+#include "serving/server/recording.h"
 #include "serving/wire/openai_request.h"
 
 namespace miser::server {
@@ -18,7 +19,9 @@ inline constexpr size_t kInlineBodyBytes = size_t{32} << 10;
 // Decides what answers a request, and on which thread.
 class Routes {
  public:
-  Routes(const Catalog& catalog, Access access) : catalog_(catalog), access_(std::move(access)) {}
+  // `recording` may be null.
+  Routes(const Catalog& catalog, Access access, std::shared_ptr<Recording> recording)
+      : catalog_(catalog), access_(std::move(access)), recording_(std::move(recording)) {}
 
   // Runs on the I/O thread.
   void handle(net::IncomingRequest request, const std::shared_ptr<net::Responder>& responder);
@@ -51,6 +54,7 @@ class Routes {
 
   const Catalog& catalog_;
   Access access_;
+  std::shared_ptr<Recording> recording_;
   base::WorkQueue workers_{kWorkers};
 };
 

@@ -11,7 +11,11 @@ Result<std::unique_ptr<Server>> Server::listen(const Options& options) {
   std::unique_ptr<Server> server(new Server());
   MISER_ASSIGN(server->http_, net::HttpServer::listen(options.listen));
   MISER_ASSIGN(Access access, Access::make(server->http_->loopback(), options.allowed_hosts, options.allowed_origins));
-  server->routes_ = std::make_unique<Routes>(server->catalog_, std::move(access));
+  std::shared_ptr<Recording> recording;
+  if (!options.record_path.empty()) {
+    MISER_ASSIGN(recording, Recording::open(options.record_path));
+  }
+  server->routes_ = std::make_unique<Routes>(server->catalog_, std::move(access), std::move(recording));
   server->http_->start(std::bind_front(&Routes::handle, server->routes_.get()));
   return server;
 }

@@ -16,6 +16,7 @@ struct Options {
   net::ListenOptions listen;
   std::vector<std::string> allowed_hosts;
   std::vector<std::string> allowed_origins;
+  std::string record_path;  // of a Recording; empty for none
 };
 
 // The HTTP API over a set of Services.

@@ -25,9 +25,10 @@ struct Calibration {
   double per_word = 1;     // a punctuation mark counts as a word
   double per_message = 5;  // the template's, around each
   double per_request = 3;  // the template's, and a nonce
-  double tools = 600;      // the built-in agent's
+  double tools = 450;      // the built-in agent's
+  double per_call = 30;    // of one of them, beyond its two messages
 
-  // The four numbers, separated by commas.
+  // The five numbers, separated by commas.
   static std::optional<Calibration> parse(std::string_view text);
   std::string text() const;
 };
@@ -43,9 +44,12 @@ struct WorkloadOptions {
   std::optional<Range> turns;
   std::optional<int> max_tokens;  // of any reply
 
+  // For files.
+  bool shuffle = false;
+  std::optional<int> max_prompt_tokens;
+
   // For traces.
   std::optional<double> length_scale;
-  std::optional<int> max_prompt_tokens;
   std::optional<int> block_tokens;  // that each of the hash_ids stands for
 
   std::optional<uint64_t> salt;  // new for each run; without one, calls have none

@@ -21,7 +21,7 @@ struct Part {
 struct Step {
   std::vector<Part> parts;
   bool hears_reply = true;  // false if `parts` begins with the assistant's last message
-  int max_tokens = 0;
+  int max_tokens = 0;       // 0 while nothing has set it
   bool exact_length = false;
   std::vector<std::string> answers;
 };
@@ -30,12 +30,15 @@ struct Step {
 struct Script {
   std::string tag;
   std::vector<Step> steps;
-  bool bare = false;  // its one part is a completion's prompt, not a message
+
   std::string tools;  // as in Call
   double tools_tokens = 0;
   std::string body;      // as in Call
   bool planned = false;  // the parts' tokens are planned, not estimated
   uint64_t seed = 0;     // of the text that stands in for a missing reply
 };
+
+// Mixes all that the script would send into `digest`.
+uint64_t digest_of(const Script& script, uint64_t digest);
 
 }  // namespace miser::measure

@@ -32,7 +32,7 @@ class Workload {
 
   Conversation conversation(Stream stream, int64_t index) const;
 
-  // One turn of generated text whose first token already differs from that of other probes, whatever the workload.
+  // One turn of generated text that shares no prefix with any other, whatever the workload.
   // It is longer than asked if the chat template alone is.
   Turn probe(Stream stream, int64_t index, int prompt_tokens, int output_tokens) const;
 
@@ -59,16 +59,18 @@ class Workload {
   std::string hash() const;
 
   // Sentences that the user must see: how lengths were scaled or cut, and which lines were passed over.
-  const std::vector<std::string>& notes() const;
+  const std::vector<std::string>& notes() const { return notes_; }
 
  private:
   Workload(WorkloadOptions options, std::shared_ptr<const Source> source);
 
   std::string salt_of(Stream stream, int64_t lap) const;
-  Calibration calibration_of(Stream stream) const;
+  uint64_t seed_of(Stream stream) const;
+  void set_lengths(Script& script, int64_t index) const;
 
   WorkloadOptions options_;
   std::shared_ptr<const Source> source_;
+  std::vector<std::string> notes_;
 };
 
 }  // namespace miser::measure

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/base/result.h"
+#include "loop/measure/workload/script.h"
+
+namespace miser::measure {
+
+inline constexpr size_t kMaxWorkloadFileBytes = size_t{2} << 30;
+inline constexpr size_t kMaxWorkloadEntryBytes = size_t{256} << 20;  // of a line, an array's item or a lone object
+inline constexpr size_t kMaxWorkloadTextBytes = size_t{4} << 30;     // in memory, where passages repeat
+inline constexpr size_t kMaxWorkloadPrompts = 2'000'000;
+inline constexpr size_t kMaxTraceRows = 50'000'000;
+
+// A request of which only the lengths are known.
+struct TraceRow {
+  int prompt_tokens = 0;
+  int output_tokens = 0;
+  std::vector<uint64_t> blocks;  // equal where two prompts are equal up to the end of that block
+  int64_t line = 0;
+};
+
+struct EntryTime {
+  int session = 0;  // each start of a recording server has its own clock
+  int64_t microseconds = 0;
+};
+
+// What a workload file holds, in the file's order: scripts or rows, never both.
+struct FileContents {
+  std::vector<Script> scripts;
+  std::vector<TraceRow> rows;
+  std::vector<EntryTime> arrivals;  // one for each, or none
+  std::vector<std::string> notes;
+};
+
+// Errors name the path, and the line if one is at fault.
+Result<FileContents> read_workload_file(const std::string& path);
+
+}  // namespace miser::measure

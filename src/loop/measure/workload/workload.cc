@@ -1,0 +1,148 @@
+#include "loop/measure/workload/workload.h"
+
+#include <algorithm>
+
+#include "core/base/words.h"
+#include "loop/measure/workload/built_in.h"
+#include "loop/measure/workload/calibration.h"
+#include "loop/measure/workload/dice.h"
+#include "loop/measure/workload/file_source.h"
+#include "loop/measure/workload/prose.h"
+
+namespace miser::measure {
+namespace {
+
+// As a nonce, a salt of nouns has the same few tokens in every run. Six of them hold 46 bits.
+constexpr int kSaltNouns = 6;
+
+Result<std::shared_ptr<Source>> source_for(const WorkloadOptions& options) {
+  const std::vector<std::string> names = built_in_names();
+  if (std::ranges::count(names, options.source) > 0) {
+    MISER_TRY(refuse_unused("a built-in workload", {{"shuffle", options.shuffle},
+                                                    {"max-prompt-tokens", options.max_prompt_tokens.has_value()},
+                                                    {"length-scale", options.length_scale.has_value()},
+                                                    {"block-tokens", options.block_tokens.has_value()}}));
+    return built_in_source(options);
+  }
+  auto source = file_source(options);
+  const bool like_a_name = options.source.find_first_of("./") == std::string::npos;
+  if (source.ok() || source.error().kind != ErrorKind::not_found || !like_a_name) return source;
+  return failure(ErrorKind::usage, "the workload \"{}\" is neither a file nor one of {}{}", options.source,
+                 base::join(names, ", "), base::suggestion(options.source, names));
+}
+
+}  // namespace
+
+Workload::Workload(WorkloadOptions options, std::shared_ptr<const Source> source)
+    : options_(std::move(options)), source_(std::move(source)), notes_(source_->facts.notes) {
+  if (!options_.salt)
+    notes_.emplace_back("Salting is off, so prompts may be found in a cache that earlier ones filled.");
+}
+
+Result<Workload> Workload::load(WorkloadOptions options) {
+  if (options.output_tokens && options.output_tokens->low > options.max_tokens.value_or(kMaxPlannedTokens)) {
+    return failure(ErrorKind::usage, "--output-tokens {} is more than --max-tokens {} allows",
+                   options.output_tokens->text(), options.max_tokens.value_or(kMaxPlannedTokens));
+  }
+  MISER_ASSIGN(std::shared_ptr<Source> source, source_for(options));
+  return Workload(std::move(options), std::move(source));
+}
+
+uint64_t Workload::seed_of(Stream stream) const {
+  return mixed(mixed(options_.seed, static_cast<uint64_t>(stream.kind)), stream.number);
+}
+
+std::string Workload::salt_of(Stream stream, int64_t lap) const {
+  return options_.salt ? nouns(mixed(mixed(*options_.salt, seed_of(stream)), lap), kSaltNouns) : "";
+}
+
+void Workload::set_lengths(Script& script, int64_t index) const {
+  Dice dice(mixed(mixed(options_.seed, "lengths"), index));
+  if (options_.turns && size())
+    script.steps.resize(std::min<size_t>(script.steps.size(), dice.within(*options_.turns)));
+  for (Step& step : script.steps) {
+    if (options_.output_tokens) {
+      step.max_tokens = dice.within(*options_.output_tokens);
+      step.exact_length = true;
+    }
+    if (step.max_tokens == 0) step.max_tokens = options_.max_tokens.value_or(kDefaultReplyTokens);
+    step.max_tokens = std::min(step.max_tokens, options_.max_tokens.value_or(kMaxPlannedTokens));
+  }
+}
+
+Conversation Workload::conversation(Stream stream, int64_t index) const {
+  const bool cold = stream.kind == run::Phase::Kind::cold;
+  const std::optional<int64_t> count = size();
+  const int64_t lap = count ? index / *count : 0;
+  Draw draw{.index = count ? index % *count : index,
+            .shape = mixed(options_.seed, index),
+            .text = mixed(seed_of(stream), index),
+            .family = mixed(mixed(seed_of(stream), "family"), lap),
+            .calibration = cold ? Calibration() : options_.calibration.value_or(Calibration())};
+  // With no salt to keep them apart, the cold requests take the prompts that the load reaches last.
+  if (cold && count && !options_.salt) draw.index = *count - 1 - draw.index;
+
+  Script script = source_->script(draw);
+  script.seed = mixed(draw.text, "replies");
+  set_lengths(script, index);
+  return {std::move(script), salt_of(stream, lap), draw.calibration};
+}
+
+Turn Workload::probe(Stream stream, int64_t index, int prompt_tokens, int output_tokens) const {
+  constexpr int kOpeningNouns = 3;
+  const Calibration calibration = options_.calibration.value_or(Calibration());
+  Dice seeds(mixed(mixed(seed_of(stream), "probe"), index));
+  Step step{.max_tokens = output_tokens, .exact_length = true};
+  double tokens = prompt_tokens - calibration.per_request;
+  const std::string opening = nouns(seeds.next(), kOpeningNouns) + ".";
+  Draft question("user", calibration);
+  // A calibration holds only for prompts like the workload's: many templates add a system message where there is none.
+  if (source_->facts.system) {
+    tokens -= step.parts.emplace_back(Draft("system", calibration).say(opening).finish()).tokens;
+  } else {
+    question.say(opening);
+  }
+  step.parts.push_back(question.prose(seeds.next(), question.room(tokens)).finish());
+  return Conversation({.steps = {std::move(step)}, .planned = true}, salt_of(stream, -1 - index), calibration).next();
+}
+
+std::optional<int64_t> Workload::size() const { return source_->facts.size; }
+
+bool Workload::timed() const { return !source_->facts.arrivals_ms.empty(); }
+
+double Workload::arrival_ms(int64_t index) const {
+  constexpr double kBurstPeriodMs = 1000;  // of a file whose requests all came at once
+  MISER_CHECK(timed());
+  const std::vector<double>& arrivals = source_->facts.arrivals_ms;
+  const auto count = static_cast<int64_t>(arrivals.size());
+  const double span = arrivals.back();
+  const double period = span > 0 ? span + span / static_cast<double>(count - 1) : kBurstPeriodMs;
+  const int64_t lap = index / count;
+  return static_cast<double>(lap) * period + arrivals[index % count];
+}
+
+std::vector<Call> Workload::calibration_calls() const {
+  if (options_.calibration || !source_->facts.generated) return {};
+  std::vector<Call> calls = calibration_samples(source_->facts);
+  // Not the run's own, so that one endpoint always gives one calibration. These calls are not timed.
+  for (Call& call : calls) call.salt = options_.salt ? nouns(0, kSaltNouns) : "";
+  return calls;
+}
+
+Status Workload::calibrate(std::span<const int> prompt_tokens) {
+  if (prompt_tokens.empty()) return {};
+  MISER_ASSIGN(options_.calibration, fit_calibration(source_->facts, prompt_tokens));
+  return {};
+}
+
+std::string Workload::hash() const {
+  uint64_t digest = mixed(source_->facts.digest, options_.max_tokens.value_or(0));
+  bool seeded = source_->facts.generated;
+  for (const std::optional<Range>& range : {options_.prompt_tokens, options_.output_tokens, options_.turns}) {
+    digest = mixed(digest, range ? range->text() : "");
+    seeded |= range && range->low < range->high;
+  }
+  return fmt::format("{:016x}", mixed(digest, seeded ? options_.seed : 0));
+}
+
+}  // namespace miser::measure
