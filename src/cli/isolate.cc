@@ -1,0 +1,57 @@
+#include "cli/command.h"
+#include "cli/common_settings.h"
+#include "cli/measure_settings.h"
+#include "core/base/json.h"
+#include "core/run/run_file.h"
+#include "loop/isolate/diagnosis.h"
+#include "loop/report/terminal.h"
+
+namespace miser::cli {
+namespace {
+
+Result<run::Run> run_to_isolate(const std::string& operand, const base::Settings& settings) {
+  if (operand.find("://") != std::string::npos) return measure_url(operand, settings, Probes::yes);
+  MISER_TRY(refuse_measure_settings(settings, Probes::yes));
+  Result<run::Run> run = run::read_run(operand);
+  if (run.ok() || run.error().kind != ErrorKind::not_found || operand.find(':') == std::string::npos) return run;
+  return invalid("{}; a URL must start with http:// or https://", run.error().message);
+}
+
+Status isolate_cause(const std::vector<std::string>& operands, const base::Settings& settings) {
+  std::optional<run::Slo> given;
+  if (settings.has(kSlo)) {
+    MISER_ASSIGN(given, run::Slo::parse(settings.text(kSlo)));
+  }
+  MISER_ASSIGN(const run::Run run, run_to_isolate(operands[0], settings));
+  const run::Slo slo = given ? *given : run::slo_of(run).value_or(run::Slo::chat());
+  const isolate::Diagnosis diagnosis = isolate::diagnose(run, slo);
+  if (settings.toggle(kJson)) {
+    fmt::print("{}\n", base::to_text(isolate::to_json(diagnosis)));
+  } else {
+    fmt::print("{}", report::diagnosis_text(run, slo, diagnosis));
+  }
+  if (!diagnosis.target_met) return invalid("the target could not be judged: a limit of it was not measured");
+  if (!*diagnosis.target_met)
+    return failure(ErrorKind::missed, "the target was missed; the cause is {}", name(diagnosis.cause));
+  return {};
+}
+
+}  // namespace
+
+Command isolate_command() {
+  std::vector<const base::Setting*> settings = {&kSlo};
+  for (const base::Setting* setting : measure_settings(Probes::yes)) settings.push_back(setting);
+  settings.insert(settings.end(), {&kJson, &kConfig});
+  return {
+      .name = "isolate",
+      .summary =
+          "Name the one cost that makes a run miss its target, and what to change. Given a URL, it measures first.",
+      .operand = "RUN|URL",
+      .min_operands = 1,
+      .max_operands = 1,
+      .settings = settings,
+      .run = isolate_cause,
+  };
+}
+
+}  // namespace miser::cli

@@ -1,0 +1,1 @@
+miser_room(isolate USES miser_run)
