@@ -1,1 +1,1 @@
-miser_room(net USES miser_base Boost::headers CURL::libcurl)
+miser_room(net USES miser_base Boost::headers CURL::libcurl OpenSSL::SSL)

@@ -2,21 +2,16 @@
 
 #include <chrono>
 #include <functional>
-#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/base/result.h"
+#include "core/net/reply_head.h"
+#include "core/net/url.h"
 
 namespace miser::net {
-
-// "https://host:443", of an http or https URL. It holds no password, path or query, so it is safe to log.
-Result<std::string> origin_of(const std::string& url);
-
-// Escapes every byte but letters, digits, "-._~" and "/".
-std::string escape_url_path(std::string_view path);
 
 // Sends one request at a time, blocks, and keeps connections open between requests. It follows no redirects.
 // Trusts the certificates of CURL_CA_BUNDLE, else SSL_CERT_FILE, else the system, and of SSL_CERT_DIR.
@@ -29,12 +24,8 @@ class HttpClient {
     std::chrono::seconds patience{10};  // for the connection, and for each silence after it
   };
 
-  struct Reply {
-    int status = 0;
-    std::map<std::string, std::string, std::less<>> headers;  // by lower-case name
-    std::string location;                                     // of a redirect, as an absolute URL
-
-    std::string header(std::string_view name) const;  // empty if absent
+  struct Reply : ReplyHead {
+    std::string location;  // of a redirect, as an absolute URL
   };
 
   // Gets each piece of the body as it arrives. An error ends the request, and is its result.

@@ -1,0 +1,225 @@
+#include "core/net/async_http.h"
+
+#include <curl/curl.h>
+
+#include <array>
+#include <cerrno>
+#include <limits>
+#include <new>
+#include <system_error>
+#include <unordered_map>
+
+#include "core/base/machine.h"
+#include "core/net/curl_setup.h"
+
+namespace miser::net {
+namespace {
+
+using EndingKind = AsyncHttp::Ending::Kind;
+
+struct OpenRequest : std::enable_shared_from_this<OpenRequest> {
+  EventLoop* loop = nullptr;
+  AsyncHttp::Id id = 0;
+  std::string body;
+  std::shared_ptr<void> headers;
+  std::array<char, CURL_ERROR_SIZE> detail{};
+  AsyncHttp::OnPiece on_piece;
+  AsyncHttp::OnEnd on_end;
+  AsyncHttp::Ending ending;
+  EventLoop::Timer deadline = 0;
+  std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> curl{curl_easy_init(), curl_easy_cleanup};
+
+  void take_header(std::string_view line) {
+    ending.head.take_line(line);
+    if (!ending.answered && ending.head.status >= 200 && ending.connected) ending.answered = base::Clock::now();
+  }
+
+  void take_body(std::string_view bytes) {
+    const base::TimePoint now = base::Clock::now();
+    loop->defer([self = shared_from_this(), piece = std::string(bytes), now] {
+      self->on_piece(self->ending.head, piece, now);
+    });
+  }
+
+  template <void (OpenRequest::*take)(std::string_view)>
+  static size_t receive(char* bytes, size_t size, size_t count, void* self) {
+    try {
+      (static_cast<OpenRequest*>(self)->*take)({bytes, size * count});
+      return size * count;
+    } catch (const std::bad_alloc&) {  // must not unwind through libcurl
+      return 0;
+    }
+  }
+
+  static int on_connected(void* self, char* /*peer*/, char* /*local*/, int /*peer_port*/, int /*local_port*/) {
+    static_cast<OpenRequest*>(self)->ending.connected = base::Clock::now();
+    return CURL_PREREQFUNC_OK;
+  }
+
+  void configure(AsyncHttp::Request request) {
+    CURL* easy = curl.get();
+    if (easy == nullptr) throw std::bad_alloc();
+    curl_setup::prepare(easy, request.url.text());
+    if (request.url.scheme == "https") curl_setup::share_certificates(easy);
+    if (request.url.loopback()) curl_easy_setopt(easy, CURLOPT_PROXY, "");
+    // HTTP/2 would put streams behind one another in one connection.
+    curl_easy_setopt(easy, CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
+    if (request.body) {
+      body = *std::move(request.body);
+      curl_easy_setopt(easy, CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(body.size()));
+      curl_easy_setopt(easy, CURLOPT_POSTFIELDS, body.data());
+      request.headers.emplace_back("Expect:");  // or a large body would wait for a 100
+    }
+    headers = curl_setup::header_list(request.headers);
+    curl_easy_setopt(easy, CURLOPT_HTTPHEADER, headers.get());
+    curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, detail.data());
+    curl_easy_setopt(easy, CURLOPT_PREREQFUNCTION, &on_connected);
+    curl_easy_setopt(easy, CURLOPT_HEADERFUNCTION, &receive<&OpenRequest::take_header>);
+    curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, &receive<&OpenRequest::take_body>);
+    for (const CURLoption context : {CURLOPT_PRIVATE, CURLOPT_PREREQDATA, CURLOPT_HEADERDATA, CURLOPT_WRITEDATA}) {
+      curl_easy_setopt(easy, context, this);
+    }
+  }
+
+  template <class T>
+  T info(CURLINFO what) const {
+    T value = 0;
+    curl_easy_getinfo(curl.get(), what, &value);
+    return value;
+  }
+
+  std::optional<AsyncHttp::Opening> opening() const {
+    if (!ending.connected || info<long>(CURLINFO_NUM_CONNECTS) == 0) return std::nullopt;
+    const std::chrono::microseconds resolved(info<curl_off_t>(CURLINFO_NAMELOOKUP_TIME_T));
+    const std::chrono::microseconds connected(info<curl_off_t>(CURLINFO_CONNECT_TIME_T));
+    const std::chrono::microseconds secured(info<curl_off_t>(CURLINFO_APPCONNECT_TIME_T));
+    AsyncHttp::Opening phases{resolved, std::max(connected, resolved) - resolved};
+    if (secured > connected) phases.tls = secured - connected;
+    return phases;
+  }
+
+  std::pair<EndingKind, std::string> judge(CURLcode code) const {
+    if (code == CURLE_OK) return {EndingKind::complete, ""};
+    const Error error = curl_setup::explain(code, detail.data());
+    if (error.kind == ErrorKind::invalid) return {EndingKind::untrusted, error.message};
+    if (code == CURLE_COULDNT_CONNECT) {
+      // libcurl's own words leave out the cause, and it has none when it could not make a socket.
+      const auto cause = static_cast<int>(info<long>(CURLINFO_OS_ERRNO));
+      return {EndingKind::unreachable, std::generic_category().message(cause != 0 ? cause : EMFILE)};
+    }
+    return {ending.connected && code != CURLE_SSL_CONNECT_ERROR ? EndingKind::broken : EndingKind::unreachable,
+            error.message};
+  }
+};
+
+class MultiClient final : public AsyncHttp {
+ public:
+  MultiClient(EventLoop& loop, CURLM* multi) : loop_(loop), multi_(multi) {
+    curl_multi_setopt(multi_, CURLMOPT_SOCKETFUNCTION, &on_socket);
+    curl_multi_setopt(multi_, CURLMOPT_SOCKETDATA, this);
+    curl_multi_setopt(multi_, CURLMOPT_TIMERFUNCTION, &on_timer);
+    curl_multi_setopt(multi_, CURLMOPT_TIMERDATA, this);
+    // By default it closes idle connections whenever few requests are open.
+    curl_multi_setopt(multi_, CURLMOPT_MAXCONNECTS, static_cast<long>(std::numeric_limits<int>::max()));
+  }
+
+  ~MultiClient() override {
+    for (const auto& [id, request] : open_) detach(*request);
+    curl_multi_cleanup(multi_);
+    loop_.cancel(timer_);
+  }
+
+  Id send(Request request, OnPiece on_piece, OnEnd on_end) override {
+    const Id id = ++last_id_;
+    const auto sent = open_[id] = std::make_shared<OpenRequest>();
+    const base::Duration timeout = request.timeout;
+    sent->loop = &loop_;
+    sent->id = id;
+    sent->on_piece = std::move(on_piece);
+    sent->on_end = std::move(on_end);
+    sent->configure(std::move(request));
+    sent->ending.started = base::Clock::now();
+    sent->deadline = loop_.at(sent->ending.started + timeout, [this, id, timeout] {
+      end(id, EndingKind::timed_out, fmt::format("timed out after {:g} s", base::to_seconds(timeout)));
+    });
+    if (const CURLMcode code = curl_multi_add_handle(multi_, sent->curl.get()); code != CURLM_OK) {
+      end(id, EndingKind::unreachable, curl_multi_strerror(code));
+    }
+    act(CURL_SOCKET_TIMEOUT, 0);
+    return id;
+  }
+
+  void hang_up(Id id) override { end(id, EndingKind::hung_up, ""); }
+
+ private:
+  // A socket that cannot be watched leaves its request to time out: an error from here would end every request.
+  static int on_socket(CURL* /*easy*/, curl_socket_t socket, int what, void* context, void* /*own*/) {
+    auto* self = static_cast<MultiClient*>(context);
+    if (what == CURL_POLL_REMOVE) {
+      self->loop_.unwatch(socket);
+      return 0;
+    }
+    const int events =
+        ((what & CURL_POLL_IN) != 0 ? EventLoop::kRead : 0) | ((what & CURL_POLL_OUT) != 0 ? EventLoop::kWrite : 0);
+    std::ignore = self->loop_.watch(socket, events, [self, socket](int event) {
+      self->act(socket, event == EventLoop::kRead ? CURL_CSELECT_IN : CURL_CSELECT_OUT);
+    });
+    return 0;
+  }
+
+  static int on_timer(CURLM* /*multi*/, long ms, void* context) {
+    auto* self = static_cast<MultiClient*>(context);
+    self->loop_.cancel(self->timer_);
+    if (ms >= 0) {
+      self->timer_ = self->loop_.at(base::Clock::now() + std::chrono::milliseconds(ms),
+                                    [self] { self->act(CURL_SOCKET_TIMEOUT, 0); });
+    }
+    return 0;
+  }
+
+  void act(curl_socket_t socket, int events) {
+    int count = 0;
+    curl_multi_socket_action(multi_, socket, events, &count);
+    while (const CURLMsg* message = curl_multi_info_read(multi_, &count)) {
+      OpenRequest* request = nullptr;
+      curl_easy_getinfo(message->easy_handle, CURLINFO_PRIVATE, &request);
+      auto [kind, reason] = request->judge(message->data.result);
+      end(request->id, kind, std::move(reason));
+    }
+  }
+
+  void end(Id id, EndingKind kind, std::string reason) {
+    const auto node = open_.extract(id);
+    if (!node) return;
+    OpenRequest& request = *node.mapped();
+    request.ending.ended = base::Clock::now();
+    request.ending.kind = kind;
+    request.ending.reason = std::move(reason);
+    request.ending.opening = request.opening();
+    detach(request);
+    loop_.defer([ended = node.mapped()] { ended->on_end(ended->ending); });
+  }
+
+  void detach(OpenRequest& request) {
+    loop_.cancel(request.deadline);
+    curl_multi_remove_handle(multi_, request.curl.get());
+    request.curl.reset();
+  }
+
+  EventLoop& loop_;
+  CURLM* multi_;
+  EventLoop::Timer timer_ = 0;
+  std::unordered_map<Id, std::shared_ptr<OpenRequest>> open_;
+  Id last_id_ = 0;
+};
+
+}  // namespace
+
+Result<std::unique_ptr<AsyncHttp>> AsyncHttp::open(EventLoop& loop) {
+  base::make_room_for_connections();
+  CURLM* multi = curl_setup::start() ? curl_multi_init() : nullptr;
+  if (multi == nullptr) return failure(ErrorKind::internal, "libcurl cannot start");
+  return std::make_unique<MultiClient>(loop, multi);
+}
+
+}  // namespace miser::net

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "core/base/result.h"
+
+namespace miser::net {
+
+// An http or https URL. The parts are still percent-encoded.
+struct Url {
+  std::string scheme;
+  std::string user;
+  std::string password;
+  std::string host;  // in lower case; an IPv6 address has its brackets
+  std::string port;  // empty if it was left out
+  std::string path;
+  std::string query;
+
+  static Result<Url> parse(const std::string& text);  // the error does not repeat the text, which may hold a secret
+
+  std::string site() const;  // "https://host", with the port if it was given
+  std::string text() const;  // with the password and the query
+  bool loopback() const;
+};
+
+// "https://host:443", of an http or https URL. It holds no password, path or query, so it is safe to log.
+Result<std::string> origin_of(const std::string& url);
+
+// Escapes every byte but letters, digits, "-._~" and "/".
+std::string escape_url_path(std::string_view path);
+std::string unescape_url(const std::string& text);
+
+}  // namespace miser::net

@@ -1,0 +1,109 @@
+#include "loop/measure/client/address.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+
+#include "core/base/words.h"
+
+namespace miser::measure {
+namespace {
+
+constexpr double kLongestTimeoutMs = 7 * 24 * 3600e3;
+// By Api. Chat comes first, since its route also ends like that of completions.
+constexpr std::array<std::string_view, 3> kApiRoutes = {"/chat/completions", "/completions", "/embeddings"};
+
+std::string without_last_slashes(const std::string& path) { return path.substr(0, path.find_last_not_of('/') + 1); }
+
+// As in /v1, /v1beta/openai and /api/paas/v4.
+bool has_version(const std::string& path) {
+  return std::ranges::any_of(base::split(path, '/'), [](const std::string& part) {
+    return part.size() > 1 && part[0] == 'v' && part[1] >= '0' && part[1] <= '9';
+  });
+}
+
+bool has_control_character(std::string_view text) {
+  return std::ranges::any_of(text, [](unsigned char c) { return std::iscntrl(c) != 0 && c != '\t'; });
+}
+
+bool is_header_name(std::string_view name) {
+  return !name.empty() && std::ranges::all_of(name, [](unsigned char c) {
+    return std::isalnum(c) != 0 || std::string_view("!#$%&'*+-.^_`|~").find(static_cast<char>(c)) != std::string::npos;
+  });
+}
+
+Result<std::vector<std::string>> header_lines(const Target& target) {
+  std::vector<std::string> lines;
+  std::vector<std::string> names;
+  for (const std::string& header : target.headers) {
+    const size_t colon = header.find(':');
+    const std::string name = header.substr(0, colon);
+    if (colon == std::string::npos || !is_header_name(name) || has_control_character(header)) {
+      return failure(ErrorKind::usage, "header {} is not one line of the form \"Name: value\"", lines.size() + 1);
+    }
+    const std::string_view value = base::trimmed(std::string_view(header).substr(colon + 1));
+    lines.push_back(value.empty() ? name + ";" : fmt::format("{}: {}", name, value));  // libcurl's form of an empty one
+    names.push_back(base::lower_case(name));
+  }
+  const std::string_view key = base::trimmed(target.key);
+  if (has_control_character(key)) return failure(ErrorKind::usage, "the key has a line break or control character");
+  if (!key.empty() && std::ranges::count(names, "authorization") == 0) {
+    lines.push_back(fmt::format("Authorization: Bearer {}", key));
+  }
+  if (std::ranges::count(names, "content-type") == 0) lines.emplace_back("Content-Type: application/json");
+  return lines;
+}
+
+}  // namespace
+
+std::optional<Api> api_of_url(const std::string& url) {
+  const Result<net::Url> parts = net::Url::parse(url);
+  for (size_t i = 0; parts.ok() && i < kApiRoutes.size(); ++i) {
+    if (without_last_slashes(parts->path).ends_with(kApiRoutes[i])) return static_cast<Api>(i);
+  }
+  return std::nullopt;
+}
+
+Result<Address> Address::of(const Target& target) {
+  Result<net::Url> url = net::Url::parse(target.url);
+  if (!url.ok()) return failure(ErrorKind::usage, "the URL is {}, such as http://127.0.0.1:8080", url.error().message);
+  if (!(target.timeout_ms > 0 && target.timeout_ms <= kLongestTimeoutMs)) {
+    return failure(ErrorKind::usage, "the timeout must be above 0 and at most a week, not {:g} ms", target.timeout_ms);
+  }
+  Address address;
+  MISER_ASSIGN(address.headers_, header_lines(target));
+  address.timeout_ = base::Duration(static_cast<base::Duration::rep>(target.timeout_ms * 1e6));
+  address.route_ = *std::move(url);
+  if (target.api == Api::custom) return address;
+
+  const std::string_view route = kApiRoutes[static_cast<size_t>(target.api)];
+  std::string path = without_last_slashes(address.route_.path);
+  if (const std::optional<Api> named = api_of_url(target.url); !named) {
+    if (!has_version(path)) path += "/v1";
+  } else if (named == target.api) {
+    path.resize(path.size() - route.size());
+  } else {
+    return failure(ErrorKind::usage, "the URL is the route of {}, but the API is {}", name_of(*named),
+                   name_of(target.api));
+  }
+  address.base_ = path;
+  address.root_ = path.substr(0, path.ends_with("/v1") ? path.size() - 3 : path.size());
+  address.route_.path = path.append(route);
+  return address;
+}
+
+net::AsyncHttp::Request Address::call(std::string body) const { return {route_, headers_, std::move(body), timeout_}; }
+
+net::AsyncHttp::Request Address::beside_route(std::string_view path) const {
+  return request(base_ + std::string(path));
+}
+
+net::AsyncHttp::Request Address::at_root(std::string_view path) const { return request(root_ + std::string(path)); }
+
+net::AsyncHttp::Request Address::request(std::string path) const {
+  net::AsyncHttp::Request get{route_, headers_, std::nullopt, timeout_};
+  get.url.path = std::move(path);
+  return get;
+}
+
+}  // namespace miser::measure

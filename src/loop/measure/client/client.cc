@@ -1,0 +1,138 @@
+#include "loop/measure/client/client.h"
+
+#include <algorithm>
+#include <list>
+
+#include "loop/measure/client/link.h"
+#include "loop/measure/client/metrics.h"
+#include "loop/measure/client/reply_reader.h"
+#include "loop/measure/client/request_body.h"
+
+namespace miser::measure {
+namespace {
+
+constexpr std::chrono::seconds kScrapeTimeout{5};
+// How long a body may stay open after its last event, before its connection is given up.
+constexpr double kLingerMs = 250;
+constexpr double kFarthestMomentMs = 1e12;  // fits the clock
+
+class HttpCalls final : public Client {
+ public:
+  HttpCalls(Target target, const ServerFacts& facts, Link link)
+      : target_(std::move(target)),
+        dialect_(facts.dialect),
+        faults_(target_, link.address.route(), facts.models),
+        link_(std::move(link)) {}
+
+  double now() const override { return moment_of(base::Clock::now()); }
+
+  Timer at(double moment, std::function<void()> action) override {
+    const std::chrono::duration<double, std::milli> offset(std::clamp(moment, -kFarthestMomentMs, kFarthestMomentMs));
+    // The extra tick keeps now() from rounding to just under `moment`.
+    return link_.loop->at(origin_ + std::chrono::ceil<base::Duration>(offset) + base::Duration(1), std::move(action));
+  }
+
+  void cancel(Timer timer) override { link_.loop->cancel(timer); }
+
+  void start(const Call& call, run::Record record, std::function<void(Reply)> done) override {
+    Result<std::string> body = request_body(target_, dialect_, call);
+    if (!body.ok()) {
+      record.sent = record.ended = now();
+      record.outcome = run::Outcome::malformed;
+      record.error = faults_.secrets().quote(body.error().message);
+      return link_.loop->defer([record = std::move(record), done = std::move(done)] { done({record}); });
+    }
+    const auto open =
+        calls_.insert(calls_.end(), {ReplyReader(target_, faults_, call, std::move(record)), std::move(done)});
+    open->id = link_.http->send(
+        link_.address.call(*std::move(body)),
+        [this, open](const net::ReplyHead& head, std::string_view piece, base::TimePoint read_at) {
+          take(*open, head, piece, moment_of(read_at));
+        },
+        [this, open](const net::AsyncHttp::Ending& ending) { end(open, ending); });
+    if (call.cancel_after_ms) {
+      open->timer = at(now() + *call.cancel_after_ms, [this, open] { hang_up(*open, run::Outcome::cancelled); });
+    }
+  }
+
+  void interrupt() override {
+    for (OpenCall& open : calls_) hang_up(open, run::Outcome::interrupted);
+  }
+
+  void scrape(std::function<void(std::optional<run::MetricsSample>)> done) override {
+    net::AsyncHttp::Request request = link_.address.at_root("/metrics");
+    request.timeout = kScrapeTimeout;
+    link_.fetch(std::move(request), [this, done = std::move(done)](const Link::Page& page) {
+      run::MetricsSample sample = read_metrics(page.ok() ? page.body : "");
+      sample.at = moment_of(page.ending.ended);
+      done(sample.values.empty() ? std::nullopt : std::optional(std::move(sample)));
+    });
+  }
+
+  void run() override { link_.loop->run(); }
+  void stop() override { link_.loop->stop(); }
+  double longest_stall_ms() const override { return base::to_ms(link_.loop->longest_stall()); }
+
+ private:
+  struct OpenCall {
+    ReplyReader reader;
+    std::function<void(Reply)> done;
+    net::AsyncHttp::Id id = 0;
+    Timer timer = 0;  // to hang up
+    run::Outcome if_hung_up = run::Outcome::cancelled;
+  };
+
+  double moment_of(base::TimePoint time) const { return base::to_ms(time - origin_); }
+
+  void hang_up(OpenCall& open, run::Outcome outcome) {
+    open.if_hung_up = outcome;
+    link_.http->hang_up(open.id);
+  }
+
+  void take(OpenCall& open, const net::ReplyHead& head, std::string_view piece, double read_at) {
+    if (open.reader.settled()) return;
+    open.reader.take(head, piece, read_at);
+    if (!open.reader.settled()) return;
+    cancel(open.timer);
+    if (open.reader.unwanted()) return link_.http->hang_up(open.id);
+    open.timer = at(read_at + kLingerMs, [this, id = open.id] { link_.http->hang_up(id); });
+  }
+
+  void end(std::list<OpenCall>::iterator place, const net::AsyncHttp::Ending& ending) {
+    OpenCall open = std::move(*place);
+    calls_.erase(place);
+    cancel(open.timer);
+    const double ended = moment_of(ending.ended);
+    if (ending.kind == net::AsyncHttp::Ending::Kind::hung_up) open.reader.abandon(open.if_hung_up, ended);
+    Reply reply = std::move(open.reader).finish(ending.head, faults_.of_transport(ending), ended);
+    run::Record& record = reply.record;
+    record.sent = moment_of(ending.started);
+    if (ending.answered) record.headers = moment_of(*ending.answered);
+    record.connection.reused = ending.connected && !ending.opening;
+    if (const auto& opening = ending.opening) {
+      record.connection.dns = base::to_ms(opening->dns);
+      record.connection.connect = base::to_ms(opening->connect);
+      if (opening->tls) record.connection.tls = base::to_ms(*opening->tls);
+    }
+    open.done(std::move(reply));
+  }
+
+  Target target_;
+  Dialect dialect_;
+  Faults faults_;
+  std::list<OpenCall> calls_;
+  Link link_;
+  base::TimePoint origin_ = base::Clock::now();
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Client>> Client::open(const Target& target, const ServerFacts& facts) {
+  Target settled = target;
+  if (!facts.endpoint.model.empty()) settled.model = facts.endpoint.model;
+  MISER_TRY(check(settled));
+  MISER_ASSIGN(Link link, Link::open(settled));
+  return std::make_unique<HttpCalls>(std::move(settled), facts, std::move(link));
+}
+
+}  // namespace miser::measure

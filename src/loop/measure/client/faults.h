@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/net/async_http.h"
+#include "core/run/record.h"
+#include "loop/measure/client/secrets.h"
+
+namespace miser::measure {
+
+// Why a request failed.
+struct Fault {
+  run::Outcome outcome = run::Outcome::malformed;
+  std::string sentence;   // without secrets
+  bool hopeless = false;  // see Reply
+};
+
+bool is_web_page(std::string_view body);
+
+// The words of an error in any of the shapes that servers give it, else the text itself.
+std::string error_words(std::string_view body);
+
+// Words the failures of requests to one target.
+class Faults {
+ public:
+  Faults(const Target& target, const net::Url& route, std::vector<std::string> models = {});
+
+  const Secrets& secrets() const { return secrets_; }
+
+  std::optional<Fault> of_transport(const net::AsyncHttp::Ending& ending) const;
+  Fault of_status(const net::ReplyHead& head, std::string_view body) const;
+  Fault web_page() const;
+  Fault unknown_model() const;
+  std::string listed_models() const;  // the first few
+
+ private:
+  Secrets secrets_;
+  net::Url route_;
+  std::string model_;
+  std::vector<std::string> models_;
+  bool has_credentials_;
+};
+
+}  // namespace miser::measure

@@ -1,0 +1,241 @@
+#include "loop/measure/client/reply_reader.h"
+
+#include <algorithm>
+
+#include "core/base/words.h"
+#include "loop/measure/client/server_figures.h"
+
+namespace miser::measure {
+namespace {
+
+using run::Outcome;
+
+constexpr size_t kTellingBytes = 16;  // enough to tell a web page, an event and JSON apart
+constexpr size_t kMaxLabelBytes = 64;
+constexpr std::string_view kWhiteSpace = " \t\r\n";
+
+bool is_success(int status) { return status >= 200 && status < 300; }
+
+size_t prompt_bytes_of(const Call& call) {
+  size_t bytes = call.text.size() + call.tools.size();
+  for (const Message& message : call.messages) bytes += message.content.size();
+  return bytes > 0 ? bytes : call.body.size();
+}
+
+int tokens_in_bytes(size_t bytes) {
+  return static_cast<int>((bytes + kBytesPerEstimatedToken - 1) / kBytesPerEstimatedToken);
+}
+
+}  // namespace
+
+ReplyReader::ReplyReader(const Target& target, const Faults& faults, const Call& call, run::Record record)
+    : target_(target),
+      faults_(faults),
+      max_tokens_(call.max_tokens),
+      cancel_after_chunks_(call.cancel_after_chunks),
+      prompt_bytes_(prompt_bytes_of(call)),
+      record_(std::move(record)),
+      needs_ending_(target.api != Api::custom) {}
+
+void ReplyReader::take(const net::ReplyHead& head, std::string_view piece, double at) {
+  if (settled()) return;
+  now_ = at;
+  bytes_ += piece.size();
+  if (bytes_ > kMaxReplyBytes) {
+    return fail({Outcome::malformed, "the reply is longer than " + base::format_bytes(kMaxReplyBytes)});
+  }
+  if (form_ != Form::unknown) return feed(piece);
+  held_ += piece;
+  choose_form(head, false);
+}
+
+// Applications often stream under their framework's default content type, so the bytes have the last word.
+void ReplyReader::choose_form(const net::ReplyHead& head, bool at_end) {
+  const std::string type = base::lower_case(head.header("content-type"));
+  const auto type_has = [&type](const char* word) { return type.find(word) != std::string::npos; };
+  std::string_view start = held_;
+  if (start.starts_with("\xEF\xBB\xBF")) start.remove_prefix(3);
+  start.remove_prefix(std::min(start.find_first_not_of(kWhiteSpace), start.size()));
+  const bool any_bytes = target_.api == Api::custom && target_.text_pointer.empty() && !type_has("json");
+  const auto starts = [start](std::initializer_list<std::string_view> words, bool so_far) {
+    return std::ranges::any_of(words,
+                               [&](auto word) { return so_far ? word.starts_with(start) : start.starts_with(word); });
+  };
+  const std::initializer_list<std::string_view> fields = {"data:", "event:", "id:", "retry:", ":"};
+  if (!is_success(head.status)) {
+    form_ = Form::refusal;
+  } else if (is_web_page(start)) {
+    return fail(faults_.web_page());
+  } else if (starts(fields, false)) {
+    form_ = Form::events;
+  } else if (!at_end && held_.size() < kMaxErrorBodyBytes &&
+             (starts(fields, true) || starts({"\xEF\xBB"}, true) ||
+              (start.starts_with('<') && start.size() < kTellingBytes))) {
+    return;
+  } else if (type_has("event-stream") && !start.starts_with('{')) {
+    form_ = Form::events;
+  } else {
+    form_ = any_bytes ? Form::pieces : Form::lines;
+    binary_ = !type.empty() && !type.starts_with("text/");
+  }
+  feed(std::exchange(held_, ""));
+}
+
+void ReplyReader::feed(std::string_view bytes) {
+  Status framed;
+  if (form_ == Form::events) {
+    framed = events_.feed(bytes, [this](auto type, auto data) { take_event(type, data); });
+  } else if (form_ == Form::pieces) {
+    if (!bytes.empty()) take_content({.text = std::string(binary_ ? "" : bytes), .other_output = binary_});
+  } else if (form_ == Form::refusal) {
+    held_ += bytes.substr(0, kMaxErrorBodyBytes - held_.size());
+  } else {
+    framed = lines_.feed(bytes, [this](auto line) { take_line(line); });
+  }
+  if (!framed.ok()) fail({Outcome::malformed, framed.error().message});
+}
+
+void ReplyReader::take_event(std::string_view type, std::string_view data) {
+  if (settled()) return;
+  if (type == "error") {
+    return fail({Outcome::stream, "the server reported an error: " + faults_.secrets().quote(error_words(data))});
+  }
+  if (base::trimmed(data) == "[DONE]") {
+    has_ending_ = true;
+    settled_at_ = now_;
+  } else if (!data.empty()) {
+    take_document(data);
+  }
+}
+
+// A reply on one line is NDJSON of one line. If the first line is not JSON, the document is laid out over several.
+void ReplyReader::take_line(std::string_view line) {
+  if (settled() || base::trimmed(line).empty()) return;
+  if (form_ == Form::lines) take_document(line);
+  if (form_ == Form::whole) held_.append(line).push_back('\n');
+}
+
+void ReplyReader::take_document(std::string_view document) {
+  if (const std::optional<Content> content = read_content(document, target_, record_)) {
+    ++documents_;
+    return take_content(*content);
+  }
+  if (form_ == Form::lines && documents_ == 0) {
+    form_ = Form::whole;
+  } else if (form_ == Form::events && target_.api == Api::custom && target_.text_pointer.empty()) {
+    take_content({.text = std::string(document)});
+  } else if (flushing_ && form_ != Form::whole) {
+    fail({Outcome::truncated, "the reply stopped in the middle of an event"});
+  } else if (form_ != Form::events || target_.api != Api::custom || document.starts_with('{')) {
+    // An application may put plain words, such as its own end mark, between its JSON events.
+    fail({Outcome::malformed, "the reply is not JSON: " + faults_.secrets().quote(document)});
+  }
+}
+
+void ReplyReader::take_content(const Content& content) {
+  if (content.error) {
+    return fail({Outcome::stream, "the server reported an error: " + faults_.secrets().quote(*content.error)});
+  }
+  if (!content.finish_reason.empty()) record_.finish_reason = content.finish_reason;
+  needs_ending_ |= content.done.has_value();
+  has_ending_ |= !content.finish_reason.empty() || content.done.value_or(false);
+  if (content.text.empty() && content.reasoning_bytes == 0 && !content.other_output) return;
+
+  const int counted = record_.tokens.output.value_or(0);
+  record_.chunks.push_back({now_, std::max(counted - counted_tokens_, 0)});
+  counted_tokens_ = counted;
+  text_ += content.text;
+  reasoning_bytes_ += content.reasoning_bytes;
+  tool_bytes_ += content.tool_bytes;
+  marks_.push_back({text_.size(), content.other_output});
+  if (cancel_after_chunks_ && std::ssize(marks_) >= *cancel_after_chunks_ && streamed() && !flushing_) {
+    abandon(Outcome::cancelled, now_);
+  }
+}
+
+void ReplyReader::abandon(Outcome outcome, double at) {
+  if (has_ending_ || settled()) return;
+  now_ = std::max(now_, at);
+  fail({outcome});
+}
+
+void ReplyReader::fail(Fault fault) {
+  if (settled()) return;
+  fault_ = std::move(fault);
+  settled_at_ = now_;
+}
+
+void ReplyReader::flush(const net::ReplyHead& head) {
+  flushing_ = true;
+  if (form_ == Form::unknown) choose_form(head, true);
+  events_.finish([this](auto type, auto data) { take_event(type, data); });
+  lines_.finish([this](auto line) { take_line(line); });
+  if (form_ == Form::whole && !settled()) take_document(held_);
+}
+
+std::optional<Fault> ReplyReader::judge(const net::ReplyHead& head, const std::optional<Fault>& broken) const {
+  if (head.status >= 300) return faults_.of_status(head, held_);
+  if (fault_) return fault_;
+  if (broken && !has_ending_) return broken;
+  if (streamed() && needs_ending_ && !has_ending_)
+    return Fault{Outcome::truncated, "the reply stopped without an ending"};
+  if (!record_.chunks.empty()) return std::nullopt;
+  if (!target_.text_pointer.empty()) return Fault{Outcome::empty, "the reply has nothing at " + target_.text_pointer};
+  return Fault{Outcome::empty, "the reply has no output"};
+}
+
+// An estimate goes by the joined text, so it does not depend on how the server cut it into chunks.
+void ReplyReader::count_tokens() {
+  run::Tokens& tokens = record_.tokens;
+  // Usage that came with only some chunks, such as the last, says nothing about each.
+  if (record_.chunks.size() == 1 || std::ranges::count(record_.chunks, 0, &run::Chunk::tokens) > 0) {
+    for (run::Chunk& chunk : record_.chunks) chunk.tokens = 0;
+  }
+  if (tokens.output && tokens.reasoning > tokens.output) *tokens.output += *tokens.reasoning;  // stated apart
+  const bool hung_up = record_.outcome == Outcome::cancelled || record_.outcome == Outcome::interrupted;
+  if (record_.chunks.empty() && !hung_up) return;
+  if (tokens.prompt.value_or(0) == 0) {
+    tokens.prompt = tokens.planned_prompt.value_or(tokens_in_bytes(prompt_bytes_));
+    tokens.estimated = true;
+  }
+  const size_t output_bytes = text_.size() + reasoning_bytes_ + tool_bytes_;
+  if (tokens.output.value_or(0) == 0 && output_bytes > 0) {
+    const bool at_limit = record_.outcome == Outcome::ok && record_.finish_reason == "length" && max_tokens_;
+    tokens.output = at_limit ? *max_tokens_ : tokens_in_bytes(output_bytes);
+    tokens.estimated = true;
+  }
+}
+
+// A server without a reasoning parser leaves it in the text, between think tags.
+std::string ReplyReader::take_answer() {
+  constexpr std::string_view kThinkEnd = "</think>";
+  size_t start = 0;
+  if (base::trimmed(text_).starts_with("<think>")) {
+    const size_t end = text_.find(kThinkEnd);
+    start = end == std::string::npos ? text_.size() : end + kThinkEnd.size();
+  }
+  if (start > 0 || reasoning_bytes_ > 0) start = std::min(text_.find_first_not_of(kWhiteSpace, start), text_.size());
+  const auto first =
+      std::ranges::find_if(marks_, [start](const Mark& mark) { return mark.other_output || mark.text_bytes > start; });
+  if (first != marks_.end()) record_.first_answer = record_.chunks[first - marks_.begin()].at;
+  return std::move(text_.erase(0, start));
+}
+
+Reply ReplyReader::finish(const net::ReplyHead& head, const std::optional<Fault>& broken, double at) && {
+  if (!broken && !settled()) flush(head);
+  record_.ended = flushing_ ? at : settled_at_.value_or(at);
+  if (head.status != 0) record_.status = head.status;
+  const Fault fault = judge(head, broken).value_or(Fault{Outcome::ok});
+  record_.outcome = fault.outcome;
+  record_.error = fault.sentence;
+  read_figures(head, streamed(), record_);
+  count_tokens();
+  std::string answer = take_answer();
+  const auto tidy = [this](std::string& label) { label = faults_.secrets().quote(label).substr(0, kMaxLabelBytes); };
+  tidy(record_.finish_reason);
+  for (run::Stage& stage : record_.server.stages) tidy(stage.name);
+  record_.chunks.shrink_to_fit();
+  return {std::move(record_), std::move(answer), fault.hopeless};
+}
+
+}  // namespace miser::measure

@@ -1,0 +1,211 @@
+#include "loop/measure/client/request_body.h"
+
+#include <algorithm>
+
+#include "core/base/json.h"
+#include "core/base/words.h"
+
+namespace miser::measure {
+namespace {
+
+Result<Json> parsed_object(const std::string& text, std::string_view what) {
+  if (text.empty()) return Json::object();
+  Result<Json> value = base::parse_json(text);
+  if (!value.ok()) return value.error().within(what);
+  if (!value->is_object()) return invalid("{} must be a JSON object", what);
+  return value;
+}
+
+// The words of a string, a message, a content part, or a list of those.
+std::string prose_of(const Json& value) {
+  if (value.is_string()) return value.get<std::string>();
+  for (const char* key : {"content", "text"}) {
+    if (const Json* inner = base::member(value, key)) return prose_of(*inner);
+  }
+  std::string text;
+  if (!value.is_array()) return text;
+  for (const Json& item : value) text.append(text.empty() ? "" : "\n\n").append(prose_of(item));
+  return text;
+}
+
+// Of the same kinds of value. Token ids have no place for one.
+void put_nonce(Json& value, const std::string& nonce) {
+  if (value.is_string()) {
+    value.get_ref<std::string&>().insert(0, nonce);
+  } else if (value.is_array() && !value.empty() && value[0].contains("type")) {
+    value.insert(value.begin(), Json{{"type", "text"}, {"text", nonce}});
+  } else if (value.is_array() && !value.empty() && value[0].is_object()) {
+    Json& content = value[0]["content"];
+    if (content.is_null()) content = "";
+    put_nonce(content, nonce);
+  } else if (value.is_array()) {
+    for (Json& item : value) put_nonce(item, nonce);
+  }
+}
+
+// A call and its recorded body, merged, in both of the forms that endpoints take.
+struct Asking {
+  Json rest;  // the recorded fields that are not below
+  Json messages;
+  Json text;  // a recorded one may be a list
+  Json tools;
+  Json max_tokens;
+
+  Json take(const char* key) {
+    Json value = rest.contains(key) ? std::move(rest[key]) : Json();
+    rest.erase(key);
+    return value;
+  }
+
+  // Chat templates often put the tools before everything else.
+  void add_nonce(const std::string& salt) {
+    if (salt.empty()) return;
+    const std::string nonce = "[" + salt + "] ";
+    put_nonce(messages, nonce);
+    put_nonce(text, nonce);
+    if (tools.is_array() && !tools.empty() && tools[0].contains("function") && tools[0]["function"].is_object()) {
+      Json& description = tools[0]["function"]["description"];
+      description = nonce + prose_of(description);
+    }
+  }
+};
+
+Result<Asking> asking_of(const Call& call) {
+  Asking asking;
+  MISER_ASSIGN(asking.rest, parsed_object(call.body, "the recorded request"));
+  asking.messages = asking.take("messages");
+  asking.text = asking.take("prompt");
+  if (Json input = asking.take("input"); !input.is_null()) asking.text = std::move(input);
+  asking.tools = asking.take("tools");
+  asking.max_tokens = asking.take("max_tokens");
+  if (Json limit = asking.take("max_completion_tokens"); !limit.is_null()) asking.max_tokens = std::move(limit);
+  if (call.max_tokens) asking.max_tokens = *call.max_tokens;
+  if (!call.tools.empty()) {
+    MISER_ASSIGN(asking.tools, base::parse_json(call.tools));
+  }
+  if (!call.messages.empty()) {
+    asking.messages = Json::array();
+    std::vector<std::string> contents;
+    for (const auto& [role, content, json] : call.messages) {
+      MISER_ASSIGN(Json message, parsed_object(json, "a message"));
+      asking.messages.push_back(json.empty() ? Json{{"role", role}, {"content", content}} : std::move(message));
+      contents.push_back(content);
+    }
+    asking.text = base::join(contents, "\n\n");
+  } else if (!call.text.empty()) {
+    asking.messages = nullptr;
+    asking.text = call.text;
+  }
+  if (asking.text.is_null()) asking.text = prose_of(asking.messages);
+  if (asking.messages.is_null()) {
+    asking.messages = Json::array({Json{{"role", "user"}, {"content", prose_of(asking.text)}}});
+  }
+  return asking;
+}
+
+// A recorded cache_salt stays a part of the new one, so that its tenants stay apart.
+Json openai_body(const Target& target, const Dialect& dialect, const Call& call, Asking asking) {
+  const bool embeds = target.api == Api::embeddings;
+  const std::string salt = call.salt + prose_of(asking.take("cache_salt"));
+  const bool ignore_eos = asking.take("ignore_eos") == true || (call.exact_length && !asking.max_tokens.is_null());
+  for (const char* key : {"model", "stream", "stream_options"}) asking.take(key);
+  if (embeds || !dialect.cache_salt) asking.add_nonce(salt);
+
+  Json body = std::move(asking.rest);
+  if (!target.model.empty()) body["model"] = target.model;
+  if (embeds) {
+    body["input"] = std::move(asking.text);
+    return body;
+  }
+  const bool chat = target.api == Api::chat;
+  body[chat ? "messages" : "prompt"] = std::move(chat ? asking.messages : asking.text);
+  if (chat && !asking.tools.empty()) body["tools"] = std::move(asking.tools);
+  if (!asking.max_tokens.is_null()) {
+    body[chat && dialect.max_completion_tokens ? "max_completion_tokens" : "max_tokens"] = std::move(asking.max_tokens);
+  }
+  if (dialect.cache_salt && !salt.empty()) body["cache_salt"] = salt;
+  if (dialect.ignore_eos && ignore_eos) body["ignore_eos"] = true;
+  body["stream"] = target.stream;
+  if (target.stream) body["stream_options"]["include_usage"] = true;
+  if (target.stream && dialect.usage_per_chunk) body["stream_options"]["continuous_usage_stats"] = true;
+  return body;
+}
+
+// A piece of a template, and the placeholder that follows it, if any.
+struct TemplatePart {
+  std::string_view literal;
+  std::string_view name;
+  bool in_string = false;
+};
+
+std::vector<TemplatePart> template_parts(std::string_view text) {
+  std::vector<TemplatePart> parts;
+  bool in_string = false;
+  size_t start = 0;
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (in_string && text[at] == '\\') {
+      ++at;
+    } else if (text[at] == '"') {
+      in_string = !in_string;
+    } else if (text.substr(at).starts_with("{{")) {
+      const size_t end = text.find_first_not_of(" _abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ", at + 2);
+      if (end == std::string_view::npos || !text.substr(end).starts_with("}}")) continue;
+      const std::string_view name = base::trimmed(text.substr(at + 2, end - at - 2));
+      if (name.empty()) continue;
+      parts.push_back({text.substr(start, at - start), name, in_string});
+      start = end + 2;
+      at = end + 1;
+    }
+  }
+  parts.push_back({text.substr(start)});
+  return parts;
+}
+
+// Inside a JSON string a placeholder becomes escaped text; elsewhere it becomes a JSON value.
+Result<std::string> filled_template(const Target& target, const Call& call, Asking asking) {
+  const std::vector<TemplatePart> parts = template_parts(target.body_template);
+  if (std::ranges::count(parts, "salt", &TemplatePart::name) == 0) asking.add_nonce(call.salt);
+  const Json values = {{"prompt", std::move(asking.text)},
+                       {"messages", std::move(asking.messages)},
+                       {"tools", asking.tools.is_null() ? Json::array() : std::move(asking.tools)},
+                       {"model", target.model},
+                       {"max_tokens", std::move(asking.max_tokens)},
+                       {"salt", call.salt}};
+  std::string body;
+  for (const auto& [literal, name, in_string] : parts) {
+    body += literal;
+    if (name.empty()) continue;
+    const auto value = values.find(std::string(name));
+    if (value == values.end()) {
+      return invalid(
+          "the template has {{{{{}}}}}, but the placeholders are prompt, messages, tools, model, max_tokens "
+          "and salt",
+          name);
+    }
+    if (name == "model" && target.model.empty())
+      return invalid("the template has {{{{model}}}}, but no model is named");
+    const std::string text = base::to_text(in_string && !value->is_string() ? Json(base::to_text(*value)) : *value);
+    body += in_string ? std::string_view(text).substr(1, text.size() - 2) : text;
+  }
+  return body;
+}
+
+}  // namespace
+
+Result<std::string> request_body(const Target& target, const Dialect& dialect, const Call& call) {
+  MISER_ASSIGN(Asking asking, asking_of(call));
+  MISER_ASSIGN(const Json extra, parsed_object(target.extra_body, "the extra body"));
+  Json body;
+  if (target.api == Api::custom) {
+    MISER_ASSIGN(const std::string text, filled_template(target, call, std::move(asking)));
+    Result<Json> filled = base::parse_json(text);
+    if (!filled.ok()) return filled.error().within("the template, once filled in");
+    body = *std::move(filled);
+  } else {
+    body = openai_body(target, dialect, call, std::move(asking));
+  }
+  if (!extra.empty()) body.merge_patch(extra);
+  return base::to_text(body);
+}
+
+}  // namespace miser::measure
