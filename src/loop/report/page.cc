@@ -19,13 +19,15 @@ constexpr std::string_view kPageFrame =
 constexpr std::string_view kPageStyle =
 #include "page_css.inc"
     ;
+// clang-format off
 constexpr std::string_view kPageScript =
-#include "charts_js.inc"
 #include "dom_js.inc"
-#include "page_js.inc"
 #include "plot_js.inc"
+#include "charts_js.inc"
 #include "request_charts_js.inc"
+#include "page_js.inc"
     ;
+// clang-format on
 
 // How a Content-Security-Policy names the one inline style or script that it allows.
 std::string policy_hash(std::string_view text) {
