@@ -13,7 +13,7 @@ namespace miser::cli {
 enum class Probes { no, yes };
 
 // The endpoint, the workload, the load, the prices and -o, and with probes their own settings. The command must also
-// declare kSlo, which is not among them.
+// declare kSlo and kJson, which are not among them.
 std::vector<const base::Setting*> measure_settings(Probes probes);
 
 // Says on standard error what it will spend, shows the progress there, and writes the run file; prints nothing else.

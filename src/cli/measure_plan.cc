@@ -1,0 +1,233 @@
+#include "cli/measure_plan.h"
+
+#include <algorithm>
+
+#include "cli/common_settings.h"
+#include "cli/measure_flags.h"
+#include "core/base/file.h"
+#include "core/base/words.h"
+#include "core/net/http_client.h"
+#include "core/run/units.h"
+#include "loop/measure/spending.h"
+
+namespace miser::cli {
+namespace {
+
+using base::Setting;
+using base::Settings;
+using measure::Api;
+using measure::Load;
+
+constexpr std::string_view kOpenAiOrigin = "https://api.openai.com:443";
+
+std::string text_or_empty(const Settings& settings, const Setting& setting) {
+  return settings.has(setting) ? settings.text(setting) : "";
+}
+
+std::optional<double> number_if_given(const Settings& settings, const Setting& setting) {
+  return settings.has(setting) ? std::optional(settings.number(setting)) : std::nullopt;
+}
+
+Result<run::Ms> time_if_given(const Settings& settings, const Setting& setting, double least_ms) {
+  if (!settings.has(setting)) return run::Ms();
+  const run::Ms ms = run::parse_duration(settings.text(setting));
+  if (ms && *ms >= least_ms && *ms <= measure::kMaxDurationMs) return ms;
+  return failure(ErrorKind::usage,
+                 "--{} must be a time with its unit, such as 500ms, 30s or 5m, from {} to a week, not \"{}\"",
+                 setting.name, least_ms > 0 ? "1ms" : "0", settings.text(setting));
+}
+
+Result<double> share_from(const Settings& settings, const Setting& setting) {
+  if (!settings.has(setting)) return 0.0;
+  std::string_view text = base::trimmed(settings.text(setting));
+  const double whole = text.ends_with('%') ? 100 : 1;
+  if (text.ends_with('%')) text.remove_suffix(1);
+  const std::optional<double> share = base::parse_number<double>(base::trimmed(text));
+  if (share && *share >= 0 && *share <= whole) return *share / whole;
+  return failure(ErrorKind::usage, "--{} must be a share such as 10% or 0.1, not \"{}\"", setting.name,
+                 settings.text(setting));
+}
+
+Result<std::string> json_or_file(const Settings& settings, const Setting& setting) {
+  if (!settings.has(setting)) return std::string();
+  const std::string& value = settings.text(setting);
+  if (is_inline_json(value)) return value;
+  Result<std::string> text = base::read_text_file(value);
+  if (!text.ok()) return text.error().within(fmt::format("--{}", setting.name));
+  if (base::trimmed(*text).empty()) return invalid("--{}: {} is empty", setting.name, value);
+  return text;
+}
+
+Status at_most_one(const Settings& settings, const SettingList& rivals) {
+  const Setting* first = nullptr;
+  for (const Setting* setting : rivals) {
+    if (!is_given(settings, *setting)) continue;
+    if (first != nullptr) return failure(ErrorKind::usage, "give --{} or --{}, not both", first->name, setting->name);
+    first = setting;
+  }
+  return {};
+}
+
+Status only_if(bool applies, const Settings& settings, const Setting& setting, std::string_view otherwise) {
+  if (applies || !is_given(settings, setting)) return {};
+  return failure(ErrorKind::usage, "--{} {}", setting.name, otherwise);
+}
+
+Result<std::string> key_for(const std::string& url, const Settings& settings) {
+  MISER_TRY(at_most_one(settings, {&flag::kApiKey, &flag::kApiKeyVariable}));
+  if (settings.has(flag::kApiKey)) return settings.text(flag::kApiKey);
+  if (settings.has(flag::kApiKeyVariable)) {
+    // The name is not repeated, since people paste the key itself here.
+    std::string key = base::environment_variable(settings.text(flag::kApiKeyVariable));
+    if (key.empty()) return failure(ErrorKind::usage, "the variable that --api-key-variable names is not set");
+    return key;
+  }
+  const Result<std::string> origin = net::origin_of(url);
+  return origin.ok() && *origin == kOpenAiOrigin ? base::environment_variable("OPENAI_API_KEY") : std::string();
+}
+
+Status check_load_flags(const Settings& settings, const measure::Workload& workload) {
+  MISER_TRY(at_most_one(settings, {&flag::kRate, &flag::kConcurrency, &flag::kSweep, &flag::kTimeScale}));
+  MISER_TRY(at_most_one(settings, {&flag::kRequests, &flag::kDuration}));
+  const bool open = settings.has(flag::kRate) || settings.toggle(flag::kSweep);
+  const bool may_burst = !settings.has(flag::kArrival) || settings.text(flag::kArrival) == "bursty";
+  MISER_TRY(only_if(open, settings, flag::kArrival, "needs --rate or --sweep"));
+  MISER_TRY(only_if(open, settings, flag::kBurstiness, "needs --rate or --sweep"));
+  MISER_TRY(only_if(may_burst, settings, flag::kBurstiness, "applies only to --arrival bursty"));
+  MISER_TRY(only_if(settings.has(flag::kRate), settings, flag::kRampTo, "needs --rate, where the ramp starts"));
+  MISER_TRY(only_if(settings.has(flag::kCancel), settings, flag::kCancelAfter, "needs --cancel"));
+  return only_if(workload.timed(), settings, flag::kTimeScale, "needs a --workload with times: a trace or a recording");
+}
+
+Load::Kind kind_of_load(const Settings& settings, const measure::Workload& workload) {
+  if (settings.has(flag::kRate)) return Load::Kind::open;
+  if (settings.toggle(flag::kSweep)) return Load::Kind::sweep;
+  return workload.timed() && !settings.has(flag::kConcurrency) ? Load::Kind::replay : Load::Kind::closed;
+}
+
+Result<Load> load_from(const Settings& settings, const measure::Workload& workload) {
+  MISER_TRY(check_load_flags(settings, workload));
+  Load load{.kind = kind_of_load(settings, workload)};
+  if (settings.has(flag::kConcurrency)) load.concurrency = static_cast<int>(settings.integer(flag::kConcurrency));
+  load.rate = number_if_given(settings, flag::kRate).value_or(load.rate);
+  load.ramp_to = number_if_given(settings, flag::kRampTo);
+  const std::string arrival = text_or_empty(settings, flag::kArrival);
+  if (arrival == "constant") load.arrival = measure::Arrival::constant;
+  if (arrival == "bursty" || settings.has(flag::kBurstiness)) load.arrival = measure::Arrival::bursty;
+  load.burstiness = number_if_given(settings, flag::kBurstiness).value_or(load.burstiness);
+  load.time_scale = number_if_given(settings, flag::kTimeScale).value_or(load.time_scale);
+
+  MISER_ASSIGN(load.duration, time_if_given(settings, flag::kDuration, 1));
+  if (settings.has(flag::kRequests)) {
+    load.requests = settings.integer(flag::kRequests);
+  } else if (settings.has(flag::kTimeScale) && !load.duration) {
+    load.requests = std::min(workload.size().value_or(1), measure::kMaxRequests);
+  }
+  if (load.requests && *load.requests < load.concurrency) {
+    return failure(ErrorKind::usage, "--requests {} is too few for --concurrency {}", *load.requests, load.concurrency);
+  }
+
+  MISER_ASSIGN(const run::Ms think, time_if_given(settings, flag::kThinkTime, 0));
+  load.think_ms = think.value_or(0);
+  if (load.think_ms > 0 && load.kind != Load::Kind::closed && measure::sample_workload(workload).turns <= 1) {
+    return failure(ErrorKind::usage, "--think-time needs --concurrency, or conversations of several turns");
+  }
+  MISER_ASSIGN(load.cancel_share, share_from(settings, flag::kCancel));
+  MISER_ASSIGN(load.cancel_after, time_if_given(settings, flag::kCancelAfter, 1));
+  return load;
+}
+
+Status add_prices(const Settings& settings, measure::Plan& plan) {
+  plan.prices = {.input = number_if_given(settings, flag::kInputPrice),
+                 .cached = number_if_given(settings, flag::kCachedPrice),
+                 .output = number_if_given(settings, flag::kOutputPrice),
+                 .hourly = number_if_given(settings, flag::kHourlyPrice)};
+  plan.max_cost = number_if_given(settings, flag::kMaxCost);
+  MISER_TRY(only_if(plan.prices.input.has_value(), settings, flag::kCachedPrice, "needs --input-price"));
+  return only_if(plan.prices.input || plan.prices.output || plan.prices.hourly, settings, flag::kMaxCost,
+                 "needs prices: --input-price and --output-price, or --hourly-price");
+}
+
+Status check_against_target(const measure::Plan& plan, const measure::Target& target,
+                            const measure::WorkloadOptions& workload) {
+  const bool embeds = target.api == Api::embeddings;
+  const bool sets_length = workload.max_tokens || workload.output_tokens;
+  if (embeds && (sets_length || plan.prices.output)) {
+    return failure(ErrorKind::usage, "embeddings have no output tokens to limit or to price");
+  }
+  if (target.api == Api::custom && sets_length && target.body_template.find("max_tokens") == std::string::npos) {
+    return failure(ErrorKind::usage, "--body-template needs {{{{max_tokens}}}} for the length of replies to be set");
+  }
+  if (!embeds && target.stream) return {};
+  if (plan.load.cancel_share > 0 && !plan.load.cancel_after) {
+    return failure(ErrorKind::usage, "--cancel needs --cancel-after when replies are not streamed");
+  }
+  for (const run::Limit& limit : plan.slo.value_or(run::Slo()).limits) {
+    if (limit.metric != run::Metric::itl && limit.metric != run::Metric::tpot) continue;
+    return failure(ErrorKind::usage, "{} cannot be measured when replies are not streamed", limit.name());
+  }
+  return {};
+}
+
+}  // namespace
+
+SettingList endpoint_settings() {
+  return {&flag::kModel,     &flag::kApi,          &flag::kApiKey,      &flag::kApiKeyVariable, &flag::kHeader,
+          &flag::kExtraBody, &flag::kBodyTemplate, &flag::kTextPointer, &flag::kNoStream,       &flag::kTimeout};
+}
+
+SettingList load_settings() {
+  return {&flag::kRate,     &flag::kConcurrency, &flag::kSweep,       &flag::kTimeScale, &flag::kRequests,
+          &flag::kDuration, &flag::kArrival,     &flag::kBurstiness,  &flag::kRampTo,    &flag::kThinkTime,
+          &flag::kCancel,   &flag::kCancelAfter, &flag::kColdRequests};
+}
+
+SettingList price_settings() {
+  return {&flag::kInputPrice, &flag::kCachedPrice, &flag::kOutputPrice, &flag::kHourlyPrice, &flag::kMaxCost};
+}
+
+bool is_given(const Settings& settings, const Setting& setting) {
+  return setting.kind == Setting::Kind::toggle ? settings.toggle(setting) : settings.has(setting);
+}
+
+bool is_inline_json(std::string_view value) { return base::trimmed(value).find_first_of("{[\"") == 0; }
+
+Result<measure::Target> target_from(const std::string& url, const Settings& settings) {
+  measure::Target target{.url = url,
+                         .model = text_or_empty(settings, flag::kModel),
+                         .headers = settings.list(flag::kHeader),
+                         .stream = !settings.toggle(flag::kNoStream),
+                         .text_pointer = text_or_empty(settings, flag::kTextPointer)};
+  const Api implied = settings.has(flag::kBodyTemplate) ? Api::custom : measure::api_of_url(url).value_or(Api::chat);
+  target.api = measure::api_named(text_or_empty(settings, flag::kApi)).value_or(implied);
+  MISER_TRY(only_if(target.api == Api::chat || target.api == Api::completions, settings, flag::kNoStream,
+                    "applies only to chat and completions"));
+  MISER_ASSIGN(target.key, key_for(url, settings));
+  MISER_ASSIGN(target.extra_body, json_or_file(settings, flag::kExtraBody));
+  MISER_ASSIGN(target.body_template, json_or_file(settings, flag::kBodyTemplate));
+  MISER_ASSIGN(const run::Ms timeout, time_if_given(settings, flag::kTimeout, 1));
+  target.timeout_ms = timeout.value_or(target.timeout_ms);
+  MISER_TRY(measure::check(target));
+  return target;
+}
+
+Result<measure::Plan> plan_from(const Settings& settings, const measure::Target& target,
+                                const measure::Workload& workload, Probes probes) {
+  measure::Plan plan{.probes = probes == Probes::yes};
+  if (settings.has(flag::kColdRequests)) plan.cold_requests = static_cast<int>(settings.integer(flag::kColdRequests));
+  if (plan.probes) {
+    MISER_ASSIGN(const run::Ms pause, time_if_given(settings, flag::kIdlePause, 0));
+    plan.idle_ms = pause.value_or(plan.idle_ms);
+  }
+  MISER_ASSIGN(plan.load, load_from(settings, workload));
+  if (settings.has(kSlo)) {
+    MISER_ASSIGN(plan.slo, run::Slo::parse(settings.text(kSlo)));
+  } else if (plan.load.kind == Load::Kind::sweep) {
+    plan.slo = run::Slo::chat();
+  }
+  MISER_TRY(add_prices(settings, plan));
+  MISER_TRY(check_against_target(plan, target, workload.options()));
+  return plan;
+}
+
+}  // namespace miser::cli

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cli/measure_settings.h"
+#include "loop/measure/client/target.h"
+#include "loop/measure/plan.h"
+#include "loop/measure/workload/workload.h"
+
+// From settings to what the measure room takes. A setting that contradicts another, or would do nothing, is an error.
+namespace miser::cli {
+
+using SettingList = std::vector<const base::Setting*>;
+
+SettingList endpoint_settings();
+SettingList load_settings();
+SettingList price_settings();
+
+// Set, and not a toggle that is off.
+bool is_given(const base::Settings& settings, const base::Setting& setting);
+
+// Whether the value of a JSON|FILE setting is the JSON itself.
+bool is_inline_json(std::string_view value);
+
+Result<measure::Target> target_from(const std::string& url, const base::Settings& settings);
+
+Result<measure::Plan> plan_from(const base::Settings& settings, const measure::Target& target,
+                                const measure::Workload& workload, Probes probes);
+
+}  // namespace miser::cli

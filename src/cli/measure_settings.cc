@@ -1,0 +1,156 @@
+#include "cli/measure_settings.h"
+
+#include <fmt/chrono.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <ctime>
+#include <filesystem>
+
+#include "cli/common_settings.h"
+#include "cli/measure_flags.h"
+#include "cli/measure_like.h"
+#include "cli/measure_progress.h"
+#include "cli/workload_settings.h"
+#include "core/run/run_file.h"
+#include "loop/measure/measure.h"
+
+namespace miser::cli {
+namespace {
+
+using base::Settings;
+
+std::string unused_run_name() {
+  const std::string stem = fmt::format("miser-run-{:%Y%m%d-%H%M%S}", fmt::localtime(std::time(nullptr)));
+  std::string name = stem + ".json";
+  for (int number = 2; access(name.c_str(), F_OK) == 0; ++number) name = fmt::format("{}-{}.json", stem, number);
+  return name;
+}
+
+// A run file is written beside its path and then renamed, which would replace a device or a pipe.
+Status check_writable(const std::string& path, const std::vector<std::string>& inputs) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  if (path.empty()) return failure(ErrorKind::usage, "--output needs a file's name");
+  if (fs::exists(path, ignored) && !fs::is_regular_file(path, ignored)) {
+    return invalid("cannot write {}: it is not a regular file; --json prints the run instead", path);
+  }
+  for (const std::string& input : inputs) {
+    if (fs::equivalent(path, input, ignored)) return failure(ErrorKind::usage, "-o would overwrite {}", input);
+  }
+  const std::string trial = fmt::format("{}.{:08x}.tmp", path, getpid());
+  std::FILE* file = std::fopen(trial.c_str(), "wbxe");
+  if (file == nullptr) {
+    return invalid("cannot write {}: {}; choose another path with -o", path, std::generic_category().message(errno));
+  }
+  std::fclose(file);
+  std::remove(trial.c_str());
+  return {};
+}
+
+// Checked now, and named when the run is over. A name that miser picks is free at that time.
+struct Destination {
+  bool wanted = false;
+  std::optional<std::string> path;
+};
+
+Result<Destination> destination_from(const Settings& settings, const measure::Workload& workload) {
+  if (!settings.has(flag::kRunOutput)) {
+    if (settings.toggle(kJson)) return Destination();
+    MISER_TRY(check_writable(unused_run_name(), {}));
+    return Destination{.wanted = true};
+  }
+  const std::string& path = settings.text(flag::kRunOutput);
+  if (path == "/dev/null") return Destination();
+  std::vector<std::string> inputs = settings.list(flag::kLike);
+  if (workload.size()) inputs.push_back(workload.options().source);
+  MISER_TRY(check_writable(path, inputs));
+  return Destination{true, path};
+}
+
+Status keep(const run::Run& run, const Destination& destination, RunProgress& progress) {
+  const std::string_view why = run.stopped == "interrupt"  ? "interrupted; "
+                               : run.stopped == "max_cost" ? "stopped at --max-cost; "
+                                                           : "";
+  if (!destination.wanted) {
+    if (!why.empty()) progress.note(fmt::format("{}keeping the {} requests so far", why, run.requests.size()));
+    return {};
+  }
+  const std::string path = destination.path.value_or(unused_run_name());
+  MISER_TRY(run::write_run(path, run));
+  progress.note(fmt::format("{}wrote {} with {} requests", why, path, run.requests.size()));
+  return {};
+}
+
+std::vector<std::string> notes_on_defaults(const Settings& settings, const measure::Plan& plan) {
+  using LoadKind = measure::Load::Kind;
+  const measure::Load& load = plan.load;
+  const bool has_length = load.requests || load.duration;
+  if (load.kind == LoadKind::closed && !settings.has(flag::kConcurrency) && !has_length) {
+    return {"measuring one client, for 100 requests or a minute; --rate, --concurrency or --sweep adds load"};
+  }
+  if (load.kind == LoadKind::replay && !has_length) {
+    return {"replaying at most the first minute; --time-scale 1 replays all of the file"};
+  }
+  if (load.kind == LoadKind::sweep && !settings.has(kSlo)) {
+    return {fmt::format("sweeping against {}; --slo sets another target", run::Slo::chat().text())};
+  }
+  return {};
+}
+
+Result<measure::Workload> workload_of(const Repeat& repeat) {
+  Result<measure::Workload> workload = load_workload(repeat.settings);
+  if (repeat.workload_hash.empty()) return workload;
+  const std::string& like = repeat.settings.text(flag::kLike);
+  if (!workload.ok() && workload.error().kind == ErrorKind::not_found) {
+    return invalid("{} cannot be repeated: {}; if the file has moved, name it with --workload", like,
+                   workload.error().message);
+  }
+  if (!workload.ok()) return workload.error().within(like + " cannot be repeated");
+  if (workload->hash() == repeat.workload_hash) return workload;
+  return invalid("{} cannot be repeated: the workload {} has changed since, or is another one", like,
+                 workload->options().source);
+}
+
+}  // namespace
+
+SettingList measure_settings(Probes probes) {
+  SettingList all;
+  for (const SettingList& part : {load_settings(), workload_settings(), endpoint_settings(), price_settings()}) {
+    all.insert(all.end(), part.begin(), part.end());
+  }
+  if (probes == Probes::yes) all.push_back(&flag::kIdlePause);
+  all.insert(all.end(), {&flag::kLike, &flag::kRunOutput});
+  return all;
+}
+
+Result<run::Run> measure_url(const std::string& url, const Settings& given, Probes probes) {
+  MISER_ASSIGN(const Repeat repeat, with_earlier_run(url, given, probes));
+  const Settings& settings = repeat.settings;
+  MISER_ASSIGN(const measure::Target target, target_from(repeat.url, settings));
+  MISER_ASSIGN(measure::Workload workload, workload_of(repeat));
+  MISER_ASSIGN(measure::Plan plan, plan_from(settings, target, workload, probes));
+  plan.load.sweep_rates = repeat.sweep_rates;
+  plan.notes = notes_on_defaults(settings, plan);
+  MISER_ASSIGN(const Destination destination, destination_from(given, workload));
+
+  RunProgress progress;
+  for (const std::string& note : repeat.notes) progress.note(note);
+  MISER_ASSIGN(run::Run run, measure::measure(plan, target, workload, progress.watcher()));
+  run.miser_version = MISER_VERSION;
+  run.settings = settings_to_store(settings, target, workload, run);
+  MISER_TRY(keep(run, destination, progress));
+  return run;
+}
+
+Status refuse_measure_settings(const Settings& settings, Probes probes) {
+  for (const base::Setting* setting : measure_settings(probes)) {
+    if (!is_given(settings, *setting)) continue;
+    return failure(ErrorKind::usage, "--{} applies only when a URL is measured, not to a run file", setting->name);
+  }
+  return {};
+}
+
+}  // namespace miser::cli

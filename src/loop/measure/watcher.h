@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "core/run/run.h"
+
+namespace miser::measure {
+
+// How far the current phase is.
+struct Progress {
+  run::Phase phase;
+  double elapsed_ms = 0;
+  std::optional<int64_t> requests;  // these two: where its sending ends
+  run::Ms duration;
+  int64_t ended = 0;
+  int64_t failed = 0;  // of those
+  int64_t open = 0;
+  run::Ms ttft;                 // the median of the latest
+  std::optional<double> spent;  // by the whole run
+};
+
+// How a run speaks to whoever waits for it. All are called on the measuring thread, so they must be brief.
+struct Watcher {
+  std::function<void(const std::string&)> note = [](const std::string&) {};  // a sentence for the user
+  std::function<void(const Progress&)> progress = [](const Progress&) {};    // many times a second
+  std::function<bool()> stop = [] { return false; };                         // true ends the run, keeping what it has
+};
+
+}  // namespace miser::measure
