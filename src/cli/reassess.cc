@@ -1,0 +1,52 @@
+#include "cli/command.h"
+#include "cli/common_settings.h"
+#include "core/base/json.h"
+#include "core/run/run_file.h"
+#include "loop/reassess/comparison.h"
+#include "loop/report/terminal.h"
+
+namespace miser::cli {
+namespace {
+
+// A gate must not pass because nothing was measured.
+Result<run::Run> read_measured_run(const std::string& path) {
+  MISER_ASSIGN(run::Run measured, run::read_run(path));
+  if (!run::judge(measured, measured.main_phase, {}).error_rate) {
+    return invalid("{}: no request of its load finished, so there is nothing to compare", path);
+  }
+  return measured;
+}
+
+Status reassess_runs(const std::vector<std::string>& operands, const base::Settings& settings) {
+  std::optional<run::Slo> slo;
+  if (settings.has(kSlo)) {
+    MISER_ASSIGN(slo, run::Slo::parse(settings.text(kSlo)));
+  }
+  MISER_ASSIGN(const run::Run before, read_measured_run(operands[0]));
+  MISER_ASSIGN(const run::Run after, read_measured_run(operands[1]));
+  const reassess::Comparison comparison = reassess::compare(before, after, slo);
+  if (settings.toggle(kJson)) {
+    fmt::print("{}\n", base::to_text(reassess::to_json(comparison)));
+  } else {
+    fmt::print("{}", report::comparison_text(comparison));
+  }
+  if (!comparison.fails()) return {};
+  return failure(ErrorKind::missed, "{}",
+                 comparison.target_met == false ? "the target is missed" : "something got worse");
+}
+
+}  // namespace
+
+Command reassess_command() {
+  return {
+      .name = "reassess",
+      .summary = "Compare two runs: what changed beyond chance, whether the target is met, and what dominates next.",
+      .operand = "BEFORE AFTER",
+      .min_operands = 2,
+      .max_operands = 2,
+      .settings = {&kSlo, &kJson, &kConfig},
+      .run = reassess_runs,
+  };
+}
+
+}  // namespace miser::cli

@@ -1,0 +1,1 @@
+miser_room(reassess USES miser_isolate miser_run Boost::headers)

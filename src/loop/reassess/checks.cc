@@ -1,0 +1,311 @@
+#include "loop/reassess/checks.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <functional>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "core/run/units.h"
+#include "loop/reassess/significance.h"
+
+namespace miser::reassess {
+namespace {
+
+using run::Metric;
+using run::Record;
+using run::Sample;
+using run::Segment;
+
+// Of the smallest change: what the tests write off as drift.
+constexpr double kDrift = 0.4;
+
+constexpr std::string_view kUnqueued = "ttft_unqueued";
+
+// A request's values of one figure; none if it has none.
+using Values = std::function<std::vector<double>(const Record&)>;
+
+std::vector<double> listed(std::optional<double> value) { return value ? std::vector{*value} : std::vector<double>{}; }
+
+// One figure's values in both runs: all of them, and those of the pairs that have it in both.
+class Samples {
+ public:
+  Samples(const Sides& sides, const Values& values) {
+    for (const Record* record : sides.before.records) before.add_group(values(*record));
+    for (const Record* record : sides.after.records) after.add_group(values(*record));
+    for (const auto& [first, second] : sides.pairs) {
+      const std::array both = {values(*first), values(*second)};
+      if (both[0].empty() || both[1].empty()) continue;
+      twins_[0].add_group(both[0]);
+      twins_[1].add_group(both[1]);
+    }
+  }
+
+  bool complete() const { return !before.empty() && !after.empty(); }
+  size_t fewest_requests() const { return std::min(before.groups(), after.groups()); }
+
+  Contrast contrast(bool rose) const {
+    const bool paired = 2 * twins_[0].groups() > fewest_requests();
+    const Sample& first = paired ? twins_[0] : before;
+    const Sample& second = paired ? twins_[1] : after;
+    return {rose ? first : second, rose ? second : first, paired};
+  }
+
+  Sample before;
+  Sample after;
+
+ private:
+  std::array<Sample, 2> twins_;
+};
+
+bool is_large(const Check& check, double share, double amount) {
+  const double change = std::abs(check.after - check.before);
+  return change > 0 && change >= amount && change >= share * std::min(check.before, check.after);
+}
+
+class Checker {
+ public:
+  Checker(const Sides& sides, const run::Summary& before, const run::Summary& after)
+      : sides_(sides), before_(before), after_(after) {
+    if (before[Metric::ttft] && after[Metric::ttft]) {
+      usual_ttft_ = std::min(before[Metric::ttft]->p50.value, after[Metric::ttft]->p50.value);
+    }
+    for (const Side* side : {&sides.before, &sides.after}) {
+      const run::Splitter splitter(side->run);
+      for (const Record* record : side->records) {
+        if (run::succeeded(*record)) splits_[record] = splitter.split(*record);
+      }
+    }
+  }
+
+  std::vector<Check> run() && {
+    for (const Metric metric : run::kMetrics) check_metric(metric);
+    check_unqueued();
+    check_segments();
+    const size_t times = checks_.size();
+    check_errors();
+    check_cost();
+    check_quality();
+    // The many times must not drown the few others, so each kind has a share of the false alarms.
+    correct(std::span(checks_).first(times), 0.7);
+    correct(std::span(checks_).subspan(times), 0.3);
+    for (Check& check : checks_) decide(check);
+    return std::move(checks_);
+  }
+
+ private:
+  // p99 takes a sample that can bound it, unless the target asks for it.
+  std::vector<double> percentiles_of(Metric metric, const Samples& samples) const {
+    std::vector<double> all = {50, 95};
+    if (std::min(samples.before.values().size(), samples.after.values().size()) >= run::values_needed(99)) {
+      all.push_back(99);
+    }
+    for (const run::Limit& limit : after_.target ? after_.target->slo.limits : std::vector<run::Limit>()) {
+      if (limit.metric == metric && std::ranges::count(all, limit.percentile) == 0) all.push_back(limit.percentile);
+    }
+    std::ranges::sort(all);
+    return all;
+  }
+
+  // A queue that never empties makes a run one long event, of which blocks can say nothing. But chance has its limits:
+  // in simulated queues, the logarithm of two equal runs' ratio has at most these standard deviations.
+  double p_value_by_size(const Check& check, const Samples& samples, double base) const {
+    const double deviation = sides_.same_arrivals ? 0.25 : 0.7;
+    if (samples.fewest_requests() < 2 * kFewestRequests) return 1;
+    const double sign = check.after > check.before ? 1 : -1;
+    const auto log_ratio = [&](double first, double second) {
+      return sign * std::log((second + base) / (first + base));
+    };
+    const double of_medians = log_ratio(*run::median(samples.before.values()), *run::median(samples.after.values()));
+    return normal_p_value(std::min(of_medians, log_ratio(check.before, check.after)) / deviation);
+  }
+
+  // In an open loop, a queue multiplies the slightest drift in the time that serving takes.
+  double drift_of_queue(std::string_view metric, double p) const {
+    constexpr double kShareOfQueue = 0.25;
+    if (metric != "queue" && metric != "ttft" && metric != "ttfa" && metric != "total") return 0;
+    double sum = 0;
+    for (const auto& [side, summary] : {std::pair{&sides_.before, &before_}, {&sides_.after, &after_}}) {
+      const run::Spread& queue = (*summary)[Segment::queue].ms;
+      if (queue && !side->run.phases[side->phase].concurrency) sum += p <= 75 ? queue->mean : queue->p95.value;
+    }
+    return kShareOfQueue * sum / 2;
+  }
+
+  // `least` is the smallest change in ms, and `base` what the figure is small against.
+  Check& check_time(std::string_view metric, const Samples& samples, double p, double least, double base) {
+    Check check{.metric = std::string(metric),
+                .statistic = fmt::format("p{}", p),
+                .before = *run::percentile(samples.before.values(), p),
+                .after = *run::percentile(samples.after.values(), p)};
+    check.large = is_large(check, kSmallestChange, least);
+    Contrast contrast = samples.contrast(check.after > check.before);
+    contrast.share_allowed = kDrift * kSmallestChange;
+    contrast.amount_allowed = std::max(0.0, kDrift * (least - kSmallestChange * std::min(check.before, check.after)));
+    contrast.amount_allowed += drift_of_queue(metric, p);
+    check.p_value = std::min(percentile_p_value(contrast, p), p_value_by_size(check, samples, base + least));
+    return checks_.emplace_back(std::move(check));
+  }
+
+  void check_metric(Metric metric) {
+    const Samples samples(sides_, [metric](const Record& record) {
+      if (!run::succeeded(record)) return std::vector<double>();
+      return metric == Metric::itl ? run::gaps(record) : listed(run::value_of(metric, record));
+    });
+    if (!samples.complete()) return;
+    const auto is_ttft = [](const Sample& sample, const Side& side) {
+      return sample.values() == run::sample_of(Metric::ttft, side.records).values();
+    };
+    if (metric == Metric::ttfa && is_ttft(samples.before, sides_.before) && is_ttft(samples.after, sides_.after))
+      return;
+    for (const double p : percentiles_of(metric, samples)) {
+      // Timers and schedulers blur a single moment by a millisecond; a typical token's time is known far better.
+      const bool is_fine = p <= 50 && (metric == Metric::tpot || metric == Metric::itl);
+      check_time(name(metric), samples, p, is_fine ? 0.1 : 1, 0);
+    }
+  }
+
+  // Where the server does not state its queue, the requests that hardly waited in either run show what else changed.
+  void check_unqueued() {
+    const run::SegmentSummary& queue = after_[Segment::queue];
+    if (!queue.ms || queue.source == run::Source::server || queue.ms->mean < kSmallestChange * usual_ttft_) return;
+    const auto hardly_waited = [this](const Record* record) {
+      return run::succeeded(*record) && splits_.at(record)[Segment::queue] < 0.25 * run::ttft(*record).value_or(0);
+    };
+    std::unordered_set<const Record*> chosen;
+    for (const auto& [first, second] : sides_.pairs) {
+      if (hardly_waited(first) && hardly_waited(second)) chosen.insert({first, second});
+    }
+    const Samples samples(sides_, [&](const Record& record) {
+      return listed(chosen.contains(&record) ? run::ttft(record) : std::nullopt);
+    });
+    if (samples.fewest_requests() >= 2 * kFewestRequests) check_time(kUnqueued, samples, 50, 1, 0);
+  }
+
+  void check_segments() {
+    const double least = std::max(1.0, 0.01 * usual_ttft_);
+    for (const Segment segment : run::kSegments) {
+      const run::SegmentSummary& first = before_[segment];
+      const run::SegmentSummary& second = after_[segment];
+      if (segment == Segment::client || !first.ms || !second.ms) continue;
+      if (std::max(first.ms->p95.value, second.ms->p95.value) < least) continue;
+      const Samples samples(sides_, [&](const Record& record) {
+        return listed(run::succeeded(record) ? splits_.at(&record)[segment] : std::nullopt);
+      });
+      // The round trip is measured once for a whole run.
+      const bool inferred = segment == Segment::network || first.source != second.source ||
+                            first.source == run::Source::metrics || first.source == run::Source::inferred;
+      for (const double p : {50, 95}) check_time(name(segment), samples, p, least, usual_ttft_).inferred = inferred;
+    }
+  }
+
+  void check_mean(Check check, const Values& values, double share, double amount) {
+    const Samples samples(sides_, values);
+    if (!samples.complete()) return;
+    check.before = *run::mean(samples.before.values());
+    check.after = *run::mean(samples.after.values());
+    check.large = is_large(check, share, amount);
+    const Contrast contrast = samples.contrast(check.after > check.before);
+    check.p_value = check.unit == Unit::share ? rate_p_value(contrast) : mean_p_value(contrast);
+    checks_.push_back(std::move(check));
+  }
+
+  void check_errors() {
+    const Values values = [](const Record& record) {
+      return listed(run::failed(record) ? 1 : run::succeeded(record) ? std::optional(0.0) : std::nullopt);
+    };
+    check_mean({.metric = "errors", .statistic = "rate", .unit = Unit::share}, values, kSmallestChange, 0.001);
+  }
+
+  // A success bears its own tokens, and the rest of the bill for the time since the success before it.
+  void check_cost() {
+    std::unordered_map<const Record*, double> costs;
+    for (const auto& [side, summary] : {std::pair{&sides_.before, &before_}, {&sides_.after, &after_}}) {
+      if (!summary->cost || !summary->cost->per_request) return;
+      run::Records successes = side->records;
+      std::erase_if(successes, [](const Record* record) { return !run::succeeded(*record); });
+      double rest = summary->cost->total;
+      for (const Record* record : successes) {
+        rest -= costs[record] = run::token_cost(record->tokens, side->run.prices).value_or(0);
+      }
+      const double start = successes.front()->planned;
+      const double span = successes.back()->planned - start;
+      double previous = start;
+      for (const Record* record : successes) {
+        const double share = span > 0 ? (record->planned - previous) / span : 1 / static_cast<double>(successes.size());
+        costs[record] += rest * share;
+        previous = record->planned;
+      }
+    }
+    const Values values = [&](const Record& record) {
+      return listed(run::succeeded(record) ? std::optional(costs.at(&record)) : std::nullopt);
+    };
+    check_mean({.metric = "cost", .statistic = "mean", .unit = Unit::money}, values, kSmallestChange, 0);
+  }
+
+  void check_quality() {
+    const Values values = [](const Record& record) { return listed(record.score); };
+    check_mean({.metric = "quality", .statistic = "mean", .unit = Unit::score}, values, 0, 0.01);
+  }
+
+  static void correct(std::span<Check> checks, double share) {
+    std::vector<double*> p_values;
+    for (Check& check : checks) {
+      check.p_value /= share;
+      if (!check.inferred) p_values.push_back(&check.p_value);
+    }
+    correct_for_count(p_values);
+  }
+
+  // An inferred segment shares one error over all its requests, which no test of them can see. So it only says where a
+  // proven change of the first token lies, and is no more certain than that.
+  void decide(Check& check) const {
+    const auto rose = [](const Check& each) { return each.after > each.before; };
+    if (check.inferred) {
+      double of_ttft = 1;
+      for (const Check& other : checks_) {
+        const bool is_evidence = other.metric == "ttft" || (other.metric == kUnqueued && check.metric != "queue");
+        if (is_evidence && other.large && rose(other) == rose(check)) of_ttft = std::min(of_ttft, other.p_value);
+      }
+      check.p_value = std::clamp(check.p_value, of_ttft, 1.0);
+    }
+    if (!check.large || check.p_value > kFalseAlarms) return;
+    check.direction = rose(check) == (check.unit == Unit::score) ? Direction::better : Direction::worse;
+  }
+
+  const Sides& sides_;
+  const run::Summary& before_;
+  const run::Summary& after_;
+  double usual_ttft_ = 0;                                 // the lower median
+  std::unordered_map<const Record*, run::Split> splits_;  // of the successes
+  std::vector<Check> checks_;
+};
+
+}  // namespace
+
+std::string_view name(Direction direction) {
+  constexpr std::array<std::string_view, 3> kNames = {"same", "better", "worse"};
+  return kNames[static_cast<size_t>(direction)];
+}
+
+std::optional<double> Check::relative() const { return before > 0 ? std::optional(after / before - 1) : std::nullopt; }
+
+std::string Check::text() const {
+  const auto show = unit == Unit::ms ? run::format_ms : unit == Unit::share ? run::format_share : run::format_number;
+  const std::string figure = unit == Unit::ms      ? fmt::format("{}.{}", metric, statistic)
+                             : unit == Unit::share ? "the error rate"
+                             : unit == Unit::money ? "the cost per request"
+                                                   : metric;
+  if (before == after) return fmt::format("{} stayed at {}", figure, show(before));
+  const bool has_ratio = unit != Unit::share && relative() && *relative() < 100;
+  return fmt::format("{} {}{} from {} to {}", figure, after > before ? "rose" : "fell",
+                     has_ratio ? fmt::format(" {},", run::format_share(std::abs(*relative()))) : "", show(before),
+                     show(after));
+}
+
+std::vector<Check> make_checks(const Sides& sides, const run::Summary& before, const run::Summary& after) {
+  return Checker(sides, before, after).run();
+}
+
+}  // namespace miser::reassess

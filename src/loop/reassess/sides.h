@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "core/run/timing.h"
+
+// Which requests of two runs are set against each other.
+namespace miser::reassess {
+
+struct Side {
+  const run::Run& run;
+  int phase = 0;
+  run::Records records;
+};
+
+struct Sides {
+  Side before;
+  Side after;
+  // The same request in each, in the first run's order; empty unless most requests have a twin.
+  std::vector<std::pair<const run::Record*, const run::Record*>> pairs;
+  bool same_arrivals = false;  // the pairs were also sent on the same schedule
+
+  bool same_load() const;
+};
+
+// The main phases or, where those are at different loads and a sweep allows it, two phases at one load.
+Sides sides_of(const run::Run& before, const run::Run& after);
+
+}  // namespace miser::reassess

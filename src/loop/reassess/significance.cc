@@ -1,0 +1,167 @@
+#include "loop/reassess/significance.h"
+
+#include <algorithm>
+#include <boost/math/distributions/students_t.hpp>
+#include <cmath>
+#include <numbers>
+
+namespace miser::reassess {
+namespace {
+
+using Series = std::vector<double>;
+
+constexpr size_t kMostUnits = 1024;  // a longer run is averaged down to this many steps
+constexpr size_t kMostBlocks = 24;
+
+template <class T>
+std::span<const T> part_of(std::span<const T> items, size_t index, size_t parts) {
+  const size_t begin = index * items.size() / parts;
+  return items.subspan(begin, (index + 1) * items.size() / parts - begin);
+}
+
+// How many steps of the series tell as much as one independent value: 1 + twice the sum of its autocorrelations, up to
+// the first lag at which they sink into the noise.
+double correlation_time(const Series& series) {
+  const double centre = *run::mean(series);
+  const auto covariance = [&](size_t lag) {
+    double sum = 0;
+    for (size_t i = lag; i < series.size(); ++i) sum += (series[i] - centre) * (series[i - lag] - centre);
+    return sum;
+  };
+  const double variance = covariance(0);
+  const double noise = 1.5 * variance / std::sqrt(static_cast<double>(series.size()));
+  double time = 1;
+  for (size_t lag = 1; lag < series.size() / 2; ++lag) {
+    const double at_lag = covariance(lag);
+    if (at_lag <= noise) break;
+    time += 2 * at_lag / variance;
+  }
+  return time;
+}
+
+// Student's test of whether the series' mean is above 0, on the means of blocks that are long enough to be nearly
+// independent. The more the series is correlated, the fewer the blocks, and the more it takes to convince.
+double rise_p_value(const Series& series) {
+  constexpr double kTimesPerBlock = 2.5;
+  if (series.size() < kFewestRequests) return 1;
+  const double length = 1 + kTimesPerBlock * (correlation_time(series) - 1);
+  const auto blocks =
+      std::clamp<size_t>(static_cast<size_t>(static_cast<double>(series.size()) / length), 2, kMostBlocks);
+  Series means;
+  for (size_t i = 0; i < blocks; ++i) means.push_back(*run::mean(part_of<double>(series, i, blocks)));
+  const double centre = *run::mean(means);
+  double squares = 0;
+  for (const double value : means) squares += (value - centre) * (value - centre);
+  if (!(centre > 0) || !std::isfinite(squares)) return 1;
+  const auto count = static_cast<double>(blocks);
+  const double t = centre / std::max(std::sqrt(squares / (count - 1) / count), 1e-9 * centre);
+  if (!std::isfinite(t)) return 1;
+  return 2 * cdf(complement(boost::math::students_t(count - 1), t));
+}
+
+double discounted(const Contrast& contrast, double value) {
+  return std::max(0.0, value / (1 + contrast.share_allowed) - contrast.amount_allowed);
+}
+
+// Cuts both runs into equally many steps of whole requests, and gives the difference in mean score at each.
+template <class Score>
+Series differences(const Contrast& contrast, Score score) {
+  const size_t steps = std::min({contrast.lower.groups(), contrast.higher.groups(), kMostUnits});
+  const auto mean_score = [&](const run::Sample& sample, size_t step, bool discount) {
+    const auto values = sample.groups(step * sample.groups() / steps, (step + 1) * sample.groups() / steps);
+    double sum = 0;
+    for (const double value : values) sum += score(discount ? discounted(contrast, value) : value);
+    return sum / static_cast<double>(values.size());
+  };
+  Series series(steps);
+  for (size_t i = 0; i < steps; ++i) {
+    series[i] = mean_score(contrast.higher, i, true) - mean_score(contrast.lower, i, false);
+  }
+  return series;
+}
+
+// Percentiles of both runs together, evenly spaced around the p-th.
+Series pooled_levels(const Contrast& contrast, double p) {
+  constexpr int kLevels = 5;
+  Series pooled = contrast.lower.values();
+  for (const double value : contrast.higher.values()) pooled.push_back(discounted(contrast, value));
+  const double reach = std::min(p, 100 - p) / 2;
+  Series levels;
+  for (int i = 0; i < kLevels; ++i)
+    levels.push_back(*run::percentile(pooled, p - reach + 2 * reach * i / (kLevels - 1)));
+  return levels;
+}
+
+// Whether more of one run's values lie above the percentile. In the body they score by size, within limits; in the
+// tail, where sizes are wild, by how many levels they pass.
+double distribution_p_value(const Contrast& contrast, double p) {
+  const Series levels = pooled_levels(contrast, p);
+  return rise_p_value(differences(contrast, [&](double value) {
+    if (p <= 75) return std::clamp(value, levels.front(), std::max(levels.front(), levels.back()));
+    return static_cast<double>(std::ranges::count_if(levels, [value](double level) { return value > level; }));
+  }));
+}
+
+// Whether the requests near the percentile each took longer. They are picked by the sum of their two times, which
+// favours neither run.
+double pairs_p_value(const Contrast& contrast, double p) {
+  constexpr size_t kStretches = 64;
+  constexpr double kMostChange = 0.1;  // of the sum: a request that stalled weighs no more than one 22% slower
+  const Series& lower = contrast.lower.values();
+  Series sums;
+  for (size_t i = 0; i < lower.size(); ++i)
+    sums.push_back(lower[i] + discounted(contrast, contrast.higher.values()[i]));
+  const double least = *run::percentile(sums, std::max(0.0, p - (100 - p) / 2));
+  const double most = *run::percentile(sums, p <= 75 ? (p + 100) / 2 : 100);
+
+  Series series;
+  const size_t stretches = std::min(kStretches, sums.size());
+  for (size_t stretch = 0, i = 0; stretch < stretches; ++stretch) {
+    Series changes;
+    for (; i < (stretch + 1) * sums.size() / stretches; ++i) {
+      if (sums[i] < least || sums[i] > most || sums[i] <= 0) continue;
+      changes.push_back(std::clamp(1 - 2 * lower[i] / sums[i], -kMostChange, kMostChange));
+    }
+    if (!changes.empty()) series.push_back(*run::mean(changes));
+  }
+  // However alike the changes are, chance gives them all one sign this often.
+  return std::max(rise_p_value(series), std::ldexp(2.0, -static_cast<int>(series.size())));
+}
+
+}  // namespace
+
+double normal_p_value(double z) { return std::erfc(std::max(0.0, z) / std::numbers::sqrt2); }
+
+double mean_p_value(const Contrast& contrast) {
+  return rise_p_value(differences(contrast, [](double value) { return value; }));
+}
+
+double percentile_p_value(const Contrast& contrast, double p) {
+  const double of_distribution = distribution_p_value(contrast, p);
+  const auto has_one_each = [](const run::Sample& sample) { return sample.values().size() == sample.groups(); };
+  if (!contrast.paired || !has_one_each(contrast.lower) || !has_one_each(contrast.higher)) return of_distribution;
+  return std::min(1.0, 2 * std::min(of_distribution, pairs_p_value(contrast, p)));
+}
+
+double rate_p_value(const Contrast& contrast) {
+  constexpr double kBurst = 4;  // ones that are taken for a single event
+  const auto lower_count = static_cast<double>(contrast.lower.groups());
+  const auto higher_count = static_cast<double>(contrast.higher.groups());
+  const double lower = *run::mean(contrast.lower.values());
+  const double higher = *run::mean(contrast.higher.values());
+  const double pooled = (lower * lower_count + higher * higher_count) / (lower_count + higher_count);
+  const double error = std::sqrt(kBurst * pooled * (1 - pooled) * (1 / lower_count + 1 / higher_count));
+  return std::min(mean_p_value(contrast), error > 0 ? normal_p_value((higher - lower) / error) : 1);
+}
+
+void correct_for_count(std::span<double* const> p_values) {
+  std::vector<double*> rising(p_values.begin(), p_values.end());
+  std::ranges::stable_sort(rising, {}, [](const double* p) { return *p; });
+  double highest = 0;
+  for (size_t i = 0; i < rising.size(); ++i) {
+    highest = std::max(highest, std::min(1.0, *rising[i] * static_cast<double>(rising.size() - i)));
+    *rising[i] = highest;
+  }
+}
+
+}  // namespace miser::reassess

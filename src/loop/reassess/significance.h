@@ -1,0 +1,37 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "core/run/statistics.h"
+
+// Tests of whether two runs differ, for values that are correlated with their neighbours. All p-values are two-sided.
+namespace miser::reassess {
+
+// With fewer requests in a run, nothing is significant.
+inline constexpr size_t kFewestRequests = 5;
+
+// One figure's values in two runs, of which `higher` looks the higher.
+struct Contrast {
+  const run::Sample& lower;
+  const run::Sample& higher;
+  bool paired = false;  // group i of each is the same request
+  // The values of `higher` are lowered by this share and this amount before the test, so that a slight drift, which
+  // enough requests would always prove, proves nothing.
+  double share_allowed = 0;
+  double amount_allowed = 0;
+};
+
+double mean_p_value(const Contrast& contrast);
+double percentile_p_value(const Contrast& contrast, double p);
+
+// For values of 0 and 1. Unlike mean_p_value(), it takes one long burst of ones for a change.
+double rate_p_value(const Contrast& contrast);
+
+// Of a normal deviate.
+double normal_p_value(double z);
+
+// Holm's correction, in place: the chance that any p-value of an unchanged figure falls below x is then at most x.
+void correct_for_count(std::span<double* const> p_values);
+
+}  // namespace miser::reassess
