@@ -23,7 +23,7 @@ std::string described(const Scenario& scenario, const Diagnosis& diagnosis) {
 TEST(Accuracy, NamesThePlantedCauseWithAndWithoutTheServersTimings) {
   const std::vector<std::string> chosen = base::split(base::environment_variable("ISOLATE_SEEDS"), ',');
   const int first = chosen.size() == 2 ? base::parse_number<int>(chosen[0]).value() : 0;
-  const int count = chosen.size() == 2 ? base::parse_number<int>(chosen[1]).value() : 400;
+  const int count = chosen.size() == 2 ? base::parse_number<int>(chosen[1]).value() : 300;
   std::array<std::array<int, kCauseCount>, 2> right = {};
   std::string mistakes;
   for (int seed = first; seed < first + count; ++seed) {

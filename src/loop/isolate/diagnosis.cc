@@ -77,7 +77,9 @@ std::optional<Trial> try_cold(const Attribution& attribution, const Trial& load,
   run::Records after_idle;
   for (const run::Record& record : attribution.run.requests) {
     const run::Phase& phase = attribution.run.phases[static_cast<size_t>(record.phase)];
-    if (phase.kind == run::Phase::Kind::cold || record.phase == load.phase) with_first.push_back(&record);
+    const bool met_it_cold = record.phase < load.phase && attribution.waits.of(record)[Item::cold] > 0;
+    if (phase.kind == run::Phase::Kind::cold || met_it_cold || record.phase == load.phase)
+      with_first.push_back(&record);
     if (phase.name == "after_idle") after_idle.push_back(&record);
   }
   for (const run::Records& records : {with_first, after_idle}) {
@@ -156,6 +158,14 @@ std::vector<std::string> evidence_of(const Trial& trial, const Finding& finding,
                      trial.verdict.sentence());
   if (diagnosis.shares.empty()) return evidence;
   std::ranges::move(evidence_for(diagnosis.shares[0].cause, finding), std::back_inserter(evidence));
+  if (const run::Record& first = finding.run().requests.front();
+      diagnosis.cause != Cause::cold_start && finding.budget &&
+      finding.attribution.waits.of(first)[Item::cold] >
+          0.5 * std::max(finding.budget->limit().ms, run::ttft(first).value_or(0))) {
+    evidence.push_back(
+        fmt::format("Apart from that, the first request met a cold server, and waited {} for its first token.",
+                    run::format_ms(run::ttft(first))));
+  }
   for (const Budget& other : trial.budgets) {
     if (&other == finding.budget || !other.missed()) continue;
     const Share largest =
@@ -199,6 +209,8 @@ Diagnosis diagnose(const run::Run& run, const run::Slo& slo) {
   if (cold) trial = *std::move(cold);
 
   Diagnosis diagnosis{.phase = phase, .target_met = trial.verdict.met};
+  const bool loaded = std::ranges::count(run.phases, run::Phase::Kind::load, &run::Phase::kind) > 0;
+  if (!loaded && !trial.missed()) diagnosis.target_met.reset();
   const Budget* budget = budget_of(trial);
   diagnosis.shares = shares_of(trial, budget);
   if (trial.missed() && !diagnosis.shares.empty()) diagnosis.cause = diagnosis.shares[0].cause;

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "core/base/words.h"
 #include "core/run/units.h"
 #include "loop/isolate/finding.h"
 
@@ -35,9 +36,15 @@ class Sceptic {
     }
     if (sentences_.empty()) return {};
     std::string command = "miser isolate " + shell_word(finding_.run().endpoint.url);
+    if (const auto withheld = settings_.extract("withheld")) {
+      sentences_.push_back(fmt::format("A run does not store secrets, so add {} to the command.",
+                                       base::join(withheld.mapped(), " and ")));
+    }
     settings_["slo"] = {finding_.verdict.slo.text()};
     for (const auto& [setting, values] : settings_) {
-      for (const std::string& value : values) command += fmt::format(" --{}={}", setting, shell_word(value));
+      for (const std::string& value : values)
+        command += value == "true" ? " " + shell_word("--" + setting)
+                                   : fmt::format(" {} {}", shell_word("--" + setting), shell_word(value));
     }
     return {std::move(sentences_), command};
   }
@@ -109,8 +116,8 @@ class Sceptic {
     if (cause == Cause::batching && explained_stalls(finding_) < 0.5) {
       sentences_.emplace_back(
           "Most stalls met no prompt of this run; they may come from other traffic or from pauses of the server.");
-      settings_.erase("rate");
-      settings_.erase("sweep");
+      for (const char* load : {"rate", "sweep", "time-scale", "arrival", "burstiness", "ramp-to"})
+        settings_.erase(load);
       settings_["concurrency"] = {"1"};
     }
     const bool whole = !finding_.run().endpoint.streamed && finding_.run().endpoint.api != "embeddings";

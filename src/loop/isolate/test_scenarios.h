@@ -68,7 +68,7 @@ inline void plant(World& world, Cause fault, run::Metric metric, double ms, uint
         world.sleeps_after = dice.between(1, 2.5) * std::max(1000 / world.rate, 300.0);
       } else {
         world.warm_up = ms;
-        world.warm_up_requests = 3 + static_cast<int>(world.requests * dice.between(0.08, 0.25));
+        world.warm_up_requests = (world.probes ? 14 : 3) + static_cast<int>(world.requests * dice.between(0.08, 0.25));
       }
       break;
     case Cause::prefill: {
@@ -107,7 +107,7 @@ class Draft {
   Draft(Cause planted, Dice& dice) : planted_(planted), base_(healthy_world(dice)), seed_(dice.count(0, 1 << 30)) {
     choose_limit(dice);
     choose_second(dice);
-    const double healthy = figure(base_);
+    const double healthy = figure(alone(base_));
     large_ =
         planted == Cause::errors ? dice.between(0.12, 0.6) : healthy * (planted == Cause::none ? 1 : dice.scale(2, 25));
     const double size = planted == Cause::errors ? healthy * dice.between(1, 3) : large_;
@@ -124,11 +124,15 @@ class Draft {
     if (planted_ == Cause::none || planted_ == Cause::errors) {
       limit_.ms = both * (planted_ == Cause::none ? dice.between(1.3, 3) : dice.between(0.8, 3));
       const run::Slo slo{{limit_}};
-      const run::Verdict verdict = run::judge(Simulator(world, seed_).measure(), 1, slo);
+      const run::Run run = Simulator(world, seed_).measure();
+      const run::Verdict verdict = run::judge(run, run.main_phase, slo);
       if (planted_ == Cause::none ? verdict.met != true : verdict.error_rate < 0.1) return std::nullopt;
     } else {
       const double without = figure(with(Cause::none, second_));
       if (without > 0.45 * both || figure(with(planted_, Cause::none)) < 0.55 * both) return std::nullopt;
+      // Otherwise the load would be as true a cause as the fault.
+      const bool takes_capacity = planted_ == Cause::prefill || planted_ == Cause::decode;
+      if (takes_capacity && figure(alone(world)) < 0.55 * both) return std::nullopt;
       limit_.ms = dice.between(0.8 * without, 0.85 * both);
     }
     return Scenario{planted_, second_, world, {{limit_}}, seed_};
@@ -161,6 +165,14 @@ class Draft {
     const double serving = serving_ms(faulty);
     const bool queues = planted_ == Cause::queue;
     few_slots_ = dice.count(1, 4);
+    // Some queues are not for a slot: prompts come faster than they can be read.
+    if (queues && limit_.metric == run::Metric::ttft && dice.chance(0.3)) {
+      few_slots_ = base_.slots;
+
+      base_.rate = 0.05 * 1000 / serving;
+      overload_ = dice.between(1, 2) * 1000 / reading_ms(faulty) / base_.rate;
+      return;
+    }
     double open = queues                        ? few_slots_ * dice.between(0.7, 1.6)
                   : second_ == Cause::queue     ? few_slots_ * dice.between(0.2, 0.5)
                   : planted_ == Cause::batching ? dice.between(0.5, 3)
@@ -180,13 +192,19 @@ class Draft {
     plant(world, large, limit_.metric, large_, seed_);
     plant(world, small, limit_.metric, small_, seed_ + 1);
     if (large == Cause::queue || small == Cause::queue) world.slots = few_slots_;
+    if (large == Cause::queue) world.rate *= overload_;
     return world;
   }
 
-  double figure(World world) const {
-    if (world.rate == World{}.rate) world.clients = 1;  // no load has been chosen yet
+  static World alone(World world) {
+    world.clients = 1;
+    return world;
+  }
+
+  double figure(const World& world) const {
     const run::Run run = Simulator(world, seed_).measure();
-    return run::percentile(run::sample_of(limit_.metric, run::records_of(run, 1)).values(), limit_.percentile)
+    return run::percentile(run::sample_of(limit_.metric, run::records_of(run, run.main_phase)).values(),
+                           limit_.percentile)
         .value_or(0);
   }
 
@@ -198,6 +216,7 @@ class Draft {
   double large_ = 0;  // ms; for errors, a share
   double small_ = 0;
   int few_slots_ = 1;
+  double overload_ = 1;
 };
 
 // Consecutive seeds go through all the causes in turn.

@@ -63,7 +63,7 @@ struct World {
 
   // The traffic.
   int requests = 80;
-  double rate = 1;  // a second, in an open loop
+  double rate = 1;       // a second, in an open loop
   int clients = 0;       // or a closed loop
   double strangers = 0;  // other people's requests for each of ours
   int system = 0;        // tokens that every prompt starts with
@@ -88,9 +88,13 @@ class Simulator {
     run_.endpoint.streamed = world_.streamed;
     for (int i = 0; i < 5; ++i) run_.endpoint.round_trips_ms.push_back(world_.round_trip * dice_.noise(0.05));
     one_by_one({.kind = run::Phase::Kind::cold}, {draw(), draw(), draw()});
-    run_.main_phase = 1;
-    for (const double factor : rate_factors) load(world_.rate * factor);
     if (world_.probes) probe();
+    run_.main_phase = static_cast<int>(run_.phases.size());
+    for (const double factor : rate_factors) load(world_.rate * factor);
+    if (world_.probes) {
+      now_ += 5000;
+      one_by_one({run::Phase::Kind::probe, "after_idle"}, {{8, 0, world_.embeddings ? 1 : 16}});
+    }
     std::ranges::stable_sort(run_.requests, {}, &run::Record::planned);
     return run_;
   }
@@ -121,16 +125,13 @@ class Simulator {
 
   void probe() {
     const auto phase = [](const char* name) { return run::Phase{.kind = run::Phase::Kind::probe, .name = name}; };
-    const int output = world_.embeddings ? 1 : 8;
-    one_by_one(phase("short"), std::deque<Job>(4, {16, 0, output}));
+    one_by_one(phase("short"), std::deque<Job>(4, {8, 0, world_.embeddings ? 1 : 16}));
     std::deque<Job> lengths;
     for (const double part : {0.25, 0.5, 1.0, 1.5}) {
-      lengths.push_back({static_cast<int>(part * (world_.prompt + world_.system)) + 1, 0, output});
+      lengths.push_back({static_cast<int>(part * (world_.prompt + world_.system)) + 1, 0, world_.embeddings ? 1 : 2});
     }
     one_by_one(phase("lengths"), lengths);
     one_by_one(phase("alone"), {draw(), draw(), draw()});
-    now_ += 3000;
-    one_by_one(phase("after_idle"), {{16, 0, output}});
   }
 
   void one_by_one(run::Phase phase, std::deque<Job> jobs, int clients = 1) {

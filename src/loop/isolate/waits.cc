@@ -94,7 +94,7 @@ Waits::Request Waits::observe(const run::Record& record, const run::Splitter& sp
   request.queue = known(Segment::queue);
   if (record.server.prefill) request.stated.ms = known(Segment::prefill);
 
-  const bool streamed = run_.endpoint.streamed;
+  const bool streamed = run_.endpoint.streamed && record.chunks.size() > 1;
   const bool thought = streamed && run::hidden_tokens(record) > 0;
   request.early = thought ? Item::thinking : streamed ? Item::buffering : Item::writing;
   const double held = !streamed       ? std::max(record.tokens.output.value_or(1) - 1, 0)
@@ -205,12 +205,14 @@ void Waits::learn_cold_after(const std::vector<Request>& requests) {
 // waited, and the unbroken row of slow ones behind it, if the load itself sees that row end.
 void Waits::take_cold_time(std::vector<Request>& requests) {
   constexpr double kScatter = 1.3;
+  const auto load =
+      std::ranges::find(run_.phases.rbegin(), run_.phases.rend(), run::Phase::Kind::load, &run::Phase::kind);
+  const auto last_load = run_.phases.rend() - load - 1;
   for (auto opener = requests.begin(), end = opener; opener != requests.end(); ++opener) {
     const bool rested = opener == requests.begin() || (cold_after_ && opener->idle_before >= *cold_after_);
     if (!rested || !opener->slow()) continue;
     if (end <= opener) end = std::find_if_not(opener, requests.end(), std::mem_fn(&Request::slow));
-    const bool ends =
-        end != requests.end() && run_.phases[static_cast<size_t>(end->record->phase)].kind != run::Phase::Kind::probe;
+    const bool ends = end != requests.end() && end->record->phase <= last_load;
     opener->take_cold(opener->surplus());
     const double cold = (*opener->parts)[Item::cold];
     for (auto next = opener + 1; next != end && next->idle_before < cold_after_.value_or(HUGE_VAL); ++next) {

@@ -1,0 +1,231 @@
+#include "loop/isolate/diagnosis.h"
+
+#include <gtest/gtest.h>
+
+#include "core/base/words.h"
+#include "loop/isolate/test_simulator.h"
+
+namespace miser::isolate {
+namespace {
+
+using run::Stated;
+using run::TestRequest;
+
+Diagnosis diagnosis_of(const run::Run& run, std::string_view slo) { return diagnose(run, *run::Slo::parse(slo)); }
+
+run::Run measured(const World& world, const std::string& server = "") {
+  run::Run run = Simulator(world, 1).measure();
+  run.endpoint.server = server;
+  return run;
+}
+
+double figure_of(const World& world, std::string_view slo) {
+  return diagnosis_of(measured(world), slo).measured.value();
+}
+
+testing::AssertionResult says(const std::vector<std::string>& sentences, std::string_view words) {
+  const std::string all = base::join(sentences, "\n");
+  return testing::AssertionResult(all.find(words) != std::string::npos) << all;
+}
+
+Action action_of(const Diagnosis& diagnosis, std::string_view lever) {
+  const auto found = std::ranges::find(diagnosis.actions, lever, &Action::lever);
+  return found == diagnosis.actions.end() ? Action() : *found;
+}
+
+TEST(Diagnosis, SharesAreThoseOfTheRequestsThatMiss) {
+  // On average, prefill takes twice as long as the queue.
+  const run::Run run = run::test_run(100, 3000, Stated::everything, [](int i, TestRequest& request) {
+    request.prefill = 399;
+    request.queue = i % 10 == 5 ? 1600 : 0;
+  });
+  const Diagnosis diagnosis = diagnosis_of(run, "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::queue);
+  EXPECT_NEAR(diagnosis.shares[0].share, 0.8, 0.01);
+  EXPECT_NEAR(diagnosis.shares[0].ms.value(), 1600, 2);
+  EXPECT_EQ(diagnosis.runner_up()->cause, Cause::prefill);
+  EXPECT_NEAR(diagnosis.measured.value(), 2000, 1e-6);
+  EXPECT_FALSE(diagnosis.inferred);
+}
+
+TEST(Diagnosis, AnOutlierThatThePercentileForgivesDoesNotDecide) {
+  const run::Run run = run::test_run(100, 1e5, Stated::everything, [](int i, TestRequest& request) {
+    request.application = i % 5 == 1 ? 1200 : 0;
+    request.queue = i == 50 ? 60000 : 0;
+  });
+  EXPECT_EQ(diagnosis_of(run, "chat").cause, Cause::application);
+  EXPECT_EQ(diagnosis_of(run, "ttft.p100=1s").cause, Cause::queue);
+}
+
+TEST(Diagnosis, AMetTargetStillHasALargestCostAndHeadroom) {
+  const run::Run run = run::test_run(100, 500, Stated::everything, [](int, TestRequest& each) { each.prefill = 299; });
+  const Diagnosis diagnosis = diagnosis_of(run, "chat,itl.p99=1s");
+  EXPECT_EQ(diagnosis.cause, Cause::none);
+  EXPECT_EQ(diagnosis.target_met, true);
+  EXPECT_EQ(diagnosis.limit, "ttft.p95");
+  EXPECT_EQ(diagnosis.shares[0].cause, Cause::prefill);
+  EXPECT_TRUE(says({diagnosis.headline}, "700 ms to spare"));
+  EXPECT_TRUE(diagnosis.doubts.empty());
+}
+
+TEST(Diagnosis, TheLimitThatIsMissedByMostDecides) {
+  const run::Run run = measured({.step = 50, .retrieval = 600});
+  EXPECT_EQ(diagnosis_of(run, "ttft.p95=600ms,itl.p99=10ms").cause, Cause::decode);
+  const Diagnosis diagnosis = diagnosis_of(run, "ttft.p95=100ms,tpot.p95=45ms");
+  EXPECT_EQ(diagnosis.cause, Cause::application);
+  EXPECT_EQ(diagnosis.limit, "ttft.p95");
+  EXPECT_TRUE(says(diagnosis.evidence, "Of the miss of tpot.p95"));
+}
+
+TEST(Diagnosis, OneSlotIsAQueueAndMoreSlotsGainWhatWasEstimated) {
+  World world{.slots = 1, .clients = 8};
+  const Diagnosis diagnosis = diagnosis_of(measured(world, "llama.cpp"), "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::queue);
+  EXPECT_TRUE(says(diagnosis.evidence, "at most 1 received tokens"));
+  EXPECT_TRUE(says(diagnosis.evidence, "The queue comes from replies"));
+  EXPECT_EQ(diagnosis.actions[0].lever, "more_slots");
+  EXPECT_EQ(diagnosis.actions[0].setting, "--parallel 8");
+  world.slots = 8;
+  EXPECT_NEAR(*diagnosis.actions[0].gain_ms / (*diagnosis.measured - figure_of(world, "chat")), 1, 0.25);
+  EXPECT_EQ(diagnosis_of(measured({.slots = 1, .clients = 8}, "vllm"), "chat").actions[0].setting, "--max-num-seqs 8");
+  EXPECT_EQ(diagnosis_of(measured({.slots = 1, .clients = 8}), "chat").actions[0].setting, "");
+}
+
+TEST(Diagnosis, AQueueBehindPromptsSaysSoAndIsPrefillIfOnePromptAloneMisses) {
+  const run::Run run =
+      measured({.per_token = 0.5, .chunk = 512, .rate = 2.5, .prompt = 1000, .prompt_noise = 0.2, .probes = true});
+  const Diagnosis diagnosis = diagnosis_of(run, "ttft.p95=2s");
+  EXPECT_EQ(diagnosis.cause, Cause::queue);
+  EXPECT_TRUE(says(diagnosis.evidence, "The queue comes from slow prompts"));
+  EXPECT_TRUE(action_of(diagnosis, "trim_question").gain_ms);
+  EXPECT_FALSE(action_of(diagnosis, "more_slots").gain_ms);
+  EXPECT_EQ(diagnosis_of(run, "ttft.p95=200ms").cause, Cause::prefill);
+}
+
+TEST(Diagnosis, PrefillSplitsThePromptAndCachingGainsWhatWasEstimated) {
+  World world{.per_token = 0.5, .caches = false, .states_cached = true, .clients = 1, .system = 3000, .probes = true};
+  const Diagnosis diagnosis = diagnosis_of(measured(world, "vllm"), "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::prefill);
+  EXPECT_NEAR(diagnosis.prompt.value().system, 3000, 1);
+  EXPECT_NEAR(diagnosis.prompt.value().repeated, 3000, 1);
+  EXPECT_EQ(diagnosis.prompt.value().cached, 0);
+  EXPECT_EQ(diagnosis.actions[0].setting, "--enable-prefix-caching");
+  world.caches = true;
+  EXPECT_NEAR(*diagnosis.actions[0].gain_ms / (*diagnosis.measured - figure_of(world, "chat")), 1, 0.15);
+}
+
+TEST(Diagnosis, APrefixThatTheTimesShowToBeCachedIsNotOfferedAgain) {
+  const Diagnosis diagnosis =
+      diagnosis_of(measured({.per_token = 1, .clients = 1, .system = 3000, .prompt = 1500, .probes = true}), "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::prefill);
+  EXPECT_FALSE(diagnosis.prompt.value().cached);
+  EXPECT_TRUE(says(diagnosis.evidence, "the times suggest that the server caches it"));
+  EXPECT_FALSE(action_of(diagnosis, "prefix_cache").gain_ms);
+  EXPECT_FALSE(action_of(diagnosis, "trim_system").gain_ms);
+}
+
+TEST(Diagnosis, TheAdvisedPromptChunkEndsTheStalls) {
+  World world{.chunk = 4096, .clients = 4, .prompt = 2000};
+  const Diagnosis diagnosis = diagnosis_of(measured(world, "miser"), "itl.p99=100ms");
+  EXPECT_EQ(diagnosis.cause, Cause::batching);
+  EXPECT_EQ(diagnosis.actions[0].setting, "--prompt-chunk 256");
+  world.chunk = 256;
+  EXPECT_EQ(diagnosis_of(measured(world), "itl.p99=100ms").cause, Cause::none);
+}
+
+TEST(Diagnosis, BufferingDelaysTheFirstTokenButNotTheLast) {
+  const run::Run run = measured({.buffer = 1000, .clients = 1, .output = 80});
+  const Diagnosis diagnosis = diagnosis_of(run, "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::network);
+  EXPECT_EQ(diagnosis.actions[0].lever, "stop_buffering");
+  EXPECT_EQ(diagnosis_of(run, "total.p95=1s").cause, Cause::decode);
+}
+
+TEST(Diagnosis, AWholeReplyIsLateForItsTokensAndStreamingIsAdvised) {
+  const Diagnosis diagnosis = diagnosis_of(measured({.clients = 1, .output = 80, .streamed = false}), "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::decode);
+  EXPECT_EQ(diagnosis.actions[0].lever, "stream");
+}
+
+TEST(Diagnosis, HiddenReasoningIsDecode) {
+  run::Run run = run::test_run(50, 5000, Stated::nothing, [](int, TestRequest& each) { each.prefill = 20 + 2000; });
+  for (run::Record& record : run.requests) {
+    record.tokens.reasoning = 200;
+    record.tokens.output = 208;
+  }
+  const Diagnosis diagnosis = diagnosis_of(run, "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::decode);
+  EXPECT_EQ(diagnosis.actions[0].lever, "less_reasoning");
+}
+
+TEST(Diagnosis, ColdRequestsCountEvenIfTheLoadFindsTheServerWarm) {
+  const World loads_once{.wake = 4000, .clients = 1, .probes = true};
+  const Diagnosis forgiven = diagnosis_of(measured(loads_once), "chat");
+  EXPECT_EQ(forgiven.cause, Cause::none);
+  EXPECT_TRUE(says(forgiven.evidence, "the first request met a cold server"));
+  EXPECT_EQ(diagnosis_of(measured(loads_once), "ttft.p100=1s").cause, Cause::cold_start);
+
+  World sleeps = loads_once;
+  sleeps.sleeps_after = 2000;
+  const Diagnosis diagnosis = diagnosis_of(measured(sleeps, "ollama"), "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::cold_start);
+  EXPECT_EQ(diagnosis.actions[0].setting, "OLLAMA_KEEP_ALIVE=-1");
+  EXPECT_EQ(
+      diagnosis_of(measured({.warm_up = 2000, .warm_up_requests = 10, .clients = 1, .probes = true}), "chat").cause,
+      Cause::cold_start);
+}
+
+TEST(Diagnosis, ASweepIsJudgedAtItsLowestRateThatMisses) {
+  const run::Run run = Simulator({.slots = 4, .rate = 1}, 1).measure({1, 16, 8, 2});
+  const Diagnosis diagnosis = diagnosis_of(run, "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::queue);
+  EXPECT_EQ(run.phases[static_cast<size_t>(diagnosis.phase)].rate, 8);
+  EXPECT_EQ(run.phases[static_cast<size_t>(diagnosis_of(run, "ttft.p95=1h").phase)].rate, 16);
+}
+
+TEST(Diagnosis, RefusalsAreErrorsButAFewDoNotHideALargeMiss) {
+  const Diagnosis diagnosis = diagnosis_of(measured({.slots = 1, .max_queue = 0, .rate = 3}, "miser"), "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::errors);
+  EXPECT_EQ(diagnosis.limit, "errors");
+  EXPECT_EQ(diagnosis.actions[0].lever, "longer_queue");
+  const Diagnosis slow = diagnosis_of(measured({.failures = 0.03, .retrieval = 5000, .requests = 200}), "chat");
+  EXPECT_EQ(slow.cause, Cause::application);
+  EXPECT_EQ(slow.runner_up()->cause, Cause::errors);
+  EXPECT_EQ(diagnosis_of(measured({.failures = 0.2}), "chat,errors=50%").cause, Cause::errors);
+  EXPECT_EQ(diagnosis_of(measured({.failures = 1}), "chat").cause, Cause::errors);
+}
+
+TEST(Diagnosis, ThinEvidenceNamesTheRunThatWouldSettleIt) {
+  run::Run run = measured({.per_token = 1, .requests = 10, .clients = 1, .prompt = 2000, .prompt_noise = 0});
+  run.settings = {{"workload", {"/my prompts/it's.jsonl"}}, {"duration", {"5s"}}, {"withheld", {"--api-key"}}};
+  const Diagnosis diagnosis = diagnosis_of(run, "chat");
+  EXPECT_TRUE(says(diagnosis.doubts, "The sample is small"));
+  EXPECT_TRUE(says(diagnosis.doubts, "all of one length"));
+  EXPECT_TRUE(says(diagnosis.doubts, "add --api-key"));
+  EXPECT_EQ(
+      diagnosis.next_run,
+      R"(miser isolate http://127.0.0.1:8080 --requests 144 --slo ttft.p95=1s,errors=1% --workload '/my prompts/it'\''s.jsonl')");
+}
+
+TEST(Diagnosis, WhatWasNotMeasuredIsNotCalledMet) {
+  const Diagnosis diagnosis = diagnosis_of(measured({.streamed = false}), "itl.p99=80ms");
+  EXPECT_EQ(diagnosis.cause, Cause::none);
+  EXPECT_FALSE(diagnosis.target_met.has_value());
+  EXPECT_FALSE(diagnosis.measured.has_value());
+  EXPECT_TRUE(says(diagnosis.doubts, "itl.p99 was not measured"));
+  EXPECT_FALSE(diagnosis_of({}, "chat").target_met.has_value());
+  EXPECT_EQ(diagnosis_of(measured({}), "errors=1%").target_met, true);
+}
+
+TEST(Diagnosis, RequestsThatWereStillWaitingWhenStoppedAreAQueue) {
+  run::Run run =
+      run::test_run(30, 100, Stated::nothing, [](int, TestRequest& each) { each.outcome = run::Outcome::interrupted; });
+  for (run::Record& record : run.requests) record.ended = 9000;
+  run.stopped = "interrupt";
+  const Diagnosis diagnosis = diagnosis_of(run, "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::queue);
+  EXPECT_TRUE(says(diagnosis.doubts, "stopped early"));
+}
+
+}  // namespace
+}  // namespace miser::isolate

@@ -1,0 +1,99 @@
+"""`miser isolate` over HTTP. The faults are so large that a busy machine cannot outweigh them."""
+
+import asyncio
+import json
+import shlex
+import subprocess
+
+import pytest
+from isolating import isolate, strip
+from slow_endpoint import SlowEndpoint, listening
+
+SMALL = ["--prompt-tokens=40-120", "--output-tokens=8-16", "--requests=12", "--cold-requests=2", "--idle-pause=0"]
+FAULTS = {
+    "application": ({"retrieval": 0.6}, ["--concurrency=4", "--slo=instant"]),
+    "queue": ({"slots": 1, "step": 0.03}, ["--concurrency=12", "--slo=chat"]),
+    "prefill": ({"per_token": 0.001}, ["--prompt-tokens=400-900", "--requests=4", "--slo=instant"]),
+    "network": ({"round_trip": 0.5}, ["--concurrency=4", "--slo=instant"]),
+    "errors": ({"failures": 0.9}, ["--requests=40"]),
+    "none": ({}, ["--slo=ttft.p95=1m"]),
+}
+
+
+@pytest.fixture(scope="module")
+def runs(miser, tmp_path_factory):
+    """By planted cause: the run's file and its diagnosis. The endpoints mostly sleep, so all are measured at once."""
+    folder = tmp_path_factory.mktemp("runs")
+
+    async def measure(cause):
+        fault, flags = FAULTS[cause]
+        run = folder / f"{cause}.json"
+        async with listening(SlowEndpoint(timings=True, **fault).handle) as url:
+            return cause, (run, await isolate(miser, url, *SMALL, *flags, "-o", run))
+
+    async def measure_all():
+        return dict(await asyncio.gather(*map(measure, FAULTS)))
+
+    return asyncio.run(measure_all())
+
+
+def command(miser, *words):
+    return subprocess.run([miser, "isolate", *words], capture_output=True, text=True, timeout=60)
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_names_the_cause_from_a_url_from_its_run_and_without_timings(miser, runs, cause):
+    run, diagnosis = runs[cause]
+    assert diagnosis["cause"] == cause, diagnosis
+    assert diagnosis["evidence"]
+    assert bool(diagnosis["actions"]) == (cause != "none")
+    for file in (run, strip(run)):
+        done = command(miser, file, "--json")
+        assert (json.loads(done.stdout)["cause"], done.returncode) == (cause, 0 if cause == "none" else 3), done.stdout
+
+
+def test_the_document_has_shares_levers_and_the_parts_of_the_prompt(runs):
+    diagnosis = runs["prefill"][1]
+    assert sum(each["share"] for each in diagnosis["shares"]) == pytest.approx(1)
+    assert diagnosis["share"] == diagnosis["shares"][0]["share"]
+    assert all(action["lever"] and 0 < action["gain_ms"] < diagnosis["measured"] for action in diagnosis["actions"])
+    prompt = diagnosis["prompt_tokens"]
+    assert prompt["history"] > prompt["system"] > 0
+    assert prompt["repeated"] == pytest.approx(prompt["system"], rel=0.3)
+    assert prompt["cached"] == 0
+
+
+def test_the_text_names_the_stage_and_another_target_changes_the_verdict(miser, runs):
+    run = runs["application"][0]
+    missed = command(miser, run)
+    assert "application" in missed.stdout and "retrieval" in missed.stdout
+    assert command(miser, run, "--slo", "ttft.p95=1m").returncode == 0
+
+
+def test_the_command_for_thin_evidence_runs(miser):
+    async def twice():
+        async with listening(SlowEndpoint(step=0.001).handle) as url:
+            thin = await isolate(miser, url, *SMALL, "--concurrency=4", "--slo=ttft.p95=1m")
+            program, verb, *words = shlex.split(thin["next_run"])
+            assert (program, verb) == ("miser", "isolate")
+            return thin, await isolate(miser, *words, "--idle-pause=0")
+
+    thin, settled = asyncio.run(twice())
+    assert "sample is small" in thin["doubts"][0]
+    assert (settled["doubts"], settled["next_run"]) == ([], None)
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        (["missing.json"], 1, "missing.json"),
+        (["localhost:8080"], 1, "http://"),
+        (["missing.json", "--slo", "fast"], 2, "fast"),
+        (["missing.json", "--rate", "3"], 2, "--rate"),
+        ([], 2, "RUN|URL"),
+    ],
+)
+def test_wrong_use_gets_one_sentence(miser, words, status, message):
+    done = command(miser, *words)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (status, "", 1), done.stderr
+    assert message in done.stderr
