@@ -20,7 +20,7 @@ std::string change_text(const reassess::Check& check) {
 }
 
 Cell direction_cell(const reassess::Check& check) {
-  if (check.direction == reassess::Direction::same) return {};
+  if (check.direction == reassess::Direction::same) return {"", "no"};
   return {std::string(name(check.direction)),
           check.p_value < 0.001 ? "p < 0.001" : fmt::format("p = {:.3f}", check.p_value),
           check.direction == reassess::Direction::better ? Tone::good : Tone::bad};

@@ -107,9 +107,9 @@ void add_work_facts(Table& table, const run::Summary& summary) {
     add_fact(table, "cost",
              Clauses()
                  .number(cost->total, "in all")
-                 .number(cost->per_request, "a request")
-                 .number(cost->per_million_tokens, "a million tokens")
-                 .number(cost->per_million_output_tokens, "a million output tokens"));
+                 .number(cost->per_request, "per request")
+                 .number(cost->per_million_tokens, "per million tokens")
+                 .number(cost->per_million_output_tokens, "per million output"));
   }
   add_fact(table, "quality", Clauses().number(summary.quality, "on average, from 0 to 1"));
 }

@@ -30,7 +30,9 @@ struct Extent {
   size_t whole() const { return text + note; }
 };
 
-std::string with_note(const Cell& cell) { return cell.note.empty() ? cell.text : cell.text + " " + cell.note; }
+std::string with_note(const Cell& cell) {
+  return cell.text + (cell.text.empty() || cell.note.empty() ? "" : " ") + cell.note;
+}
 
 std::vector<Extent> fitted_extents(const Table& table) {
   std::vector<Extent> extents(table.align.size());
@@ -62,7 +64,8 @@ std::vector<Piece> pieces_of(const Cell& cell, const Extent& extent) {
   if (cell.note.empty()) return pieces;
   if (extent.note > 0) {
     pieces.front().note = " " + clipped(cell.note, std::max<size_t>(extent.note - 1, 3));
-  } else if (const std::string note = " " + printable(cell.note); width_of(pieces.back().text + note) <= extent.text) {
+  } else if (const std::string note = (cell.text.empty() ? "" : " ") + printable(cell.note);
+             width_of(pieces.back().text + note) <= extent.text) {
     pieces.back().note = note;
   } else {
     for (std::string& line : wrapped(cell.note, extent.text)) pieces.push_back({"", std::move(line)});

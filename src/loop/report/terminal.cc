@@ -60,7 +60,10 @@ std::string summary_text(const run::Run& run, const run::Summary& summary, Style
     screen.footnote("In brackets: the 95% interval; ? where there are too few requests to bound it.");
   }
   screen.table(error_table(summary));
-  screen.table(fact_table(run, summary));
+  if (const Table facts = fact_table(run, summary); !facts.rows.empty()) {
+    screen.heading("Throughput and resources");
+    screen.rows(facts);
+  }
   screen.list("Warnings", summary.warnings, Tone::caution);
   return screen.text();
 }
@@ -99,7 +102,9 @@ std::string diagnosis_text(const run::Run& run, const run::Slo& slo, const isola
 std::string comparison_text(const reassess::Comparison& comparison, Style style) {
   Screen screen(style.colour);
   screen.verdict(comparison_verdict(comparison), comparison.findings);
-  screen.table(limit_table(comparison.after));
+  Table limits = limit_table(comparison.after);
+  limits.header.front() += ", after";
+  screen.table(limits);
   draw_waterfall(screen, waterfall_of(comparison));
   screen.table(check_table(comparison));
   screen.list("Warnings", comparison.warnings, Tone::caution);

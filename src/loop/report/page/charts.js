@@ -1,16 +1,16 @@
 // The charts of whole phases: the waterfall, the percentile curves and latency against load.
 
 function drawWaterfall(group, {span, allowed, metric}, width) {
-  const [left, right, top, pitch] = [88, width - 12, allowed == null ? 6 : 20, 30];
+  const [left, right, top, pitch] = [146, width - 12, allowed == null ? 6 : 20, 30];
   const bottom = top + pitch * group.bars.length;
   const axis = timeAxis(linearScale(span * 1.02, ticksFor(width - left) + 1, {exact: true}), "Time since the planned send");
   const x = ms => left + Math.min(axis.scale(ms), 1) * (right - left);
-  const total = group.bars.reduce((sum, bar) => sum + bar.ms, 0);
+  const total = totalOf(group);
   const parts = axis.scale.ticks.map(tick =>
     [rule("grid", x(tick), top, x(tick), bottom), words(axis.write(tick), x(tick), bottom + 15, "middle")]);
   if (allowed != null) {
-    const anchor = x(allowed) > (left + right) / 2 ? "end" : "start";
-    parts.push(rule("target", x(allowed), top - 4, x(allowed), bottom), words(`${metric} target`, x(allowed), top - 9, anchor));
+    parts.push(rule("target", x(allowed), top - 4, x(allowed), bottom),
+      words(`${metric} target`, Math.min(x(allowed), width - 55), top - 9, "middle"));
   }
   const spots = [];
   let start = 0;
@@ -19,24 +19,30 @@ function drawWaterfall(group, {span, allowed, metric}, width) {
     const to = Math.max(x(start += ms), from + (ms ? 1.5 : 0));
     const cut = start > axis.scale.end;
     const outline = `M${at(from)} ${y - 9}H${at(cut ? to - 8 : to)}L${at(to)} ${y}L${at(cut ? to - 8 : to)} ${y + 9}H${at(from)}Z`;
-    const [labelX, anchor] = right - to > 62 ? [to + 6, "start"] : from - left > 62 ? [from - 6, "end"] : [to - 14, "end"];
+    
     parts.push(svg("g", {class: `segment ${segment}`},
       words(segment, 0, y + (caveat ? 0 : 4), "start", "strong"), caveat && words(caveat, 0, y + 12),
       svg("path", {class: "bar", d: outline}), caveat && svg("path", {class: "hatch", d: outline}),
-      words(duration(ms), labelX, y + 4, anchor, "strong halo")));
+      words(duration(ms), left - 10, y + 4, "end", "strong")));
     const pairs = [["time", duration(ms)], ["of the whole reply", `${plainNumber(100 * ms / total)}%`], ["ends at", duration(start)]];
     spots.push({x: from, x2: to, y, details: () => ({title: caveat ? `${segment} (${caveat})` : segment, pairs})});
   }
-  parts.push(words(axis.title, (left + right) / 2, bottom + 33, "middle"));
+  parts.push(words(axis.title, Math.min((left + right) / 2, width - 105), bottom + 33, "middle"));
   return {height: bottom + 37, parts, spots};
 }
 
+const totalOf = group => group.bars.reduce((sum, bar) => sum + bar.ms, 0);
+
+function waterfallKey({groups, span}) {
+  const hatched = groups.some(group => group.bars.some(bar => bar.caveat));
+  return (hatched ? " Hatched segments were not timed request by request." : "") +
+    (groups.some(group => totalOf(group) > span * 1.02) ? " A pointed bar runs past the scale." : "");
+}
+
 function waterfallCharts(chart) {
-  return chart.groups.length > 0 && html("div", {class: "columns"}, chart.groups.map(group => {
-    const total = duration(group.bars.reduce((sum, bar) => sum + bar.ms, 0));
-    return block([capitalised(group.title), " ", html("small", {}, `${total} in all`)],
-      figure("waterfall", `The segments of ${group.title}`, width => drawWaterfall(group, chart, width)));
-  }));
+  return chart.groups.length > 0 && html("div", {class: "columns"}, chart.groups.map(group =>
+    block([capitalised(group.title), " ", html("small", {}, `${duration(totalOf(group))} in all`)],
+      figure("waterfall", `The segments of ${group.title}`, width => drawWaterfall(group, chart, width)))));
 }
 
 function intervalText({low, high}) {
@@ -45,12 +51,21 @@ function intervalText({low, high}) {
   return high == null ? `${duration(low)} or more` : `${duration(low)} to ${duration(high)}`;
 }
 
-const whisker = (kind, frame, x, {ms, low, high}) => rule(`whisker ${kind}`, x, frame.y(low ?? ms), x, frame.y(high ?? ms));
+// An interval that has no upper bound trails off in dashes.
+const whisker = (kind, frame, x, {ms, low, high}) => [
+  rule(`whisker ${kind}`, x, frame.y(low ?? ms), x, frame.y(high ?? ms)),
+  high == null && rule(`whisker open ${kind}`, x, frame.y(ms), x, frame.y(ms) - 17),
+];
+const whiskerLegend = estimates => [[rule("whisker ok", 10, 0, 10, 12), "95% interval"],
+  estimates.some(estimate => estimate.high == null) && [rule("whisker open ok", 10, 0, 10, 12), "too few requests to bound it"]];
 
 // Each further nine gets the same room, since the tail is what a target is about.
-function percentileAxis(last) {
+function percentileAxis(last, width) {
   const nines = p => -Math.log10(1 - Math.min(p, 99.99) / 100);
-  const ticks = [0, 50, 90, 95, 99, 99.9, 99.99].filter(p => p <= last && (last < 99.9 || p % 45 !== 5));
+  const ticks = [];
+  for (const p of [50, 95, 99, 99.9, 99.99, 0, 90]) {
+    if (p <= last && ticks.every(other => Math.abs(nines(p) - nines(other)) / nines(last) * width > 36)) ticks.push(p);
+  }
   return {scale: Object.assign(p => nines(p) / nines(last), {ticks}), title: "Percentile", write: p => `p${p}`};
 }
 
@@ -58,7 +73,7 @@ function drawPercentiles({label, curves, limits}, width) {
   const last = Math.max(...curves.map(curve => curve.points.at(-1)[0]), ...limits.map(limit => limit.p));
   const values = curves.flatMap(curve => curve.points.map(([, ms]) => ms));
   const highest = Math.max(...limits.map(limit => limit.ms), ...curves.flatMap(curve => curve.estimates.map(each => each.high)));
-  const frame = axes(width, 230, percentileAxis(last), timeAxis(latencyScale(values, highest), capitalised(label)));
+  const frame = axes(width, 230, percentileAxis(last, width), timeAxis(latencyScale(values, highest), capitalised(label)));
   const spots = [];
   for (const {name, points, estimates} of curves) {
     const kind = name || "ok";
@@ -77,9 +92,9 @@ function drawPercentiles({label, curves, limits}, width) {
   }
   for (const {p, ms} of limits) {
     const [x, y] = [frame.x(p), frame.y(ms)];
-    frame.parts.push(polyline("target", [[frame.left, y], [x, y], [x, frame.bottom]]), box("corner", x - 3, y - 3, 6, 6),
-      words(`p${p} ≤ ${duration(ms)}`, frame.left + 5, y - 5, "start", "strong halo"));
+    frame.parts.push(polyline("target", [[frame.left, y], [x, y], [x, frame.bottom]]), box("corner", x - 3, y - 3, 6, 6));
   }
+  frame.parts.push(words(limits.map(({p, ms}) => `■ p${p} ≤ ${duration(ms)}`).join("  "), frame.right, 11, "end"));
   return {height: 230, parts: frame.parts, spots};
 }
 
@@ -90,14 +105,14 @@ function percentileCharts(charts) {
     html("div", {class: charts.length % 2 ? "multiples" : "multiples pairwise"}, charts.map(chart =>
       figure(`percentiles ${chart.metric}`, `Percentiles of the ${chart.label}`, width => drawPercentiles(chart, width)))),
     legend([...names.map(name => [rule(`line ${name}`, 0, 6, 20, 6), name]),
-      [rule("whisker ok", 10, 0, 10, 12), "95% interval"],
+      ...whiskerLegend(charts.flatMap(chart => chart.curves).flatMap(curve => curve.estimates)),
       charts.some(chart => chart.limits.length) && [box("corner", 7, 3, 6, 6), "target: the curve must pass below"]]),
   ];
 }
 
 function drawLoad({axis, from, points}, focus, width) {
   const measured = points.filter(point => point.tail);
-  const scale = linearScale(points.at(-1).load, ticksFor(width), {whole: axis !== "Requests a second"});
+  const scale = linearScale(points.at(-1).load * 1.04, ticksFor(width), {whole: axis !== "Requests a second", exact: true});
   const values = measured.flatMap(({median, tail}) => [median, tail.ms, tail.high]);
   const frame = axes(width, 290, {scale, title: axis, write: plainNumber},
     timeAxis(latencyScale(values, focus.allowed), capitalised(focus.label)));
@@ -130,7 +145,7 @@ function loadSection({load, focus, sweep}) {
   return section("load", title, caption,
     figure("load", `The ${focus.label} against load`, width => drawLoad(load, focus, width)),
     legend([[rule("line ok", 0, 6, 20, 6), `p${focus.p}`], [rule("line before", 0, 6, 20, 6), "median"],
-      [rule("whisker ok", 10, 0, 10, 12), "95% interval"],
+      ...whiskerLegend(load.points.flatMap(point => point.tail ?? [])), targetLegend(focus.allowed),
       load.points.some(point => point.tail && point.met === false) && [mark("missed", 10, 7), kinds.missed.name],
       load.points.some(point => !point.tail) && [mark("failed", 10, 6), "nothing succeeded"]]),
     table(sweep));

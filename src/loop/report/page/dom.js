@@ -36,6 +36,8 @@ function table({align, header, rows}, kind = "") {
 }
 
 const quiet = text => text && html("p", {class: "quiet"}, text);
+// A line breaks between its words, and not after the hyphens of a flag.
+const code = line => html("code", {}, line.split(" ").map((word, i) => [i > 0 && " ", html("span", {}, word)]));
 const bullets = sentences => sentences.length > 0 && html("ul", {}, sentences.map(text => html("li", {}, text)));
 const block = (title, content) => content && html("div", {class: "block"}, html("h3", {}, title), content);
 

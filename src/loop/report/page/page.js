@@ -13,36 +13,33 @@ function diagnosisSection({diagnosis, diagnosed_at: load, targeted}) {
   const caption = [!targeted && "With no target set, this assumes the chat preset: a first token within 1 s at p95.",
     load && `At ${load}, the lowest step of the sweep that misses.`].filter(part => part).join(" ");
   const steps = actions.length > 0 && html("ol", {}, actions.map(({advice, setting, gain}) =>
-    html("li", {}, advice, (setting || gain) && html("div", {}, setting && [html("code", {}, setting), " "], html("small", {}, gain)))));
-  const stack = (...parts) => parts.some(part => part) && html("div", {class: "stack"}, parts);
+    html("li", {}, advice, setting && html("p", {}, code(setting)), quiet(gain))));
   return section("diagnosis", "What dominates", caption, html("p", {class: "lead"}, verdict.text),
-    html("div", {class: "columns"}, stack(table(shares, "prose"), block("Evidence", bullets(evidence))),
-      stack(block("What to change", steps), table(prompt))),
-    notice("The evidence is thin", doubts, nextRun && html("p", {}, "This would settle it: ", html("code", {}, nextRun))));
+    html("div", {class: "flow"},
+      table(shares, "prose"), block("Evidence", bullets(evidence)), table(prompt), block("What to change", steps)),
+    notice("The evidence is thin", doubts, nextRun && html("p", {}, "This would settle it: ", code(nextRun))));
 }
 
-function waterfallCaption({groups, span}) {
-  const cut = groups.some(group => group.bars.reduce((sum, bar) => sum + bar.ms, 0) > span * 1.02);
-  const hatched = groups.some(group => group.bars.some(bar => bar.caveat));
-  return "The segments of a request, end to end." + (hatched ? " Hatched ones were not timed request by request." : "") +
-    (cut ? " A pointed bar runs past the scale." : "");
-}
+
 
 function runSections(run) {
   const details = request => requestDetails(request, run, report.segments);
   const [prompts, load] = [promptSection(run, details), loadSection(run)];
+  const swept = run.sweep.rows.length > 0;
   const sideBySide = (...parts) => parts.some(part => part) && html("div", {class: "columns"}, parts);
   return [
     keyFigures(run.figures),
+    swept && load,
+    section("waterfall", "Where the time goes", `The segments of a request, end to end.${waterfallKey(run.waterfall)}`,
+      waterfallCharts(run.waterfall)),
     run.requests.count > 0 && diagnosisSection(run),
+    section("errors", "Failed requests", "", table(run.errors, "prose")),
     notice("Warnings", run.warnings),
-    section("errors", "Errors", "", table(run.errors, "prose")),
-    section("waterfall", "Where the time goes", waterfallCaption(run.waterfall), waterfallCharts(run.waterfall)),
     section("percentiles", "Percentiles",
       "Of the warm requests that succeeded. In brackets: the 95% interval; ? where there are too few requests to bound it.",
       percentileCharts(run.curves), table(run.percentiles, "intervals")),
     timelineSection(run, details),
-    run.sweep.rows.length ? [load, prompts] : sideBySide(prompts, load),
+    sideBySide(prompts, !swept && load),
     section("slowest", "The slowest requests", "", table(run.slowest, "prose")),
     sideBySide(section("facts", "Throughput and resources", "", table(run.facts, "prose pairs")),
       section("settings", "Settings", "", table(run.settings, "prose pairs"))),
@@ -50,9 +47,12 @@ function runSections(run) {
 }
 
 function comparisonSection({verdict, before, after, findings, warnings, checks, waterfall, curves}, leads) {
-  return section("comparison", "Before beside after", `Before: ${before}. After: ${after}.`,
+  const half = Math.ceil(checks.rows.length / 2);
+  const halves = [checks.rows.slice(0, half), checks.rows.slice(half)].map(rows => table({...checks, rows}, "checks"));
+  return section("comparison", "Before beside after", `Before: ${before}. After: ${after}.${waterfallKey(waterfall)}`,
     !leads && [html("p", {class: "lead"}, verdict.text), bullets(findings)],
-    notice("Warnings", warnings), waterfallCharts(waterfall), percentileCharts(curves), table(checks));
+    waterfallCharts(waterfall), percentileCharts(curves), html("div", {class: "columns wide"}, halves),
+    notice("Warnings", warnings));
 }
 
 function runPicker(view) {
@@ -68,6 +68,12 @@ function runPicker(view) {
   return {show, nav: buttons.length > 1 && [html("h2", {}, "Each run"), html("nav", {"aria-label": "Runs"}, buttons)]};
 }
 
+function introduction({name, subject, diagnosis, diagnosed_at: load, targeted}, runCount) {
+  const missed = targeted && diagnosis.verdict.tone === "bad";
+  return [missed && html("p", {class: "lead"}, load && `At ${load}: `, diagnosis.verdict.text),
+    html("div", {}, runCount > 1 && quiet(`${name}, the last of ${runCount} runs`), subject.map(quiet))];
+}
+
 function layOut({verdict, runs, comparison}) {
   const compared = runs.length === 2;
   const view = html("div", {class: "stack", id: "run"});
@@ -81,7 +87,7 @@ function layOut({verdict, runs, comparison}) {
       html("p", {class: "brand"}, "miser report"),
       html("h1", {}, verdict.text, verdict.note && [" ", html("small", {}, verdict.note)]),
       compared ? html("div", {}, comparison.findings.map(text => html("p", {}, text)))
-        : html("div", {}, runs.length > 1 && quiet(`${runs.at(-1).name}, the last of ${runs.length} runs`), runs.at(-1).subject.map(quiet))),
+        : introduction(runs.at(-1), runs.length)),
     compared && comparisonSection(comparison, true), nav, view,
     runs.length > 2 && comparisonSection(comparison, false),
   ]);

@@ -129,7 +129,5 @@ function axes(width, height, across, up) {
 
 const ticksFor = width => Math.max(3, Math.floor(width / 90));
 
-const targetLine = (frame, ms, label = "target") => ms != null && [
-  rule("target", frame.left, frame.y(ms), frame.right, frame.y(ms)),
-  words(`${label} ${duration(ms)}`, frame.left + 5, frame.y(ms) - 5, "start", "strong halo"),
-];
+const targetLine = (frame, ms) => ms != null && rule("target", frame.left, frame.y(ms), frame.right, frame.y(ms));
+const targetLegend = ms => ms != null && [rule("target", 0, 6, 20, 6), `target, ${duration(ms)}`];

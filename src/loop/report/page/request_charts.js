@@ -100,15 +100,15 @@ function timelineSection(run, details) {
   return section("timeline", "Request timeline", `Each request at its planned send time.${failures}${thinningNote(run.requests)}`,
     figure("timeline", `The ${run.focus.label} of each request over time`, width => drawLatencies(run, details, width)),
     figure("in-flight", "Requests in flight over time", width => drawInFlight(run.requests, lanes, details, width)),
-    legend([...kindLegend(marks), ...(lanes && run.streamed
+    legend([...kindLegend(marks), targetLegend(run.focus.allowed), ...(lanes && run.streamed
       ? [[box("solid ok", 0, 2, 20, 8), "waiting for the first token"], [box("faint ok", 0, 2, 20, 8), "streaming"]] : [])]));
 }
 
-function drawPromptLengths({requests, focus}, shown, label, details, width) {
+function drawPromptLengths(requests, {shown, label, allowed}, details, width) {
   const lengths = shown.map(request => request.read);
-  const allowed = focus.metric === "ttft" ? focus.allowed : null;
+  
   const title = `Prompt tokens${requests.cached ? ", less those cached" : ""}${requests.estimated ? " (estimated)" : ""}`;
-  const scale = linearScale(Math.max(...lengths), ticksFor(width), {whole: true});
+  const scale = linearScale(Math.max(...lengths) * 1.04, ticksFor(width), {whole: true, exact: true});
   const up = latencyScale(shown.map(request => request.ttft), allowed);
   const frame = axes(width, 290, {scale, title, write: wholeNumber}, timeAxis(up, label));
   const spots = scatter(frame, shown, request => [request.read, request.ttft], details);
@@ -126,6 +126,7 @@ function promptSection(run, details) {
   const shown = marks.filter(request => request.phase === phase && !request.outcome && request.ttft != null);
   if (!shown.length) return null;
   const label = run.streamed ? "First token" : "Whole reply";
+  const allowed = run.focus.metric === "ttft" || !run.streamed ? run.focus.allowed : null;
   let caption = "Too few requests, or prompts too alike in length, to show a trend.";
   if (fit) {
     caption = fit.slope > 0 ? `Along the line, 100 more prompt tokens add ${duration(100 * fit.slope)}.`
@@ -133,6 +134,6 @@ function promptSection(run, details) {
   }
   if (thinningNote(run.requests)) caption += " Thinned like the timeline.";
   return section("prompts", `${label} against prompt length`, caption,
-    figure("prompts", `${label} against prompt length`, width => drawPromptLengths(run, shown, label, details, width)),
-    legend([...kindLegend(shown), fit && [rule("fit", 0, 6, 20, 6), "median line"]]));
+    figure("prompts", `${label} against prompt length`, width => drawPromptLengths(run.requests, {shown, label, allowed}, details, width)),
+    legend([...kindLegend(shown), targetLegend(allowed), fit && [rule("fit", 0, 6, 20, 6), "median line"]]));
 }
