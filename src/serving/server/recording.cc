@@ -60,7 +60,7 @@ Result<std::shared_ptr<Recording>> Recording::open(const std::string& path, size
 Recording::~Recording() {
   writer_ = {};
   close(descriptor_);
-  if (lost_ > 0) base::log("{} requests are missing from {}", lost_, path_);
+  if (lost_ > 0) base::log("requests missing from {}: {}", path_, lost_);
 }
 
 Status Recording::prepare() {

@@ -104,7 +104,7 @@ TEST_F(RecordingTest, AStalledDiskLosesRequestsButHoldsNoneUp) {
   const size_t count = base::split(saved, '\n').size();
   EXPECT_TRUE(count >= 6 && count < 20) << count;
   EXPECT_TRUE(::testing::internal::GetCapturedStderr().ends_with(
-      fmt::format("{} requests are missing from {}\n", kRequests - count, path_)));
+      fmt::format("requests missing from {}: {}\n", path_, kRequests - count)));
 }
 
 }  // namespace

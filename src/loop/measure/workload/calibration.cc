@@ -12,6 +12,8 @@ constexpr Calibration kWordsAlone = {.per_message = 0, .per_request = 0};
 constexpr int kSampleWords = 16;  // of each message
 constexpr int kExtraWords = 480;
 constexpr int kExtraExchanges = 2;
+// Its prose has the average number of bytes, marks and line breaks, which so short a text seldom has.
+constexpr uint64_t kTypicalSeed = 1242;
 
 enum Sample { plain_sample, longer_sample, history_sample, tools_sample, tool_calls_sample };
 
@@ -24,10 +26,10 @@ Message sample_message(const char* role, uint64_t seed, int words = kSampleWords
 std::vector<Call> calibration_samples(const Source::Facts& facts) {
   Call plain{.max_tokens = 1};
   if (facts.system) plain.messages.push_back(sample_message("system", 1));
-  plain.messages.push_back(sample_message("user", 2));
+  plain.messages.push_back(sample_message("user", kTypicalSeed));
 
   std::vector<Call> calls(facts.tools ? tool_calls_sample + 1 : history_sample + 1, plain);
-  calls[longer_sample].messages.back() = sample_message("user", 2, kSampleWords + kExtraWords);
+  calls[longer_sample].messages.back() = sample_message("user", kTypicalSeed, kSampleWords + kExtraWords);
   for (int i = 0; i < kExtraExchanges; ++i) {
     calls[history_sample].messages.push_back(sample_message("assistant", 10 + i));
     calls[history_sample].messages.push_back(sample_message("user", 20 + i));

@@ -28,7 +28,8 @@ Result<std::vector<uint64_t>> read_blocks(const Field& ids) {
   if (!list.ok() || !list->is_array()) return ids.must_be("a list of ids");
   for (const Json& id : *list) {
     if (!id.is_number() && !id.is_string()) return ids.must_be("a list of ids");
-    blocks.push_back(mixed(0, id.is_string() ? id.get<std::string>() : base::to_text(id)));
+    const std::string name = id.is_string() ? id.get<std::string>() : base::to_text(id);
+    blocks.push_back(mixed(0, std::string_view(name).substr(0, name.size() - (name.ends_with(".0") ? 2 : 0))));
   }
   return blocks;
 }
@@ -45,7 +46,12 @@ void EntryList::remark(std::string remark, int64_t line) {
 
 Status EntryList::add(const Json& entry, int64_t line) {
   if (entry.is_string()) return add(Json{{"prompt", entry}}, line);
+  if (entry.is_array()) return add(Json{{"messages", entry}}, line);
   if (!entry.is_object()) return invalid("an entry must be an object or a string, not {}", base::excerpt(entry));
+  if (entry.contains("role") && entry.contains("content")) {
+    return invalid(R"(this is one message, not a prompt; write each prompt as {{"messages": [...]}})");
+  }
+  if (contents_.scripts.empty() && contents_.rows.empty()) first_line_ = line;
   const Fields fields(entry);
   const bool prompt = has_prompt(fields);
   const Json& articles = list_in(entry, "data");
@@ -57,7 +63,7 @@ Status EntryList::add(const Json& entry, int64_t line) {
                    base::excerpt(entry));
   }
   if (!(prompt ? contents_.rows.empty() : contents_.scripts.empty())) {
-    return invalid("this entry has {} prompt, unlike those before it", prompt ? "a" : "no");
+    return invalid("this entry has {} prompt, unlike the one on line {}", prompt ? "a" : "no", first_line_);
   }
   return prompt ? add_prompt(fields, line) : add_row(fields, line);
 }
@@ -146,7 +152,7 @@ Status EntryList::add_squad(const Json& articles) {
 Status EntryList::add_arrival(const Fields& entry, const Field& time, double unit_ms) {
   const bool first = contents_.scripts.empty() && contents_.rows.empty();
   if (!first && contents_.arrivals.empty() == static_cast<bool>(time)) {
-    return invalid("this entry has {} time, unlike those before it", time ? "a" : "no");
+    return invalid("this entry has {} time, unlike the one on line {}", time ? "a" : "no", first_line_);
   }
   if (!time) return {};
   MISER_ASSIGN(const int64_t microseconds, time.moment(unit_ms));

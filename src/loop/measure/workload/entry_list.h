@@ -14,7 +14,7 @@ class EntryList {
   static bool understands(const Fields& entry);
   static bool is_trace(const Fields& entry);
 
-  // An object, or a string that is the prompt.
+  // An object, a string that is the prompt, or a list of messages.
   Status add(const Json& entry, int64_t line);
 
   // `remark` reads on from "3 entries, first on line 7, ".
@@ -36,6 +36,7 @@ class EntryList {
   Status add_arrival(const Fields& entry, const Field& time, double unit_ms);
 
   FileContents contents_;
+  int64_t first_line_ = 0;  // of the first entry that was kept
   size_t text_bytes_ = 0;
   std::map<std::string, int> sessions_;
   std::map<std::string, Tally> remarks_;

@@ -63,7 +63,8 @@ Status read_json_lines(std::string_view text, bool recording, EntryList& entries
 
 Status read_json(std::string_view text, bool named_as_lines, EntryList& entries) {
   const std::string_view first = first_line(text);
-  if (first.starts_with('[')) {
+  const bool one_line = first.size() == base::trimmed(text).size();
+  if (first.starts_with('[') && (one_line || !parse_piece(first).ok())) {
     return each_array_item(text, [&](std::string_view piece, int64_t line) -> Status {
       MISER_ASSIGN(const Json entry, parse_piece(piece));
       return entries.add(entry, line);
@@ -113,6 +114,7 @@ std::optional<TableHeader> find_header(std::string_view text) {
 
 Status read_table(std::string_view text, const TableHeader& header, EntryList& entries) {
   return each_row(text, header.separator, [&](std::vector<std::string>& cells, int64_t line) -> Status {
+    if (line < header.line) entries.remark("came before the header, and will not be sent", line);
     if (line <= header.line || cells == header.names) return {};
     while (cells.back().empty()) cells.pop_back();
     if (cells.size() > header.names.size()) {

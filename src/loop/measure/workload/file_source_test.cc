@@ -67,6 +67,9 @@ TEST(PromptFile, JsonLinesTakeEveryUsualForm) {
                    "user:h\n\ni\n\ng >256 =j,k", "user:l >256 =m", "user:n >256", "user:n|assistant:R|user:o >256 =p,q",
                    R"(user:r >256[1]{"n":2})", R"( >3{"prompt":[1,2]})"}));
   EXPECT_EQ(read("txt", text), read("jsonl", text));
+  const std::string list = R"([{"role": "user", "content": "a"}])";
+  EXPECT_EQ(read("jsonl", list + "\n" + list), Texts(2, "user:a >256"));
+  EXPECT_TRUE(read("json", list)[0].starts_with("line 1: this is one message, not a prompt"));
 }
 
 TEST(PromptFile, ShareGptGivesTurnsAndReplyLengths) {
@@ -145,7 +148,7 @@ TEST(Trace, ReadsTheSameHoweverItWasSaved) {
 
 TEST(Trace, EqualHashIdsAreEqualTextAtAnyScale) {
   const std::string text = R"({"input_length": 2048, "output_length": 40, "hash_ids": [1, 2, 3, 4]}
-{"input_length": 2048, "output_length": 40, "hash_ids": [1, 2, 3, 5]}
+{"input_length": 2048, "output_length": 40, "hash_ids": [1.0, "2", 3, 5]}
 {"input_length": 2048, "output_length": 40, "hash_ids": [1, 6]}
 {"input_length": 2048, "output_length": 40, "hash_ids": [1, 6]}
 {"input_length": 2048, "output_length": 40, "hash_ids": [7, 8, 9, 10]})";

@@ -81,7 +81,7 @@ Error at_line(int64_t line, const Error& error) { return error.within(fmt::forma
 
 std::string_view first_line(std::string_view text) {
   text = base::trimmed(text);
-  return base::trimmed(text.substr(0, text.find_first_of("\r\n")));
+  return base::trimmed(text.substr(0, std::min(text.find('\r'), text.find('\n'))));
 }
 
 Status each_line(std::string_view text, const PieceReader& read) {

@@ -31,10 +31,11 @@ constexpr std::string_view kAdjectives =
     "daily careful useful difficult important different similar special serious narrow wide deep rural urban formal "
     "basic second third green red blue ";
 constexpr std::string_view kVerbs =
-    "changed reached described followed opened closed moved found built showed needed helped joined left kept made "
-    "took gave brought covered raised reduced improved checked visited replaced supported explained measured carried "
-    "crossed passed served used chose held lost won met saw sent sold bought shared tested studied watched protected "
-    "produced included required received reported ignored accepted rejected delayed praised prepared removed ";
+    "changed reached described followed opened closed moved found built approved needed helped joined left kept made "
+    "noticed offered brought covered raised reduced improved checked visited replaced supported explained measured "
+    "carried crossed passed served used selected held lost won met observed sent sold bought shared tested studied "
+    "watched protected produced included required received reported ignored accepted rejected delayed praised "
+    "prepared removed ";
 constexpr std::string_view kAdverbs =
     "often never also soon later quickly slowly finally rarely always once nearly clearly simply already still ";
 constexpr std::string_view kPrepositions =
