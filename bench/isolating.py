@@ -212,11 +212,11 @@ async def real_server(options: argparse.Namespace, fault: Fault) -> AsyncIterato
 def strip(run: Path) -> Path:
     """Writes the run beside itself, as a server that says nothing of itself would have left it."""
     document = json.loads(run.read_text())
-    document["endpoint"] |= {"server": None, "slots": None}
+    document["endpoint"] |= {"server": "", "slots": None}
     document["metrics"] = []
     for request in document["requests"]:
-        request.pop("server", None)
-        request["tokens"].pop("cached", None)
+        request["server"] = dict.fromkeys(request["server"]) | {"stages": []}
+        request["tokens"]["cached"] = None
     stripped = run.with_suffix(".stripped.json")
     stripped.write_text(json.dumps(document))
     return stripped

@@ -34,7 +34,7 @@ def delaying_proxy(port: int, delay: float) -> Handler:
     async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         while data := await reader.read(1 << 16):
             asyncio.get_running_loop().call_later(delay / 2, writer.write, data)
-        await asyncio.sleep(delay)
+        await asyncio.sleep(delay / 2 + 0.001)
         writer.close()
 
     async def handler(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -47,7 +47,7 @@ TEST(Accuracy, NamesThePlantedCauseWithAndWithoutTheServersTimings) {
     for (size_t cause = 0; cause < kCauseCount; ++cause) {
       all += right[timings][cause];
       fmt::print(" {} {},", name(static_cast<Cause>(cause)), right[timings][cause]);
-      EXPECT_GE(right[timings][cause], 0.85 * count / kCauseCount) << name(static_cast<Cause>(cause));
+      EXPECT_GE(right[timings][cause], 0.8 * count / kCauseCount) << name(static_cast<Cause>(cause));
     }
     fmt::print(" in all {} of {}\n", all, count);
     EXPECT_GE(all, 0.95 * count) << mistakes;

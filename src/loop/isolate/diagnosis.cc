@@ -131,7 +131,7 @@ std::string headline_of(const Diagnosis& diagnosis) {
     return fmt::format("The cause is {} ({}), with {} of the missed budget.", name(diagnosis.cause),
                        meaning(diagnosis.cause), run::format_share(diagnosis.shares[0].share));
   }
-  if (!diagnosis.target_met) return "No cause is named, because the target could not be judged.";
+  if (diagnosis.target_met != true) return "No cause is named, because the target could not be judged.";
   if (diagnosis.shares.empty() || !diagnosis.measured) return "The target is met.";
   return fmt::format(
       "The target is met, with {} to spare on {}; the largest cost is {}, with {} of the slowest values.",

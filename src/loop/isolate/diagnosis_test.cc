@@ -141,6 +141,15 @@ TEST(Diagnosis, BufferingDelaysTheFirstTokenButNotTheLast) {
   EXPECT_EQ(diagnosis_of(run, "total.p95=1s").cause, Cause::decode);
 }
 
+TEST(Diagnosis, ABufferThatHoldsWholeRepliesIsFoundUnderLoadToo) {
+  run::Run run = measured({.per_stream = 0.1, .buffer = 1000, .rate = 5, .output = 80});
+  run.requests[9].ended = run.requests[9].chunks.back().at +=
+      50;  // as when the client is interrupted between two reads
+  const Diagnosis diagnosis = diagnosis_of(run, "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::network);
+  EXPECT_TRUE(says(diagnosis.doubts, "hides any queue"));
+}
+
 TEST(Diagnosis, AWholeReplyIsLateForItsTokensAndStreamingIsAdvised) {
   const Diagnosis diagnosis = diagnosis_of(measured({.clients = 1, .output = 80, .streamed = false}), "chat");
   EXPECT_EQ(diagnosis.cause, Cause::decode);

@@ -55,6 +55,11 @@ class Sceptic {
     settings_["requests"] = {std::to_string(std::max(count, 2 * finding_.records.size()))};
   }
 
+  bool rests_on(Item item) const {
+    const Parts& slow = finding_.budget->slow();
+    return cause_of(item) == diagnosis_.cause && slow[item] >= 0.5 * slow.of(diagnosis_.cause);
+  }
+
   void unmeasured() {
     if (!finding_.run().stopped.empty() && diagnosis_.cause != Cause::errors) {
       sentences_.push_back(fmt::format("The run was stopped early ({}).", finding_.run().stopped));
@@ -95,20 +100,18 @@ class Sceptic {
   // Any run of isolate on a URL has probes, so those need no setting.
   void inference(const Budget& budget) {
     const Waits& waits = finding_.attribution.waits;
-    const Parts& slow = budget.slow();
+
     const Cause cause = diagnosis_.cause;
     const auto& phases = finding_.run().phases;
     const bool probed = std::ranges::count(phases, "lengths", &run::Phase::name) > 0;
-    const bool mostly = slow[Item::unnamed] >= 0.5 * slow.of(cause);
     if (!waits.prefill_stated() && !waits.unstated().prompts_vary &&
-        (cause == Cause::prefill || cause == Cause::application) && (mostly || cause == Cause::prefill)) {
+        (cause == Cause::prefill || rests_on(Item::unnamed))) {
       sentences_.emplace_back("The prompts are all of one length, so reading them cannot be told from a fixed delay.");
     }
-    if (!probed && diagnosis_.inferred && finding_.records.size() == budget.slow_count() &&
-        cause == Cause::application && mostly) {
+    if (!probed && diagnosis_.inferred && finding_.records.size() == budget.slow_count() && rests_on(Item::unnamed)) {
       sentences_.emplace_back("No request was fast, so a queue that never empties would look the same.");
     }
-    if (cause == Cause::queue && slow[Item::behind_strangers] >= 0.5 * slow.of(cause) && diagnosis_.inferred) {
+    if (rests_on(Item::behind_strangers) && diagnosis_.inferred) {
       sentences_.emplace_back(
           "The server does not state its queue, and a stage of varying length before the model would look the same. "
           "Measure again while it has no other traffic.");
@@ -119,6 +122,16 @@ class Sceptic {
       for (const char* load : {"rate", "sweep", "time-scale", "arrival", "burstiness", "ramp-to"})
         settings_.erase(load);
       settings_["concurrency"] = {"1"};
+    }
+    if (rests_on(Item::buffering) && waits.unstated().per_output_token > 0) {
+      sentences_.emplace_back(
+          "The buffer holds whole replies, which hides any queue behind it. Measure again without it.");
+    }
+    if (const run::Ms stall = finding_.run().client_stall; cause != Cause::client && stall > 0.5 * budget.limit().ms) {
+      sentences_.push_back(
+          fmt::format("The load generator stood still for up to {}, which counts as the server's time. Measure again "
+                      "from an idle machine.",
+                      run::format_ms(stall)));
     }
     const bool whole = !finding_.run().endpoint.streamed && finding_.run().endpoint.api != "embeddings";
     if (whole && !waits.prefill_stated() && cause != Cause::network && cause != Cause::client &&

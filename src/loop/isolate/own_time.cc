@@ -31,35 +31,50 @@ std::vector<Observation> thinned(std::span<const Observation> observations) {
   return kept;
 }
 
+// Towards the least-squares solution that has no negative term, one term at a time.
+void descend(const std::array<Terms, 3>& gram, const Terms& moments, Terms& terms) {
+  constexpr size_t kSweeps = 100;
+  for (size_t step = 0; step < kSweeps * terms.size(); ++step) {
+    const size_t i = step % terms.size();
+    const double fitted = gram[i][0] * terms[0] + gram[i][1] * terms[1] + gram[i][2] * terms[2];
+    if (gram[i][i] > 0) terms[i] = std::max(0.0, terms[i] + (moments[i] - fitted) / gram[i][i]);
+  }
+}
+
 // Least absolute deviation, by reweighted least squares. An observation that is only a bound pushes the plane down like
 // any other, but all of them together pull it up less than a single clean one.
 void fit_plane(const std::vector<Observation>& observations, OwnTime& plane) {
-  constexpr int kRounds = 80;
-  constexpr int kSweeps = 60;
-  const double bound_pull = 0.8 / static_cast<double>(observations.size());
-  const double least_error = 1e-3 * std::max(std::ranges::min(observations, {}, &Observation::ms).ms, 1.0);
+  constexpr int kRounds = 120;
+  const bool any_clean = std::ranges::any_of(observations, &Observation::clean);
+  const double bound_pull = (any_clean ? 0.1 : 0.8) / static_cast<double>(observations.size());
+  const double least_ms = std::max(std::ranges::min(observations, {}, &Observation::ms).ms, 1.0);
+  const double usual_prompt = observations[observations.size() / 2].prompt;
+  // Where the observations leave it open, time is put down to writing rather than reading, and to either rather than
+  // to a fixed delay.
+  const Terms sizes = {1, usual_prompt, 0};
+  const Terms penalties = {0.15, plane.outputs_vary ? 0.1 : 0, 0};
   Terms terms = {};
   for (int round = 0; round < kRounds; ++round) {
     std::array<Terms, 3> gram = {};
     Terms moments = {};
+    // Starting coarse keeps the first rounds from sticking to the nearest point.
+    const double resolution = std::max(std::pow(0.88, round), 1e-3) * least_ms;
+    for (size_t i = 0; i < terms.size(); ++i) {
+      gram[i][i] = penalties[i] * sizes[i] * sizes[i] / std::max(terms[i] * sizes[i], resolution);
+    }
     plane.loss = 0;
     for (const Observation& each : observations) {
       const Terms x = {1, plane.prompts_vary ? each.prompt : 0, plane.outputs_vary ? each.output : 0};
       const double error = each.ms - plane.at(each);
       const double pull = each.clean || error < 0 ? 1 : bound_pull;
-      // Starting coarse keeps the first rounds from sticking to the nearest point.
-      const double weight = pull / std::max({std::abs(error), least_error, each.ms * std::pow(0.85, round)});
+      const double weight = pull / std::max(std::abs(error), resolution);
       plane.loss += pull * std::abs(error);
       for (size_t i = 0; i < x.size(); ++i) {
         moments[i] += weight * x[i] * each.ms;
         for (size_t j = 0; j < x.size(); ++j) gram[i][j] += weight * x[i] * x[j];
       }
     }
-    for (size_t step = 0; step < kSweeps * terms.size(); ++step) {
-      const size_t i = step % terms.size();
-      const double fitted = gram[i][0] * terms[0] + gram[i][1] * terms[1] + gram[i][2] * terms[2];
-      if (gram[i][i] > 0) terms[i] = std::max(0.0, terms[i] + (moments[i] - fitted) / gram[i][i]);
-    }
+    descend(gram, moments, terms);
     plane.fixed = terms[0];
     plane.per_prompt_token = terms[1];
     plane.per_output_token = terms[2];

@@ -16,6 +16,9 @@ constexpr size_t kEnoughCalmGaps = 8;
 
 size_t lump_at(const run::Record& record, size_t chunk) {
   const std::vector<run::Chunk>& chunks = record.chunks;
+  // A long reply that was sent at once may still take several reads.
+  if (chunks.back().at - chunks.front().at < kLumpGapMs * static_cast<double>(chunks.size() - 1))
+    return chunks.size() - chunk;
   size_t end = chunk + 1;
   while (end < chunks.size() && chunks[end].at - chunks[end - 1].at < kLumpGapMs) ++end;
   return end - chunk;
@@ -29,9 +32,11 @@ Pace::Pace(const run::Run& run, const Timeline& timeline) : run_(run), timeline_
   std::map<int, Gaps> by_streams;
   double chunks = 0;
   double lumps = 0;
+  double replies = 0;
   for (const run::Record& record : run.requests) {
     if (record.chunks.size() < 2) continue;
     chunks += static_cast<double>(record.chunks.size());
+    ++replies;
     for (size_t i = 0, lump = 0; i < record.chunks.size(); i += lump, ++lumps) {
       lump = lump_at(record, i);
       if (i == 0) continue;
@@ -44,6 +49,7 @@ Pace::Pace(const run::Run& run, const Timeline& timeline) : run_(run), timeline_
     }
   }
   if (lumps > 0 && chunks >= kLeastBuffer * lumps) buffer_ = chunks / lumps;
+  if (buffer_ && lumps < 1.5 * replies) return;  // where most replies come whole, a rare gap is no step
   // A rare number of streams may have met nothing but stalls; yet a step takes no longer than its streams one by one.
   for (const auto& [streams, gaps] : by_streams) {
     const bool calm = gaps.calm.size() >= kEnoughCalmGaps;

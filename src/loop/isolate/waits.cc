@@ -35,9 +35,13 @@ struct Waits::Request {
   double idle_before = 0;
   bool unobstructed = false;
   bool alone = false;
+  int joined_by = 0;  // requests that came while a reply that arrives whole was written
 
   double surplus() const { return stated.ms + unstated.ms + queue; }
-  bool slow() const { return surplus() + (*parts)[Item::cold] > std::max(0.5 * (*parts)[Item::reading], 10.0); }
+  double own_work() const { return (*parts)[Item::reading] + (*parts)[early]; }
+  bool slow() const { return surplus() + (*parts)[Item::cold] > std::max(0.5 * own_work(), 10.0); }
+  // Sharing the server with those that joined it cannot explain that.
+  bool slow_by_itself() const { return slow() && surplus() + (*parts)[Item::cold] > joined_by * own_work(); }
   void take_cold(double ms) {
     const double share = std::min(ms / std::max(surplus(), 1e-9), 1.0);
     (*parts)[Item::cold] += share * surplus();
@@ -107,6 +111,7 @@ Waits::Request Waits::observe(const run::Record& record, const run::Splitter& sp
     parts[request.early] = take(early_tokens * *step);
   } else {
     request.unstated.output = early_tokens;
+    if (early_tokens > 0) request.joined_by = timeline.waiting_within(record.sent, first_of(record)) - 1;
   }
   request.unstated.ms = left;
   request.alone = request.idle_before > 0;
@@ -185,7 +190,8 @@ void Waits::take_own_time(Request& request) {
 void Waits::learn_cold_after(const std::vector<Request>& requests) {
   std::vector<const Request*> alone;
   for (const Request& request : requests) {
-    if (request.alone && std::isfinite(request.idle_before)) alone.push_back(&request);
+    const bool tells = request.slow() == request.slow_by_itself();
+    if (request.alone && std::isfinite(request.idle_before) && tells) alone.push_back(&request);
   }
   std::ranges::sort(alone, std::greater(), &Request::idle_before);
   auto slow_left = std::ranges::count_if(alone, &Request::slow);
@@ -210,7 +216,7 @@ void Waits::take_cold_time(std::vector<Request>& requests) {
   const auto last_load = run_.phases.rend() - load - 1;
   for (auto opener = requests.begin(), end = opener; opener != requests.end(); ++opener) {
     const bool rested = opener == requests.begin() || (cold_after_ && opener->idle_before >= *cold_after_);
-    if (!rested || !opener->slow()) continue;
+    if (!rested || !opener->slow_by_itself()) continue;
     if (end <= opener) end = std::find_if_not(opener, requests.end(), std::mem_fn(&Request::slow));
     const bool ends = end != requests.end() && end->record->phase <= last_load;
     opener->take_cold(opener->surplus());
@@ -228,6 +234,10 @@ void Waits::take_queue_time(std::vector<Request>& requests) {
     // With nobody in the way, the server's word on its prefill stands; and so does its word on its queue.
     if (request.unobstructed) (*request.parts)[Item::reading] += std::exchange(request.stated.ms, 0);
     if (request.record->server.queue) (*request.parts)[Item::unnamed] += std::exchange(request.unstated.ms, 0);
+    // A buffer that holds the whole reply hides whether it waited or was written slowly, so it takes the blame.
+    double& held = (*request.parts)[Item::buffering];
+    if (request.unstated.output > 0 && held > 0.5 * request.parts->total())
+      held += std::exchange(request.unstated.ms, 0);
   }
   const auto first = [](const Request& request) { return first_of(*request.record); };
   std::ranges::sort(requests, {}, first);
