@@ -32,7 +32,9 @@ struct Phase {
   std::optional<int> concurrency;  // clients, in a closed loop
   double start = 0;
   double sending_end = 0;  // the last planned send; replies may end later
-  bool growing = false;    // of a sweep's step: its queue was still growing, so the rate does not meet any target
+  // Of a sweep's step whose queue was still growing, or that the run stopped in. Whatever its latencies, its Step is
+  // not `met`, and its rate is not the summary's `max_rate`.
+  bool unsustained = false;
 };
 
 // One reading of the server's /metrics, under names common to all servers. Gauges: "running", "waiting", "kv_usage"

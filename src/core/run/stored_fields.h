@@ -114,6 +114,7 @@ void fields(Is<Phase> auto& phase, auto& field) {
   field("concurrency", phase.concurrency);
   field("start_ms", phase.start, required);
   field("sending_end_ms", phase.sending_end, required);
+  field("unsustained", phase.unsustained);
 }
 
 void fields(Is<MetricsSample> auto& sample, auto& field) {

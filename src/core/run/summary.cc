@@ -147,7 +147,9 @@ Step step_of(const Run& run, int phase, const std::optional<Slo>& slo) {
           .itl = describe(sample_of(Metric::itl, records)),
           .total = describe(sample_of(Metric::total, records)),
           .throughput = throughput_of(run.phases[phase], records, slo),
-          .met = slo ? judge(records, *slo).met : std::nullopt};
+          .met = !slo                            ? std::nullopt
+                 : run.phases[phase].unsustained ? false
+                                                 : judge(records, *slo).met};
 }
 
 void add_sweep(const Run& run, const std::optional<Slo>& slo, Summary& summary) {

@@ -30,6 +30,31 @@ double share_within(const Throughput& window, const Record& record) {
   return std::max(0.0, std::min(window.end, record.ended) - std::max(window.start, first)) / (record.ended - first);
 }
 
+// An interrupted request counts for as much of a usual reply as it got.
+double interrupted_share_within(const Throughput& window, const Record& record, double usual_chunks) {
+  const auto chunks =
+      std::ranges::count_if(record.chunks, [&](const Chunk& each) { return is_within(window, each.at); });
+  return std::min(1.0, static_cast<double>(chunks) / usual_chunks);
+}
+
+void count_requests(const Records& records, const std::optional<Slo>& slo, Throughput& window) {
+  std::vector<double> chunks;
+  for (const Record* record : records) {
+    if (succeeded(*record)) chunks.push_back(std::max<double>(1, static_cast<double>(record->chunks.size())));
+  }
+  const std::optional<double> usual_chunks = mean(chunks);
+  for (const Record* record : records) {
+    const bool was_cut = record->outcome == Outcome::interrupted && usual_chunks;
+    if (!succeeded(*record) && !was_cut) continue;
+    const double share =
+        was_cut ? interrupted_share_within(window, *record, *usual_chunks) : share_within(window, *record);
+    const double rate = 1000 * share / (window.end - window.start);
+    const auto missed = [&](const Limit& limit) { return limit.missed_by(*record); };
+    window.requests_per_s += rate;
+    if (!slo || std::ranges::none_of(slo->limits, missed)) window.goodput_rps += rate;
+  }
+}
+
 std::optional<double> visible_tokens(const Record& record) {
   if (!record.tokens.output || record.chunks.empty()) return std::nullopt;
   return *record.tokens.output - (record.chunks.size() > 1 ? hidden_tokens(record) : 0);
@@ -77,14 +102,8 @@ void count_tokens(const Records& records, Throughput& window) {
 std::optional<Throughput> throughput_of(const Phase& phase, const Records& records, const std::optional<Slo>& slo) {
   if (records.empty()) return std::nullopt;
   Throughput window = window_of(phase, records);
-  const double seconds = (window.end - window.start) / 1000;
-  if (seconds < 1e-9) return std::nullopt;
-  for (const Record* record : records) {
-    if (!succeeded(*record)) continue;
-    const double rate = share_within(window, *record) / seconds;
-    window.requests_per_s += rate;
-    if (!slo || slo->admits(*record)) window.goodput_rps += rate;
-  }
+  if (window.end - window.start < 1e-6) return std::nullopt;
+  count_requests(records, slo, window);
   count_tokens(records, window);
   return window;
 }

@@ -76,6 +76,7 @@ class Checker {
       for (const Record* record : side->records) {
         if (run::succeeded(*record)) splits_[record] = splitter.split(*record);
       }
+      learn_queue_drift(*side);
     }
   }
 
@@ -111,7 +112,7 @@ class Checker {
   // A queue that never empties makes a run one long event, of which blocks can say nothing. But chance has its limits:
   // in simulated queues, the logarithm of two equal runs' ratio has at most these standard deviations.
   double p_value_by_size(const Check& check, const Samples& samples, double base) const {
-    const double deviation = sides_.same_arrivals ? 0.25 : 0.7;
+    const double deviation = sides_.same_arrivals ? 0.25 : 0.8;
     if (samples.fewest_requests() < 2 * kFewestRequests) return 1;
     const double sign = check.after > check.before ? 1 : -1;
     const auto log_ratio = [&](double first, double second) {
@@ -121,16 +122,25 @@ class Checker {
     return normal_p_value(std::min(of_medians, log_ratio(check.before, check.after)) / deviation);
   }
 
-  // In an open loop, a queue multiplies the slightest drift in the time that serving takes.
-  double drift_of_queue(std::string_view metric, double p) const {
-    constexpr double kShareOfQueue = 0.25;
-    if (metric != "queue" && metric != "ttft" && metric != "ttfa" && metric != "total") return 0;
-    double sum = 0;
-    for (const auto& [side, summary] : {std::pair{&sides_.before, &before_}, {&sides_.after, &after_}}) {
-      const run::Spread& queue = (*summary)[Segment::queue].ms;
-      if (queue && !side->run.phases[side->phase].concurrency) sum += p <= 75 ? queue->mean : queue->p95.value;
+  // In an open loop a queue multiplies the slightest drift in the time that serving takes, as far as one request's wait
+  // carries over to the next. Other arrivals make another queue altogether.
+  void learn_queue_drift(const Side& side) {
+    const double share_of_queue = sides_.same_arrivals ? 0.3 : 1;
+    std::vector<double> waits;
+    for (const Record* record : side.records) {
+      if (run::succeeded(*record)) waits.push_back(splits_.at(record)[Segment::queue].value_or(0));
     }
-    return kShareOfQueue * sum / 2;
+    if (waits.empty() || side.run.phases[side.phase].concurrency) return;
+    const double share = share_of_queue / 2 * std::max(0.0, autocorrelation(waits, 1));
+    queue_drift_.body += share * *run::mean(waits);
+    queue_drift_.tail += share * *run::percentile(waits, 95);
+  }
+
+  // A client that sends late also reads late, at both ends of a gap, and that alone moves a tail.
+  double blur_of_client(double p) const {
+    if (p <= 75 || !before_.lag || !after_.lag) return 0;
+    const auto lag = [p](const run::Summary& summary) { return (p <= 95 ? summary.lag->p95 : summary.lag->p99).value; };
+    return 2 * std::abs(lag(after_) - lag(before_));
   }
 
   // `least` is the smallest change in ms, and `base` what the figure is small against.
@@ -139,11 +149,14 @@ class Checker {
                 .statistic = fmt::format("p{}", p),
                 .before = *run::percentile(samples.before.values(), p),
                 .after = *run::percentile(samples.after.values(), p)};
+    least = std::max(least, blur_of_client(p));
     check.large = is_large(check, kSmallestChange, least);
     Contrast contrast = samples.contrast(check.after > check.before);
     contrast.share_allowed = kDrift * kSmallestChange;
     contrast.amount_allowed = std::max(0.0, kDrift * (least - kSmallestChange * std::min(check.before, check.after)));
-    contrast.amount_allowed += drift_of_queue(metric, p);
+    if (metric == "queue" || metric == "ttft" || metric == "ttfa" || metric == "total") {
+      contrast.amount_allowed += p <= 75 ? queue_drift_.body : queue_drift_.tail;
+    }
     check.p_value = std::min(percentile_p_value(contrast, p), p_value_by_size(check, samples, base + least));
     return checks_.emplace_back(std::move(check));
   }
@@ -181,6 +194,7 @@ class Checker {
       return listed(chosen.contains(&record) ? run::ttft(record) : std::nullopt);
     });
     if (samples.fewest_requests() >= 2 * kFewestRequests) check_time(kUnqueued, samples, 50, 1, 0);
+    if (samples.fewest_requests() >= run::values_needed(95)) check_time(kUnqueued, samples, 95, 1, 0);
   }
 
   void check_segments() {
@@ -249,11 +263,12 @@ class Checker {
     check_mean({.metric = "quality", .statistic = "mean", .unit = Unit::score}, values, 0, 0.01);
   }
 
+  // A check that found no large change cannot raise a false alarm, and so does not count against the others.
   static void correct(std::span<Check> checks, double share) {
     std::vector<double*> p_values;
     for (Check& check : checks) {
-      check.p_value /= share;
-      if (!check.inferred) p_values.push_back(&check.p_value);
+      check.p_value = check.large ? std::min(1.0, check.p_value / share) : 1;
+      if (check.large && !check.inferred) p_values.push_back(&check.p_value);
     }
     correct_for_count(p_values);
   }
@@ -279,6 +294,10 @@ class Checker {
   const run::Summary& after_;
   double usual_ttft_ = 0;                                 // the lower median
   std::unordered_map<const Record*, run::Split> splits_;  // of the successes
+  struct {
+    double body = 0;
+    double tail = 0;
+  } queue_drift_;
   std::vector<Check> checks_;
 };
 

@@ -10,7 +10,7 @@
 
 namespace miser::reassess {
 
-// Equal runs show a change at most this often.
+// The level of the tests, all together.
 inline constexpr double kFalseAlarms = 0.05;
 // A time or a cost has to move by this share to be worth reporting.
 inline constexpr double kSmallestChange = 0.05;
@@ -27,7 +27,7 @@ struct Check {
   Unit unit = Unit::ms;
   double before = 0;
   double after = 0;
-  double p_value = 1;                     // corrected for the number of checks
+  double p_value = 1;                     // corrected for the number of checks; 1 unless `large`
   Direction direction = Direction::same;  // unless the change is both significant and worth reporting
   bool large = false;                     // worth reporting, if it is not chance
   bool inferred = false;                  // a segment that was not timed or stated request by request

@@ -87,13 +87,16 @@ void describe_sweeps(const Sides& sides, Comparison& comparison) {
 }
 
 // A sweep goes on until it misses, so it is judged at its highest load that meets the target, else at its lowest.
-run::Verdict verdict_on(const run::Run& run, const run::Summary& summary) {
-  if (summary.sweep.empty()) return *summary.target;
-  int phase = summary.sweep.front().phase;
+void judge_target(const run::Run& after, Comparison& comparison) {
+  const run::Summary& summary = comparison.after;
+  int phase = summary.sweep.empty() ? summary.phase : summary.sweep.front().phase;
   for (const run::Step& step : summary.sweep) {
     if (step.met == true) phase = step.phase;
   }
-  return run::judge(run, phase, summary.target->slo);
+  const run::Verdict verdict = run::judge(after, phase, summary.target->slo);
+  const bool only_for_now = verdict.met != false && after.phases[phase].unsustained;
+  comparison.target_met = only_for_now ? false : verdict.met;
+  comparison.headline += only_for_now ? " Target missed: no rate was sustained." : " " + verdict.sentence();
 }
 
 void give_verdict(Comparison& comparison) {
@@ -139,11 +142,7 @@ Comparison compare(const run::Run& before, const run::Run& after, const std::opt
                         .diagnosis_after = isolate::diagnose(after, target.value_or(run::Slo::chat()))};
   comparison.checks = make_checks(sides, comparison.before, comparison.after);
   give_verdict(comparison);
-  if (target) {
-    const run::Verdict verdict = verdict_on(after, comparison.after);
-    comparison.target_met = verdict.met;
-    comparison.headline += " " + verdict.sentence();
-  }
+  if (target) judge_target(after, comparison);
   follow_dominant(comparison);
   name_next(comparison);
   describe_sweeps(sides, comparison);

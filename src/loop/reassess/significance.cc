@@ -22,19 +22,12 @@ std::span<const T> part_of(std::span<const T> items, size_t index, size_t parts)
 // How many steps of the series tell as much as one independent value: 1 + twice the sum of its autocorrelations, up to
 // the first lag at which they sink into the noise.
 double correlation_time(const Series& series) {
-  const double centre = *run::mean(series);
-  const auto covariance = [&](size_t lag) {
-    double sum = 0;
-    for (size_t i = lag; i < series.size(); ++i) sum += (series[i] - centre) * (series[i - lag] - centre);
-    return sum;
-  };
-  const double variance = covariance(0);
-  const double noise = 1.5 * variance / std::sqrt(static_cast<double>(series.size()));
+  const double noise = 1.5 / std::sqrt(static_cast<double>(series.size()));
   double time = 1;
   for (size_t lag = 1; lag < series.size() / 2; ++lag) {
-    const double at_lag = covariance(lag);
+    const double at_lag = autocorrelation(series, lag);
     if (at_lag <= noise) break;
-    time += 2 * at_lag / variance;
+    time += 2 * at_lag;
   }
   return time;
 }
@@ -129,6 +122,17 @@ double pairs_p_value(const Contrast& contrast, double p) {
 }
 
 }  // namespace
+
+double autocorrelation(std::span<const double> series, size_t lag) {
+  const double centre = run::mean(series).value_or(0);
+  double products = 0;
+  double squares = 0;
+  for (size_t i = 0; i < series.size(); ++i) {
+    squares += (series[i] - centre) * (series[i] - centre);
+    if (i >= lag) products += (series[i] - centre) * (series[i - lag] - centre);
+  }
+  return squares > 0 && std::isfinite(squares) ? products / squares : 0;
+}
 
 double normal_p_value(double z) { return std::erfc(std::max(0.0, z) / std::numbers::sqrt2); }
 

@@ -28,6 +28,9 @@ double percentile_p_value(const Contrast& contrast, double p);
 // For values of 0 and 1. Unlike mean_p_value(), it takes one long burst of ones for a change.
 double rate_p_value(const Contrast& contrast);
 
+// 0 if the series does not vary.
+double autocorrelation(std::span<const double> series, size_t lag);
+
 // Of a normal deviate.
 double normal_p_value(double z);
 

@@ -1,0 +1,174 @@
+#include "loop/reassess/comparison.h"
+
+#include <gtest/gtest.h>
+
+#include "core/base/json.h"
+#include "loop/reassess/test_queue.h"
+
+namespace miser::reassess {
+namespace {
+
+using isolate::Cause;
+using run::Record;
+
+// Whether a figure's name, such as "ttft.p95", starts so among the changes in that direction.
+bool has(const Comparison& comparison, std::string_view figure, Direction direction) {
+  return std::ranges::any_of(comparison.changes(), [&](const Check& check) {
+    return (check.metric + "." + check.statistic).starts_with(figure) && check.direction == direction;
+  });
+}
+
+bool warns(const Comparison& comparison, std::string_view words) {
+  return std::ranges::any_of(comparison.warnings,
+                             [&](const std::string& each) { return each.find(words) != each.npos; });
+}
+
+Comparison compare_queues(const TestQueue& before, const TestQueue& after, std::string_view slo = "") {
+  return compare(before.measure(1, 1), after.measure(1, 2),
+                 slo.empty() ? std::nullopt : std::optional(*run::Slo::parse(slo)));
+}
+
+// Two equal runs, after edit(record, is_second) on every record.
+template <class Edit>
+Comparison compare_edited(Edit edit, const run::Prices& prices = {}) {
+  std::array runs = {TestQueue().measure(1, 1), TestQueue().measure(1, 2)};
+  for (const bool is_second : {false, true}) {
+    runs.at(is_second ? 1 : 0).prices = prices;
+    for (Record& record : runs.at(is_second ? 1 : 0).requests) edit(record, is_second);
+  }
+  return compare(runs[0], runs[1], std::nullopt);
+}
+
+TEST(Comparison, FindsNoChangeBetweenARunAndItself) {
+  const run::Run run = TestQueue().measure(1, 1);
+  const Comparison comparison = compare(run, run, std::nullopt);
+  const Json json = to_json(comparison);
+  EXPECT_EQ(json.at("verdict"), "no_change");
+  EXPECT_TRUE(json.at("target_met").is_null());
+  EXPECT_EQ(json.at("changes"), Json::array());
+  EXPECT_TRUE(comparison.paired);
+  EXPECT_FALSE(comparison.fails());
+  EXPECT_EQ(comparison.warnings, std::vector<std::string>());
+}
+
+TEST(Comparison, SaysThatTheQueueShrankAndWhatDominatesNext) {
+  const Comparison comparison =
+      compare_queues({.utilisation = 1.2}, {.slots = 12, .utilisation = 0.2}, "ttft.p95=300ms");
+  EXPECT_EQ(comparison.verdict, Verdict::better);
+  EXPECT_EQ(comparison.target_met, true);
+  EXPECT_EQ(comparison.dominant->cause, Cause::queue);
+  EXPECT_EQ(comparison.dominant->direction, Direction::better);
+  EXPECT_EQ(comparison.next, Cause::prefill);
+  EXPECT_TRUE(has(comparison, "ttft.p95", Direction::better));
+  EXPECT_FALSE(comparison.fails());
+}
+
+TEST(Comparison, FailsAMissedTargetEvenIfThingsGotBetter) {
+  const Comparison comparison = compare_queues({}, {.prefill = 0.8}, "ttft.p95=50ms");
+  EXPECT_EQ(comparison.verdict, Verdict::better);
+  EXPECT_EQ(comparison.target_met, false);
+  EXPECT_TRUE(comparison.fails());
+}
+
+TEST(Comparison, IsMixedIfOneSegmentPaysForAnother) {
+  const Comparison comparison = compare_queues({}, {.prefill = 0.7, .decode = 1.2});
+  EXPECT_EQ(comparison.verdict, Verdict::mixed);
+  EXPECT_TRUE(has(comparison, "prefill", Direction::better));
+  EXPECT_TRUE(has(comparison, "decode", Direction::worse));
+  EXPECT_TRUE(comparison.fails());
+}
+
+TEST(Comparison, PassesOverAChangeThatIsCertainButSlight) {
+  EXPECT_EQ(compare_queues({.requests = 2000, .utilisation = 0.05},
+                           {.requests = 2000, .utilisation = 0.05, .prefill = 1.02, .decode = 1.02})
+                .verdict,
+            Verdict::no_change);
+}
+
+TEST(Comparison, NamesAnInferredSegmentOnlyWhereTheFirstTokenChanged) {
+  const TestQueue silent = {.stated = run::Stated::nothing};
+  const Comparison slower = compare_queues(silent, {.stated = run::Stated::nothing, .prefill = 1.2});
+  EXPECT_TRUE(has(slower, "prefill", Direction::worse));
+  run::Run misjudged = silent.measure(1, 2);
+  misjudged.endpoint.round_trips_ms = {15};
+  EXPECT_EQ(compare(silent.measure(1, 1), misjudged, std::nullopt).verdict, Verdict::no_change);
+}
+
+TEST(Comparison, SeesErrorsWhetherScatteredOrAllAtOnce) {
+  for (const bool at_once : {false, true}) {
+    const Comparison comparison = compare_edited([&](Record& record, bool is_second) {
+      const bool fails = at_once ? record.conversation > 200 : record.conversation % 30 == 7;
+      if (is_second && fails) record.outcome = run::Outcome::refused;
+    });
+    EXPECT_EQ(comparison.verdict, Verdict::worse);
+    EXPECT_TRUE(has(comparison, "errors", Direction::worse));
+  }
+  const auto fail_one = [](Record& record, bool is_second) {
+    if (is_second && record.conversation == 9) record.outcome = run::Outcome::timeout;
+  };
+  EXPECT_EQ(compare_edited(fail_one).verdict, Verdict::no_change);
+}
+
+TEST(Comparison, ComparesOnlyErrorsIfNothingSucceeded) {
+  const Comparison comparison = compare_edited([](Record& record, bool is_second) {
+    if (is_second) record.outcome = run::Outcome::http;
+  });
+  EXPECT_EQ(comparison.headline, "Worse: the error rate rose from 0% to 100%.");
+  EXPECT_TRUE(warns(comparison, "too few"));
+}
+
+TEST(Comparison, SeesCostAndQualityGetWorse) {
+  const Comparison comparison = compare_edited(
+      [](Record& record, bool is_second) {
+        record.tokens.cached = is_second ? 0 : *record.tokens.prompt / 5;
+        record.score = record.conversation % (is_second ? 5 : 10) == 0 ? 0 : 1;
+      },
+      {.input = 1, .cached = 0.1});
+  EXPECT_TRUE(has(comparison, "cost", Direction::worse));
+  EXPECT_TRUE(has(comparison, "quality", Direction::worse));
+
+  std::array runs = {TestQueue().measure(1, 1), TestQueue().measure(1, 2)};
+  runs[0].prices.hourly = 2;
+  runs[1].prices.hourly = 2.2;
+  EXPECT_TRUE(has(compare(runs[0], runs[1], std::nullopt), "cost", Direction::worse));
+}
+
+TEST(Comparison, WarnsOfOtherWorkloadsLoadsAndOutputLengths) {
+  const Comparison other =
+      compare(TestQueue().measure(1, 1), TestQueue{.utilisation = 0.6}.measure(2, 2), std::nullopt);
+  EXPECT_FALSE(other.paired);
+  EXPECT_TRUE(warns(other, "workloads differ"));
+  EXPECT_TRUE(warns(other, "loads differ: 3 requests a second before, 6 requests a second after"));
+  const auto lengthen = [](Record& record, bool is_second) { record.tokens.output = is_second ? 1023 : 300; };
+  EXPECT_TRUE(warns(compare_edited(lengthen), "Output lengths differ: 300 tokens on average before, 1023 after."));
+}
+
+TEST(Comparison, SaysWhenRunsAreTooShortToTell) {
+  const Comparison comparison = compare_queues({.requests = 4}, {.requests = 4, .decode = 2});
+  EXPECT_EQ(comparison.verdict, Verdict::no_change);
+  EXPECT_TRUE(warns(comparison, "cannot tell that from chance"));
+}
+
+TEST(Comparison, ComparesSweepsAtOneRate) {
+  const auto sweep = [](int bearable) {
+    run::Run run = run::test_run(150, 3000, run::Stated::everything, [&](int i, run::TestRequest& request) {
+      request.phase = i / 50;
+      request.queue = request.phase > bearable ? 2000 + i * 37 % 50 : 0;
+    });
+    for (const int phase : {0, 1, 2}) run.phases[phase].rate = 1 << phase;
+    run.main_phase = bearable;
+    run.slo = "chat";
+    return run;
+  };
+  const Comparison comparison = compare(sweep(1), sweep(0), std::nullopt);
+  EXPECT_EQ(comparison.after.phase, 1);
+  EXPECT_EQ(comparison.verdict, Verdict::worse);
+  EXPECT_EQ(comparison.target_met, true);
+  EXPECT_EQ(comparison.findings.back(), "The highest rate that meets the target was 2, and is 1.");
+  run::Run swamped = sweep(0);
+  swamped.phases[0].unsustained = true;
+  EXPECT_EQ(compare(sweep(0), swamped, std::nullopt).target_met, false);
+}
+
+}  // namespace
+}  // namespace miser::reassess
