@@ -42,7 +42,8 @@ Status measure_endpoint(const std::vector<std::string>& operands, const base::Se
 
 Command measure_command() {
   std::vector<const base::Setting*> settings = measure_settings(Probes::no);
-  settings.insert(settings.end(), {&kSlo, &kJson, &kConfig});
+  settings.insert(settings.begin(), &kSlo);
+  settings.insert(settings.end(), {&kJson, &kConfig});
   return {
       .name = "measure",
       .summary = "Load an endpoint, show where the time goes, and record the run.",

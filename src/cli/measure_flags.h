@@ -161,35 +161,30 @@ inline constexpr base::Setting kInputPrice{
     .name = "input-price",
     .kind = Kind::number,
     .unit = "X",
-    .max = 1e9,
     .help = "The price of a million prompt tokens, in any currency.",
 };
 inline constexpr base::Setting kCachedPrice{
     .name = "cached-price",
     .kind = Kind::number,
     .unit = "X",
-    .max = 1e9,
     .help = "The price of a million cached prompt tokens. Without it, the same as others.",
 };
 inline constexpr base::Setting kOutputPrice{
     .name = "output-price",
     .kind = Kind::number,
     .unit = "X",
-    .max = 1e9,
     .help = "The price of a million output tokens.",
 };
 inline constexpr base::Setting kHourlyPrice{
     .name = "hourly-price",
     .kind = Kind::number,
     .unit = "X",
-    .max = 1e9,
     .help = "The price of running the endpoint for an hour.",
 };
 inline constexpr base::Setting kMaxCost{
     .name = "max-cost",
     .kind = Kind::number,
     .unit = "X",
-    .max = 1e9,
     .help = "Refuse a plan that costs more, and stop a run that reaches it. It needs prices.",
 };
 

@@ -140,6 +140,12 @@ Result<Repeat> with_earlier_run(const std::string& url, const Settings& settings
     if (!repeat.settings.toggle(flag::kSweep) || !phase.rate) continue;
     repeat.sweep_rates.push_back(std::clamp(*phase.rate, measure::kMinRate, measure::kMaxRate));
   }
+  const bool same_model = !settings.has(flag::kModel) || settings.text(flag::kModel) == earlier.endpoint.model;
+  const bool same_site = measure::public_url({.url = repeat.url}) == earlier.endpoint.url;
+  const auto inherited = [&](const Setting* price) { return repeat.settings.has(*price) && !settings.has(*price); };
+  if (!(same_model && same_site) && std::ranges::any_of(price_settings(), inherited)) {
+    repeat.notes.push_back(fmt::format("using the prices of {}, though it measured another URL or model", path));
+  }
   const std::string missing = base::join(missing_secrets(earlier, repeat.url, repeat.settings), " and ");
   if (missing.empty()) return repeat;
   if (url.empty()) {

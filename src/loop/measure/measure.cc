@@ -35,8 +35,11 @@ Result<int> prompt_tokens_of(const Turn& turn, Recorder& recorder, const CountTo
   const std::optional<Reply> reply = recorder.ask(turn);
   if (!reply) return invalid("the run was stopped");
   const run::Tokens& tokens = reply->record.tokens;
-  if (run::failed(reply->record)) return invalid("{}", reply->record.error);
+  // One token that opens a tool call is an empty reply, but its usage is sound.
   if (tokens.prompt && !tokens.estimated) return *tokens.prompt;
+  if (run::failed(reply->record) && reply->record.outcome != run::Outcome::empty) {
+    return invalid("{}", reply->record.error);
+  }
   if (!count_tokens) return invalid("it does not count tokens");
   std::string text = turn.call.text + turn.call.tools;
   for (const Message& message : turn.call.messages) text += message.content + "\n";
@@ -47,6 +50,8 @@ Result<int> prompt_tokens_of(const Turn& turn, Recorder& recorder, const CountTo
 Status calibrate(Recorder& recorder, Workload& workload, const CountTokens& count_tokens) {
   const Series series = calibration_series(workload);
   if (series.turns.empty()) return {};
+  const std::vector<run::Record>& cold = recorder.run().requests;
+  if (!cold.empty() && cold.back().outcome == run::Outcome::timeout) return invalid("{}", cold.back().error);
   recorder.begin(series.phase, std::ssize(series.turns));
   std::vector<int> counts;
   for (const Turn& turn : series.turns) {
@@ -55,6 +60,15 @@ Status calibrate(Recorder& recorder, Workload& workload, const CountTokens& coun
     MISER_ASSIGN(counts.emplace_back(), count);
   }
   return workload.calibrate(counts);
+}
+
+// One rejected request may have been too long. Several, in the same words, are wrong in a way that all will be.
+Status check_not_all_rejected(const std::vector<run::Record>& cold) {
+  const auto rejected = [&](const run::Record& record) {
+    return record.outcome == run::Outcome::http && record.status < 500 && record.error == cold.front().error;
+  };
+  if (cold.size() < 3 || !std::ranges::all_of(cold, rejected)) return {};
+  return invalid("{}", cold.front().error);
 }
 
 // The median leaves out a first request that was slow for being first.
@@ -78,6 +92,9 @@ void send_after_cold(Recorder& recorder, const ServerFacts& facts, const Plan& p
     sweep(recorder, workload, plan, idle_request_ms(run), watcher);
   } else if (send_load(recorder, workload, plan.load) != nullptr) {
     run.main_phase = static_cast<int>(run.phases.size()) - 1;
+    if (!plan.load.requests && std::ssize(run::records_of(run, run.main_phase)) == kMaxRequests) {
+      watcher.note(fmt::format("the load ended early at {} requests, the most of one run", kMaxRequests));
+    }
   }
   if (plan.probes) send_series(recorder, idle_series(plan, workload));
 }
@@ -93,6 +110,7 @@ Result<run::Run> measure_on(Client& client, const ServerFacts& facts, const Plan
 
   send_series(recorder, cold_series(plan, workload));
   MISER_TRY(recorder.status());
+  MISER_TRY(check_not_all_rejected(run.requests));
   const Status calibrated = calibrate(recorder, workload, count_tokens);
   MISER_TRY(recorder.status());
   if (!recorder.stopped()) {

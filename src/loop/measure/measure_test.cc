@@ -146,6 +146,18 @@ TEST(Failures, AFirstRequestThatCannotWorkEndsTheRunWithItsSentence) {
   }
 }
 
+TEST(Failures, ColdRequestsThatAreAllRejectedAlikeEndTheRunButServerErrorsAreMeasured) {
+  for (const int status : {422, 500}) {
+    VirtualRun test;
+    test.client.spoil = [&](size_t, Reply& reply) {
+      reply.record.outcome = Outcome::http;
+      reply.record.status = status;
+    };
+    EXPECT_EQ(test.measure().ok(), status == 500);
+    EXPECT_EQ(test.client.calls.size(), status == 500 ? 103 : 3);
+  }
+}
+
 TEST(Failures, AnEndpointThatDiesStopsTheRunButOneThatRefusesDoesNot) {
   for (const Outcome outcome : {Outcome::connection, Outcome::refused}) {
     VirtualRun test;

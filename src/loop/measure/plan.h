@@ -47,7 +47,7 @@ struct Load {
 
 // All that a run does, in this order: cold requests, probes, the load, and the probe after a pause.
 struct Plan {
-  int cold_requests = 3;
+  std::optional<int> cold_requests;  // without it 3, or fewer on a slow endpoint
   bool probes = false;
   double idle_ms = 5000;  // 0 for no probe after a pause
   Load load;

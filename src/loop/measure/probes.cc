@@ -11,6 +11,7 @@ using PhaseKind = run::Phase::Kind;
 
 constexpr double kSeriesMs = 8000;
 constexpr size_t kBytesOfToken = 4;
+constexpr int kColdRequests = 3;
 constexpr int kShortPromptTokens = 8;
 constexpr int kShortReplyTokens = 16;
 constexpr int kShortProbes = 8;
@@ -53,7 +54,9 @@ std::vector<Turn> length_turns(const Workload& workload, std::optional<int> cont
 }  // namespace
 
 Series cold_series(const Plan& plan, const Workload& workload) {
-  return {{.kind = PhaseKind::cold}, first_turns(workload, {PhaseKind::cold}, plan.cold_requests)};
+  return {{.kind = PhaseKind::cold},
+          first_turns(workload, {PhaseKind::cold}, plan.cold_requests.value_or(kColdRequests)),
+          static_cast<size_t>(plan.cold_requests.value_or(1))};
 }
 
 Series calibration_series(const Workload& workload) {

@@ -15,7 +15,7 @@ namespace {
 // A queue that is fed 2% faster than it is served makes the wait grow by 2% of the time that passes.
 constexpr double kLeastGrowth = 0.02;
 constexpr size_t kFewestForGrowth = 9;
-constexpr double kEasySlowdown = 1.2;
+constexpr double kEasySlowdown = 1.3;
 
 double three_digits(double rate) {
   return base::parse_number<double>(fmt::format("{:.3g}", std::clamp(rate, kMinRate, kMaxRate))).value_or(rate);
@@ -39,13 +39,15 @@ bool rises(Latencies all) {
          percentile_of(all.last(third), 10) > early + 2 * least;
 }
 
-// Random arrivals that happen to come early hide a rise, but leave a backlog that does not clear in the last third.
+// Random arrivals can hide a rise, but an overload still ends in a backlog: one that has not cleared all through the
+// last third, or one too large for chance, which moves a queue by about the root of the number of requests.
 bool leaves_backlog(Latencies all) {
-  const size_t tenth = std::max<size_t>(3, all.size() / 10);
-  const double least = kLeastGrowth * (all.back().x - all.front().x);
-  const double early = percentile_of(all.first(tenth), 50);
-  return percentile_of(all.last(all.size() / 3), 5) > early + least / 2 &&
-         percentile_of(all.last(tenth), 50) > early + 2 * least;
+  const double span = all.back().x - all.front().x;
+  const double early = percentile_of(all.first(std::max<size_t>(3, all.size() / 10)), 50);
+  const double backlog = percentile_of(all.last(std::max<size_t>(3, all.size() / 20)), 50) - early;
+  const bool stayed = percentile_of(all.last(all.size() / 3), 5) - early > kLeastGrowth / 2 * span;
+  const double chance = 0.8 * span / std::sqrt(static_cast<double>(all.size()));
+  return backlog > kLeastGrowth * span && (backlog > chance || (stayed && backlog > 2 * kLeastGrowth * span));
 }
 
 // Ends a step once it has twice the misses that all its requests together are allowed.
@@ -137,7 +139,6 @@ void sweep(Recorder& recorder, const Workload& workload, const Plan& plan, doubl
   const auto first_phase = static_cast<int>(run.phases.size());
 
   std::vector<Trial> trials;
-  run::Ms first_total;
   for (std::optional<double> rate = first_rate; rate;) {
     if (trials.size() == given.size() + kMaxSweepSteps) {
       watcher.note(fmt::format("the sweep ends after {} steps, before it has found the limit", trials.size()));
@@ -152,12 +153,11 @@ void sweep(Recorder& recorder, const Workload& workload, const Plan& plan, doubl
     const run::Records records = run::records_of(run, first_phase + number);
     const run::Verdict verdict = run::judge(records, slo);
     const run::Ms total = run::median(run::sample_of(run::Metric::total, records).values());
-    if (!first_total) first_total = total;
     phase->unsustained = recorder.stopped() || queue_is_growing(records);
     if (recorder.stopped()) break;
     trials.push_back({.rate = *rate,
                       .met = verdict.met.value_or(false) && !phase->unsustained,
-                      .easy = total && first_total && *total < *first_total * kEasySlowdown});
+                      .easy = total && *total < request_ms * kEasySlowdown});
     watcher.note(fmt::format("step {}, {} requests at {} a second: {}", trials.size(), records.size(),
                              run::format_number(*rate), outcome_of(*phase, verdict)));
     rate = trials.size() < given.size() ? given[trials.size()] : next_rate(trials);

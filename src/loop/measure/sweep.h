@@ -17,7 +17,7 @@ inline constexpr double kSweepResolution = 1.1;
 struct Trial {
   double rate = 0;
   bool met = false;
-  bool easy = false;  // hardly slower than the first
+  bool easy = false;  // hardly slower than on the idle endpoint
 };
 
 // Up until a rate misses, down until one meets, then between the two. Nothing once they are within kSweepResolution, or

@@ -47,6 +47,19 @@ TEST(Sweep, IsNotFooledByAShortStepWhoseQueueIsStillGrowing) {
   }
 }
 
+TEST(Sweep, ABusyQueueThatKeepsUpIsSeldomTakenForAGrowingOne) {
+  int growing = 0;
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    VirtualRun test;
+    test.client.slots = 2;
+    test.plan.load = {.kind = Load::Kind::open, .rate = 16, .requests = 100};
+    test.options.seed = seed;
+    const run::Run run = *test.measure();
+    growing += queue_is_growing(main_records(run)) ? 1 : 0;
+  }
+  EXPECT_LE(growing, 10);
+}
+
 TEST(Sweep, SeesAnEndpointThatSlowsDownInsteadOfQueueing) {
   VirtualRun test = sweep_of(1'000'000, "ttft.p95=1s");
   test.client.slowdown = 0.5;  // each running request adds 25 ms, so 40 a second are the most
