@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,11 +23,9 @@ class PacedServer:
 
 
 @contextmanager
-def paced_server(
-    build_dir: Path, log: Path | None = None, launcher: Sequence[str] = (), **flags: float | str
-) -> Iterator[PacedServer]:
+def paced_server(build_dir: Path, log: Path | None = None, **flags: float | str) -> Iterator[PacedServer]:
     """For example: `with paced_server(build_dir, first_ms=50, gap_ms=5, slots=2, timings=True) as server`."""
-    command = [*launcher, str(build_dir / "paced_server"), *(["--log", str(log)] if log else [])]
+    command = [str(build_dir / "paced_server"), *(["--log", str(log)] if log else [])]
     for name, value in flags.items():
         command += ["--" + name.replace("_", "-"), str(int(value) if isinstance(value, bool) else value)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

@@ -2,8 +2,10 @@
 
 #include <curl/curl.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
+#include <deque>
 #include <limits>
 #include <new>
 #include <system_error>
@@ -112,9 +114,14 @@ struct OpenRequest : std::enable_shared_from_this<OpenRequest> {
   }
 };
 
-class MultiClient final : public AsyncHttp {
+// One multi handle, with its connections.
+class ConnectionPool {
  public:
-  MultiClient(EventLoop& loop, CURLM* multi) : loop_(loop), multi_(multi) {
+  // libcurl walks all of a handle's connections for each request, which at thousands of them outweighs the reading.
+  static constexpr size_t kMaxRequests = 64;
+
+  explicit ConnectionPool(EventLoop& loop) : loop_(loop), multi_(curl_multi_init()) {
+    if (multi_ == nullptr) throw std::bad_alloc();
     curl_multi_setopt(multi_, CURLMOPT_SOCKETFUNCTION, &on_socket);
     curl_multi_setopt(multi_, CURLMOPT_SOCKETDATA, this);
     curl_multi_setopt(multi_, CURLMOPT_TIMERFUNCTION, &on_timer);
@@ -122,53 +129,62 @@ class MultiClient final : public AsyncHttp {
     // By default it closes idle connections whenever few requests are open.
     curl_multi_setopt(multi_, CURLMOPT_MAXCONNECTS, static_cast<long>(std::numeric_limits<int>::max()));
   }
+  ConnectionPool(const ConnectionPool&) = delete;
+  ConnectionPool& operator=(const ConnectionPool&) = delete;
 
-  ~MultiClient() override {
+  ~ConnectionPool() {
     for (const auto& [id, request] : open_) detach(*request);
     curl_multi_cleanup(multi_);
     loop_.cancel(timer_);
   }
 
-  Id send(Request request, OnPiece on_piece, OnEnd on_end) override {
-    const Id id = ++last_id_;
-    const auto sent = open_[id] = std::make_shared<OpenRequest>();
-    const base::Duration timeout = request.timeout;
-    sent->loop = &loop_;
-    sent->id = id;
-    sent->on_piece = std::move(on_piece);
-    sent->on_end = std::move(on_end);
-    sent->configure(std::move(request));
-    sent->ending.started = base::Clock::now();
-    sent->deadline = loop_.at(sent->ending.started + timeout, [this, id, timeout] {
+  bool has_room() const { return open_.size() < kMaxRequests; }
+
+  void send(const std::shared_ptr<OpenRequest>& request, base::Duration timeout) {
+    const AsyncHttp::Id id = request->id;
+    open_[id] = request;
+    request->ending.started = base::Clock::now();
+    request->deadline = loop_.at(request->ending.started + timeout, [this, id, timeout] {
       end(id, EndingKind::timed_out, fmt::format("timed out after {:g} s", base::to_seconds(timeout)));
     });
-    if (const CURLMcode code = curl_multi_add_handle(multi_, sent->curl.get()); code != CURLM_OK) {
+    if (const CURLMcode code = curl_multi_add_handle(multi_, request->curl.get()); code != CURLM_OK) {
       end(id, EndingKind::unreachable, curl_multi_strerror(code));
     }
     act(CURL_SOCKET_TIMEOUT, 0);
-    return id;
   }
 
-  void hang_up(Id id) override { end(id, EndingKind::hung_up, ""); }
+  // Nothing happens unless the request is open here.
+  void end(AsyncHttp::Id id, EndingKind kind, std::string reason) {
+    const auto node = open_.extract(id);
+    if (!node) return;
+    OpenRequest& request = *node.mapped();
+    request.ending.ended = base::Clock::now();
+    request.ending.kind = kind;
+    request.ending.reason = std::move(reason);
+    request.ending.opening = request.opening();
+    detach(request);
+    loop_.defer([ended = node.mapped()] { ended->on_end(ended->ending); });
+  }
 
  private:
   // A socket that cannot be watched leaves its request to time out: an error from here would end every request.
   static int on_socket(CURL* /*easy*/, curl_socket_t socket, int what, void* context, void* /*own*/) {
-    auto* self = static_cast<MultiClient*>(context);
+    auto* self = static_cast<ConnectionPool*>(context);
     if (what == CURL_POLL_REMOVE) {
       self->loop_.unwatch(socket);
       return 0;
     }
     const int events =
         ((what & CURL_POLL_IN) != 0 ? EventLoop::kRead : 0) | ((what & CURL_POLL_OUT) != 0 ? EventLoop::kWrite : 0);
-    std::ignore = self->loop_.watch(socket, events, [self, socket](int event) {
-      self->act(socket, event == EventLoop::kRead ? CURL_CSELECT_IN : CURL_CSELECT_OUT);
+    std::ignore = self->loop_.watch(socket, events, [self, socket](int ready) {
+      self->act(socket, ((ready & EventLoop::kRead) != 0 ? CURL_CSELECT_IN : 0) |
+                            ((ready & EventLoop::kWrite) != 0 ? CURL_CSELECT_OUT : 0));
     });
     return 0;
   }
 
   static int on_timer(CURLM* /*multi*/, long ms, void* context) {
-    auto* self = static_cast<MultiClient*>(context);
+    auto* self = static_cast<ConnectionPool*>(context);
     self->loop_.cancel(self->timer_);
     if (ms >= 0) {
       self->timer_ = self->loop_.at(base::Clock::now() + std::chrono::milliseconds(ms),
@@ -188,18 +204,6 @@ class MultiClient final : public AsyncHttp {
     }
   }
 
-  void end(Id id, EndingKind kind, std::string reason) {
-    const auto node = open_.extract(id);
-    if (!node) return;
-    OpenRequest& request = *node.mapped();
-    request.ending.ended = base::Clock::now();
-    request.ending.kind = kind;
-    request.ending.reason = std::move(reason);
-    request.ending.opening = request.opening();
-    detach(request);
-    loop_.defer([ended = node.mapped()] { ended->on_end(ended->ending); });
-  }
-
   void detach(OpenRequest& request) {
     loop_.cancel(request.deadline);
     curl_multi_remove_handle(multi_, request.curl.get());
@@ -209,7 +213,34 @@ class MultiClient final : public AsyncHttp {
   EventLoop& loop_;
   CURLM* multi_;
   EventLoop::Timer timer_ = 0;
-  std::unordered_map<Id, std::shared_ptr<OpenRequest>> open_;
+  std::unordered_map<AsyncHttp::Id, std::shared_ptr<OpenRequest>> open_;
+};
+
+// A request goes to the first pool with room, so a later pool opens connections only when the earlier ones are busy.
+class PooledHttp final : public AsyncHttp {
+ public:
+  explicit PooledHttp(EventLoop& loop) : loop_(loop) {}
+
+  Id send(Request request, OnPiece on_piece, OnEnd on_end) override {
+    const auto sent = std::make_shared<OpenRequest>();
+    const base::Duration timeout = request.timeout;
+    sent->loop = &loop_;
+    sent->id = ++last_id_;
+    sent->on_piece = std::move(on_piece);
+    sent->on_end = std::move(on_end);
+    sent->configure(std::move(request));
+    const auto roomy = std::ranges::find_if(pools_, &ConnectionPool::has_room);
+    (roomy != pools_.end() ? *roomy : pools_.emplace_back(loop_)).send(sent, timeout);
+    return sent->id;
+  }
+
+  void hang_up(Id id) override {
+    for (ConnectionPool& pool : pools_) pool.end(id, EndingKind::hung_up, "");
+  }
+
+ private:
+  EventLoop& loop_;
+  std::deque<ConnectionPool> pools_;
   Id last_id_ = 0;
 };
 
@@ -217,9 +248,8 @@ class MultiClient final : public AsyncHttp {
 
 Result<std::unique_ptr<AsyncHttp>> AsyncHttp::open(EventLoop& loop) {
   base::make_room_for_connections();
-  CURLM* multi = curl_setup::start() ? curl_multi_init() : nullptr;
-  if (multi == nullptr) return failure(ErrorKind::internal, "libcurl cannot start");
-  return std::make_unique<MultiClient>(loop, multi);
+  if (!curl_setup::start()) return failure(ErrorKind::internal, "libcurl cannot start");
+  return std::make_unique<PooledHttp>(loop);
 }
 
 }  // namespace miser::net

@@ -109,6 +109,24 @@ TEST_F(AsyncRequests, ARefusedConnectionSaysSo) {
   EXPECT_EQ(endings.at(0).reason, "Connection refused");
 }
 
+TEST_F(AsyncRequests, ABacklogOfReadySocketsCountsAsAStall) {
+  std::vector<std::array<int, 2>> pipes(240);
+  size_t unread = pipes.size();
+  for (std::array<int, 2>& ends : pipes) {
+    ASSERT_TRUE(pipe(ends.data()) == 0 && close(ends[1]) == 0);
+    const auto take = [&, descriptor = ends[0]](int /*events*/) {
+      std::this_thread::sleep_for(200us);
+      loop->unwatch(descriptor);
+      close(descriptor);
+      if (--unread == 0) loop->at(Clock::now() + 5ms, [this] { loop->stop(); });
+    };
+    ASSERT_TRUE(loop->watch(ends[0], EventLoop::kRead, take).ok());
+  }
+  loop->at(Clock::now() + testing::kPatience, [] {});
+  loop->run();
+  EXPECT_GE(loop->longest_stall(), 40ms);
+}
+
 TEST_F(AsyncRequests, TimersRunInOrderAndNeverEarly) {
   const base::TimePoint start = Clock::now();
   std::string order;

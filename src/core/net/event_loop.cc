@@ -1,28 +1,47 @@
 #include "core/net/event_loop.h"
 
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
 #include <algorithm>
-#include <boost/asio/io_context.hpp>
-#include <boost/asio/posix/stream_descriptor.hpp>
-#include <boost/asio/steady_timer.hpp>
+#include <array>
+#include <cerrno>
 #include <deque>
 #include <map>
+#include <system_error>
 #include <unordered_map>
+#include <vector>
 
 namespace miser::net {
 namespace {
 
 using base::Clock;
 using base::TimePoint;
-using Descriptor = boost::asio::posix::stream_descriptor;
 
 // Under overload each side gets a slice in turn, so that neither starves.
-constexpr std::chrono::microseconds kReadSlice{500};
+constexpr int kSocketsPerSlice = 24;
 constexpr std::chrono::microseconds kWorkSlice{200};
 
-class AsioLoop final : public EventLoop {
+Error os_failure(std::string_view what) {
+  return failure(ErrorKind::unavailable, "cannot {}: {}", what, std::generic_category().message(errno));
+}
+
+// On epoll itself: Asio waits for a socket that another library reads by arming it anew each time, which costs a system
+// call for every chunk.
+class EpollLoop final : public EventLoop {
  public:
-  ~AsioLoop() override {
-    for (const auto& [descriptor, watch] : watches_) watch->socket.release();
+  ~EpollLoop() override {
+    close(alarm_);
+    close(epoll_);
+  }
+
+  Status start() {
+    if (epoll_ < 0 || alarm_ < 0) return os_failure("start an event loop");
+    return watch(alarm_, kRead, [this](int /*events*/) {
+      longest_stall_ = std::max(longest_stall_, Clock::now() - std::max(alarm_at_, running_since_));
+      set_alarm(TimePoint::max());
+    });
   }
 
   Timer at(TimePoint moment, Action action) override {
@@ -38,37 +57,30 @@ class AsioLoop final : public EventLoop {
   void defer(Action job) override { jobs_.push_back(std::move(job)); }
 
   Status watch(int descriptor, int events, std::function<void(int)> ready) override {
-    std::shared_ptr<Watch>& watch = watches_[descriptor];
-    if (!watch) {
-      watch = std::make_shared<Watch>(io_);
-      if (boost::system::error_code error; watch->socket.assign(descriptor, error)) {
-        watches_.erase(descriptor);
-        return failure(ErrorKind::unavailable, "cannot watch a socket: {}", error.message());
-      }
+    if (descriptor >= std::ssize(watches_)) watches_.resize(descriptor + 1);
+    epoll_event wanted{((events & kRead) != 0 ? EPOLLIN : 0U) | ((events & kWrite) != 0 ? EPOLLOUT : 0U),
+                       {.fd = descriptor}};
+    if (epoll_ctl(epoll_, watches_[descriptor] ? EPOLL_CTL_MOD : EPOLL_CTL_ADD, descriptor, &wanted) != 0) {
+      return os_failure("watch a socket");
     }
-    watch->wanted = events;
-    watch->ready = std::move(ready);
-    await(watch, kRead);
-    await(watch, kWrite);
+    watches_[descriptor] = std::move(ready);
     return {};
   }
 
   void unwatch(int descriptor) override {
-    if (const auto node = watches_.extract(descriptor)) {
-      node.mapped()->wanted = 0;
-      node.mapped()->socket.release();
-    }
+    if (descriptor >= std::ssize(watches_) || !watches_[descriptor]) return;
+    watches_[descriptor] = nullptr;
+    epoll_ctl(epoll_, EPOLL_CTL_DEL, descriptor, nullptr);
   }
 
   void run() override {
     stopped_ = false;
     running_since_ = Clock::now();
     while (!stopped_ && !(agenda_.empty() && jobs_.empty())) {
-      if (io_.stopped()) io_.restart();
-      if (jobs_.empty() && agenda_.begin()->first > Clock::now()) sleep();
-      const TimePoint until = Clock::now() + kReadSlice;
-      while (io_.poll_one() != 0 && Clock::now() < until) {
-      }
+      const bool idle = jobs_.empty() && agenda_.begin()->first > Clock::now();
+      // An alarm that is too early costs only a turn of the loop.
+      if (idle && agenda_.begin()->first < alarm_at_) set_alarm(agenda_.begin()->first);
+      poll_sockets(idle);
       work();
     }
   }
@@ -84,36 +96,23 @@ class AsioLoop final : public EventLoop {
   };
   using Agenda = std::multimap<TimePoint, Entry>;
 
-  struct Watch {
-    explicit Watch(boost::asio::io_context& io) : socket(io) {}
-
-    Descriptor socket;
-    int wanted = 0;
-    int awaited = 0;
-    std::function<void(int)> ready;
-  };
-
-  static void await(const std::shared_ptr<Watch>& watch, int event) {
-    if ((watch->wanted & ~watch->awaited & event) == 0) return;
-    watch->awaited |= event;
-    const auto kind = event == kRead ? Descriptor::wait_read : Descriptor::wait_write;
-    watch->socket.async_wait(kind, [watch, event](boost::system::error_code /*the reader finds it*/) {
-      watch->awaited &= ~event;
-      if ((watch->wanted & event) != 0) std::function<void(int)>{watch->ready}(event);  // a copy: it may be replaced
-      await(watch, event);
-    });
+  void set_alarm(TimePoint moment) {
+    const int64_t ns = moment == TimePoint::max() ? 0 : std::chrono::nanoseconds(moment.time_since_epoch()).count();
+    const itimerspec setting{.it_value = {ns / 1'000'000'000, ns % 1'000'000'000}};
+    timerfd_settime(alarm_, TFD_TIMER_ABSTIME, &setting, nullptr);
+    alarm_at_ = moment;
   }
 
-  // Until a socket is ready or the next timer is due. An alarm that is too early costs only a turn of the loop.
-  void sleep() {
-    if (const TimePoint next = agenda_.begin()->first; next < alarm_at_) {
-      alarm_at_ = next;
-      alarm_.expires_at(next);
-      alarm_.async_wait([this](boost::system::error_code error) {
-        if (!error) alarm_at_ = TimePoint::max();
-      });
+  void poll_sockets(bool wait) {
+    std::array<epoll_event, kSocketsPerSlice> found{};
+    const int count = epoll_wait(epoll_, found.data(), kSocketsPerSlice, wait ? -1 : 0);
+    // More may be waiting. An alarm that rings now queues behind them, and so tells how far behind the reading is.
+    if (count == kSocketsPerSlice && alarm_at_ > Clock::now()) set_alarm(Clock::now());
+    for (int i = 0; i < count; ++i) {
+      const uint32_t state = found[i].events;
+      const int events = ((state & ~EPOLLOUT) != 0 ? kRead : 0) | ((state & EPOLLOUT) != 0 ? kWrite : 0);
+      if (const auto ready = watches_[found[i].data.fd]) ready(events);  // a copy, since it may unwatch
     }
-    io_.run_one();
   }
 
   void work() {
@@ -139,10 +138,10 @@ class AsioLoop final : public EventLoop {
     return true;
   }
 
-  boost::asio::io_context io_{1};
-  boost::asio::steady_timer alarm_{io_};
+  int epoll_ = epoll_create1(EPOLL_CLOEXEC);
+  int alarm_ = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
   TimePoint alarm_at_ = TimePoint::max();
-  std::unordered_map<int, std::shared_ptr<Watch>> watches_;
+  std::vector<std::function<void(int)>> watches_;  // by descriptor
   Agenda agenda_;
   std::unordered_map<Timer, Agenda::iterator> timers_;
   Timer last_timer_ = 0;
@@ -155,11 +154,9 @@ class AsioLoop final : public EventLoop {
 }  // namespace
 
 Result<std::unique_ptr<EventLoop>> EventLoop::open() {
-  try {
-    return std::make_unique<AsioLoop>();
-  } catch (const boost::system::system_error& error) {
-    return failure(ErrorKind::unavailable, "cannot start an event loop: {}", error.code().message());
-  }
+  auto loop = std::make_unique<EpollLoop>();
+  MISER_TRY(loop->start());
+  return loop;
 }
 
 }  // namespace miser::net

@@ -26,16 +26,16 @@ class EventLoop {
 
   virtual void defer(Action job) = 0;  // jobs run in order
 
-  // Calls `ready` with kRead or kWrite for as long as the descriptor is so. It replaces any earlier watch. Unwatch a
-  // descriptor before closing it.
-  virtual Status watch(int descriptor, int events, std::function<void(int event)> ready) = 0;
+  // Calls `ready` for as long as the descriptor is ready, and at times when it is not; a failed one counts as readable.
+  // It replaces any earlier watch. Unwatch a descriptor before closing it.
+  virtual Status watch(int descriptor, int events, std::function<void(int events)> ready) = 0;
   virtual void unwatch(int descriptor) = 0;
 
   // Returns after stop(), or when no timer or job is left; a watch alone does not keep it running.
   virtual void run() = 0;
   virtual void stop() = 0;
 
-  // The longest that the sockets went unread, or that a timer was late, inside run().
+  // The longest that a ready socket went unread, or that a timer was late, inside run().
   virtual base::Duration longest_stall() const = 0;
 };
 

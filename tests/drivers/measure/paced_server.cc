@@ -19,6 +19,7 @@
 //                        the moments `received`, `started` and `sends`, in milliseconds of the monotonic clock
 
 #include <fmt/format.h>
+#include <netinet/tcp.h>
 
 #include <array>
 #include <boost/asio/io_context.hpp>
@@ -27,6 +28,7 @@
 #include <cstdio>
 #include <deque>
 #include <map>
+#include <queue>
 #include <random>
 
 #include "core/base/json.h"
@@ -92,6 +94,13 @@ double monotonic_ms(TimePoint moment) { return base::to_ms(moment.time_since_epo
 
 class Connection;
 
+struct Deadline {
+  TimePoint due;
+  std::shared_ptr<Connection> connection;
+
+  bool operator<(const Deadline& other) const { return due > other.due; }
+};
+
 struct Site {
   Options options;
   asio::io_context io{BOOST_ASIO_CONCURRENCY_HINT_UNSAFE};
@@ -100,6 +109,8 @@ struct Site {
   int connections = 0;
   int running = 0;
   std::deque<std::shared_ptr<Connection>> waiting;
+  std::priority_queue<Deadline> deadlines;
+  std::array<std::string, 3> token_events;  // of completions, chat and reasoning
   std::array<char, 65536> scratch{};
 
   double draw() { return std::uniform_real_distribution<double>()(random); }
@@ -108,10 +119,12 @@ struct Site {
     return std::chrono::duration_cast<base::Duration>(drawn);
   }
   void admit(TimePoint now);
+  void run();
 };
 
 struct Job {
-  std::string path;
+  bool chat = false;
+  bool embeds = false;
   std::string body;
   bool stream = false;
   int prompt_tokens = 0;
@@ -127,9 +140,10 @@ struct Job {
 // Writes block, so a client that stops reading stops the server.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
-  Connection(Site& site, tcp::socket socket)
-      : site_(site), socket_(std::move(socket)), timer_(site.io), number_(site.connections++) {
+  Connection(Site& site, tcp::socket socket) : site_(site), socket_(std::move(socket)), number_(site.connections++) {
     socket_.set_option(tcp::no_delay(true));
+    // BBR, where it is the default, paces packets, so they would leave after the moment in the log.
+    setsockopt(socket_.native_handle(), IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
   }
 
   void read() {
@@ -150,6 +164,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
     job.due = job.first;
     for (int i = 1; !job.stream && i < job.tokens; ++i) job.due += site_.delay(site_.options.gap_ms);
     await_token();
+  }
+
+  void on_deadline() {
+    if (job_) job_->stream ? send_token() : send_whole();
   }
 
  private:
@@ -187,11 +205,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
     const int tokens =
         body->value("max_tokens", body->value("max_completion_tokens", static_cast<int>(options.tokens)));
-    job_ = Job{.path = request.path,
+    job_ = Job{.chat = route->second == "messages",
+               .embeds = route->second == "input",
                .body = site_.log != nullptr ? base::to_text(*body) : "",
                .stream = body->value("stream", false),
                .prompt_tokens = words_in(*prompt),
-               .tokens = request.path == "/v1/embeddings" ? 0 : tokens,
+               .tokens = route->second == "input" ? 0 : tokens,
                .received = request.received};
     if (job_->stream) {
       write("HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n" +
@@ -201,19 +220,15 @@ class Connection : public std::enable_shared_from_this<Connection> {
     site_.admit(request.received);
   }
 
-  void await_token() {
-    timer_.expires_at(job_->due);
-    timer_.async_wait([self = shared_from_this()](error_code error) {
-      if (error || !self->job_) return;
-      self->job_->stream ? self->send_token() : self->send_whole();
-    });
-  }
+  void await_token() { site_.deadlines.push({job_->due, shared_from_this()}); }
 
   void send_token() {
     Job& job = *job_;
     const bool reasons = static_cast<double>(job.sends.size()) < site_.options.reasoning;
     const char* delta = reasons ? R"("delta":{"reasoning_content":" hmm"})" : R"("delta":{"content":" word"})";
-    std::string bytes = event(choice(is_chat() ? delta : R"("text":" word")", "null"));
+    std::string& made = site_.token_events[is_chat() ? 1 + int{reasons} : 0];
+    if (made.empty()) made = event(choice(is_chat() ? delta : R"("text":" word")", "null"));
+    std::string bytes = made;
     const bool last = std::ssize(job.sends) + 1 >= job.tokens;
     if (last) {
       bytes += event(choice(is_chat() ? R"("delta":{})" : R"("text":"")", R"("length")"));
@@ -231,9 +246,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     for (int i = 0; i < job_->tokens; ++i) text += " word";
     const std::string output = fmt::format(
         fmt::runtime(is_chat() ? R"("message":{{"role":"assistant","content":"{}"}})" : R"("text":"{}")"), text);
-    const std::string fields = job_->path == "/v1/embeddings"
-                                   ? R"("data":[{"object":"embedding","index":0,"embedding":[0.6,0.8]}])"
-                                   : choice(output, R"("length")");
+    const std::string fields = job_->embeds ? R"("data":[{"object":"embedding","index":0,"embedding":[0.6,0.8]}])"
+                                            : choice(output, R"("length")");
     job_->sends.push_back(monotonic_ms(Clock::now()));
     reply(200, document(fields + "," + usage()));
     end(job_->due);
@@ -242,7 +256,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void end(TimePoint now) {
     if (!job_) return;
     const Job job = *std::exchange(job_, std::nullopt);
-    timer_.cancel();
     if (site_.log != nullptr) {
       fmt::print(site_.log,
                  R"({{"connection":{},"received":{},"started":{},"sends":[{}],"body":{}}})"
@@ -271,11 +284,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
                               base::to_ms(job.due - job.received));
   }
 
-  bool is_chat() const { return job_->path == "/v1/chat/completions"; }
+  bool is_chat() const { return job_->chat; }
 
   std::string document(std::string_view fields) const {
     const char* chat = job_->stream ? "chat.completion.chunk" : "chat.completion";
-    const char* other = job_->path == "/v1/embeddings" ? "list" : "text_completion";
+    const char* other = job_->embeds ? "list" : "text_completion";
     return fmt::format(R"({{"id":"paced-0123456789abcdef","object":"{}","created":1700000000,"model":"{}",{}}})",
                        is_chat() ? chat : other, site_.options.model, fields);
   }
@@ -301,7 +314,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   Site& site_;
   tcp::socket socket_;
-  asio::steady_timer timer_;
   int number_;
   std::string input_;
   std::optional<net::RequestReader> reader_;
@@ -312,6 +324,29 @@ void Site::admit(TimePoint now) {
   for (; !waiting.empty() && (options.slots == 0 || running < options.slots); waiting.pop_front()) {
     ++running;
     waiting.front()->begin(now);
+  }
+}
+
+// Requests are read between small batches of tokens, so that their stamps stay true under load. Setting an alarm costs
+// as much as sending a token, so the loop spins when the next one is near.
+void Site::run() {
+  constexpr int kBatch = 8;
+  constexpr std::chrono::microseconds kNear{100};
+  asio::steady_timer alarm(io);
+  while (true) {
+    io.poll();
+    for (int i = 0; i < kBatch && !deadlines.empty() && deadlines.top().due <= Clock::now(); ++i) {
+      const std::shared_ptr<Connection> connection = deadlines.top().connection;
+      deadlines.pop();
+      connection->on_deadline();
+    }
+    if (!deadlines.empty()) {
+      if (deadlines.top().due < Clock::now() + kNear) continue;
+      alarm.expires_at(deadlines.top().due);
+      alarm.async_wait([](error_code /*error*/) {});
+    }
+    io.run_one();
+    alarm.cancel();
   }
 }
 
@@ -340,5 +375,5 @@ int main(int argc, char** argv) {
   fmt::print("{}\n", acceptor.local_endpoint().port());
   std::fflush(stdout);
   accept_next(site, acceptor);
-  site.io.run();
+  site.run();
 }

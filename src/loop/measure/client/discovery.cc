@@ -15,6 +15,7 @@ using Page = Link::Page;
 
 constexpr base::Duration kShortestQuestion = std::chrono::seconds(2);
 constexpr base::Duration kLongestQuestion = std::chrono::seconds(30);
+constexpr base::Duration kLongestSideQuestion = std::chrono::seconds(5);  // one whose answer is not needed
 constexpr base::Duration kGiveUpPoll = std::chrono::milliseconds(10);
 constexpr base::Duration kRoundTripBudget = std::chrono::seconds(2);
 constexpr size_t kRoundTrips = 7;
@@ -88,7 +89,10 @@ class Discovery {
   }
 
  private:
-  Page ask(net::AsyncHttp::Request request) const { return ask_server(link_, std::move(request), give_up_); }
+  Page ask(net::AsyncHttp::Request request, base::Duration patience = kLongestSideQuestion) const {
+    request.timeout = std::min(request.timeout, patience);
+    return ask_server(link_, std::move(request), give_up_);
+  }
   Json ask_root(std::string_view path) const { return document_of(ask(link_.address.at_root(path))); }
   static Error error_of(const Fault& fault) { return failure(ErrorKind::unavailable, "{}", fault.sentence); }
 
@@ -100,7 +104,7 @@ class Discovery {
   }
 
   Status meet() {
-    const Page list = ask(link_.address.beside_route("/models"));
+    const Page list = ask(link_.address.beside_route("/models"), kLongestQuestion);
     if (const auto fault = faults_.of_transport(list.ending)) {
       return list.ending.connected ? error_of(*fault).within("cannot list the models") : error_of(*fault);
     }

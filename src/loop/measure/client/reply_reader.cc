@@ -191,6 +191,7 @@ void ReplyReader::count_tokens() {
   if (record_.chunks.size() == 1 || std::ranges::count(record_.chunks, 0, &run::Chunk::tokens) > 0) {
     for (run::Chunk& chunk : record_.chunks) chunk.tokens = 0;
   }
+  if (target_.api == Api::embeddings) tokens.output.reset();
   if (tokens.output && tokens.reasoning > tokens.output) *tokens.output += *tokens.reasoning;  // stated apart
   const bool hung_up = record_.outcome == Outcome::cancelled || record_.outcome == Outcome::interrupted;
   if (record_.chunks.empty() && !hung_up) return;
