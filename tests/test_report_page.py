@@ -67,6 +67,15 @@ def marks(page, chart):
     return zip(*sorted(found), strict=True)
 
 
+def hover_over(page, request):
+    mark = page.locator(f"[data-chart=timeline] [data-request='{request}']")
+    # A scroll hides the details, and its event comes with the next frame.
+    mark.evaluate("mark => { mark.scrollIntoView({block: 'center'}); return new Promise(requestAnimationFrame); }")
+    mark.hover(force=True)
+    assert page.is_visible("#hover")
+    return " ".join(page.inner_text("#hover").split())
+
+
 def overflow(page):
     return page.evaluate("document.documentElement.scrollWidth - document.documentElement.clientWidth")
 
@@ -146,8 +155,7 @@ def test_inferred_segments_are_labelled_and_hatched(show):
 def test_hovering_names_the_request(show):
     requests = [reply(1000 * i, queue=700 * (i == 12), excerpt=f"question {i}") for i in range(30)]
     page = show(run_of(requests))
-    page.locator("[data-chart=timeline] [data-request='13']").hover(force=True)
-    details = " ".join(page.inner_text("#hover").split())
+    details = hover_over(page, 13)
     for part in ("Request 13: missed the target", "first token 762 ms", "queue 700 ms", "question 12"):
         assert part in details
     assert page.inner_text("#slowest tbody tr").split("\t")[:4] == ["13", "762 ms", "802 ms", "queue 700 ms"]
@@ -194,7 +202,7 @@ def test_markup_from_users_and_servers_stays_text(show):
     endpoint = {"model": "model " + MARKUP, "url": "javascript:alert(1)//" + MARKUP}
     run = run_of(requests, endpoint=endpoint, settings={"<i id=planted>": [MARKUP]}, workload_hash=MARKUP)
     page = show(run, run)
-    page.locator("[data-chart=timeline] [data-request='3']").hover(force=True)
+    assert MARKUP in hover_over(page, 3)
     assert page.locator("#planted, img, a").count() == 0
     assert page.locator("script").count() == 2
     for place, text in {
@@ -202,7 +210,6 @@ def test_markup_from_users_and_servers_stays_text(show):
         "#errors": "error " + MARKUP,
         "#settings": "model " + MARKUP,
         "#percentiles": "<b id=planted>stage",
-        "#hover": MARKUP,
     }.items():
         assert text in page.inner_text(place)
 
@@ -263,3 +270,13 @@ def test_the_page_fits_a_phone_and_follows_the_colour_scheme(show):
     ):
         paper, ink = brightness(**media)
         assert (ink - paper if dark else paper - ink) > 0.7
+
+
+def test_a_line_is_fitted_only_where_latency_rises_with_the_prompt(show):
+    def run(prefill_of):
+        return run_of([reply(900 * i, prefill=prefill_of(i), tokens={"prompt": 100 + 20 * i}) for i in range(40)])
+
+    assert "100 more prompt tokens add 25 ms" in show(run(lambda i: 30 + 5 * i)).inner_text("#prompts")
+    page = show(run(lambda i: 30 + 100 * (i % 2) + i / 10))
+    assert "no clear rise" in page.inner_text("#prompts")
+    assert page.locator("#prompts .fit").count() == 0

@@ -109,6 +109,25 @@ Json open_requests(const run::Run& run, double end) {
   return most;
 }
 
+// Whether points lie above both medians, or below both, more often than by chance: by two standard deviations.
+bool rise_together(const std::vector<run::Point>& points) {
+  const auto median_of = [&](double run::Point::* field) {
+    std::vector<double> values(points.size());
+    std::ranges::transform(points, values.begin(), field);
+    return run::median(std::move(values)).value_or(0);
+  };
+  const run::Point middle{median_of(&run::Point::x), median_of(&run::Point::y)};
+  double lead = 0;
+  double off_centre = 0;
+  for (const run::Point& point : points) {
+    const double product = (point.x - middle.x) * (point.y - middle.y);
+    if (product == 0) continue;
+    lead += std::copysign(1, product);
+    ++off_centre;
+  }
+  return lead > 2 * std::sqrt(off_centre);
+}
+
 Json prompt_fit(const run::Records& records) {
   std::vector<run::Point> points;
   for (const run::Record* record : records) {
@@ -117,9 +136,9 @@ Json prompt_fit(const run::Records& records) {
   }
   // Prompts of nearly one length say nothing of the slope.
   const auto [shortest, longest] = std::ranges::minmax_element(points, {}, &run::Point::x);
-  if (points.size() < 10 || longest->x <= 1.2 * shortest->x) return nullptr;
+  if (!rise_together(points) || longest->x <= 1.2 * shortest->x) return nullptr;
   const auto line = run::fit_line(points);
-  return line ? Json{{"intercept", line->intercept}, {"slope", line->slope}} : Json();
+  return line && line->slope > 0 ? Json{{"intercept", line->intercept}, {"slope", line->slope}} : Json();
 }
 
 struct LoadGroup {
@@ -217,10 +236,9 @@ Json waterfall_data(const Waterfall& chart) {
   Json groups = Json::array();
   for (const Waterfall::Group& group : chart.groups) {
     Json bars = Json::array();
-    for (const auto& [segment, source] : chart.bars) {
-      bars.push_back({{"segment", name(segment)},
-                      {"caveat", caveat(source)},
-                      {"ms", rounded(group.ms[static_cast<size_t>(segment)])}});
+    for (const run::Segment segment : chart.segments) {
+      const auto& [ms, source] = group[segment];
+      bars.push_back({{"segment", name(segment)}, {"caveat", caveat(source)}, {"ms", rounded(ms)}});
     }
     groups.push_back({{"title", group.title}, {"bars", std::move(bars)}});
   }

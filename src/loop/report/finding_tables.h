@@ -9,6 +9,8 @@ namespace miser::report {
 
 Cell diagnosis_verdict(const isolate::Diagnosis& diagnosis);
 Table share_table(const isolate::Diagnosis& diagnosis);
+inline constexpr std::string_view kShareNote =
+    "A wait may count towards what caused it, so a cause can differ from the segment of its name.";
 Table prompt_table(const isolate::Diagnosis& diagnosis);
 
 // "saves about 420 ms of ttft.p95"; empty without an estimate.

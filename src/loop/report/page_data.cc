@@ -132,6 +132,7 @@ Json diagnosis_data(const isolate::Diagnosis& diagnosis) {
   }
   return {{"verdict", cell_data(diagnosis_verdict(diagnosis))},
           {"shares", table_data(share_table(diagnosis))},
+          {"share_note", diagnosis.runner_up() != nullptr ? kShareNote : ""},
           {"prompt", table_data(prompt_table(diagnosis))},
           {"evidence", sentence_data(diagnosis.evidence)},
           {"actions", std::move(actions)},

@@ -149,12 +149,15 @@ void Screen::list(std::string_view title, const std::vector<std::string>& senten
 
 void Screen::command(std::string_view line) {
   constexpr size_t kRoom = kScreenWidth - 8;
+  const std::string safe = printable(line);
   std::vector<std::string> lines;
-  for (const std::string& word : base::split(printable(line), ' ')) {
-    if (lines.empty() || width_of(lines.back()) + 1 + width_of(word) > kRoom) {
-      lines.push_back(word);
+  for (size_t begin = 0, end = 0; end != std::string::npos; begin = end + 1) {
+    end = safe.find(" --", begin);
+    const std::string option = safe.substr(begin, end - begin);
+    if (lines.empty() || width_of(lines.back()) + 1 + width_of(option) > kRoom) {
+      lines.push_back(option);
     } else {
-      lines.back() += " " + word;
+      lines.back() += " " + option;
     }
   }
   text_ += fmt::format("    {}\n", base::join(lines, " \\\n      "));

@@ -27,7 +27,7 @@ class Screen {
   // These three go on with the block before.
   void rows(const Table& table);
   void footnote(std::string_view text);
-  void command(std::string_view line);  // broken so that a shell still reads it as one
+  void command(std::string_view line);  // broken only between options, and so that a shell still reads it as one
 
   const std::string& text() const { return text_; }
 

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <utility>
+
 #include "core/base/words.h"
 #include "core/run/units.h"
 #include "loop/report/finding_tables.h"
@@ -18,19 +20,17 @@ constexpr size_t kBarWidth = 25;
 
 void draw_waterfall(Screen& screen, const Waterfall& chart) {
   Table table{chart.groups.size() == 1 ? "lrl" : "lrlrl", {"Where the time goes"}};
-  for (const Waterfall::Bar& bar : chart.bars) {
-    table.rows.push_back({{std::string(name(bar.segment)), std::string(caveat(bar.source))}});
-  }
-  for (const Waterfall::Group& group : chart.groups) {
-    table.header.insert(table.header.end(), {"", group.title});
-    double start = 0;
-    for (size_t i = 0; i < chart.bars.size(); ++i) {
-      const run::Ms ms = group.ms[static_cast<size_t>(chart.bars[i].segment)];
-      const double end = start + ms.value_or(0);
-      const bool inferred = !caveat(chart.bars[i].source).empty();
-      table.rows[i].push_back({run::format_ms(ms)});
-      table.rows[i].push_back({text_bar(start / chart.span, end / chart.span, kBarWidth, inferred)});
-      start = end;
+  for (const Waterfall::Group& group : chart.groups) table.header.insert(table.header.end(), {"", group.title});
+  std::vector<double> ends(chart.groups.size());
+  for (const run::Segment segment : chart.segments) {
+    Row& row = table.rows.emplace_back(1, Cell{std::string(name(segment))});
+    for (size_t i = 0; i < ends.size(); ++i) {
+      const auto& [ms, source] = chart.groups[i][segment];
+      const double start = std::exchange(ends[i], ends[i] + ms.value_or(0));
+      const bool inferred = !caveat(source).empty();
+      if (inferred) row.front().note = caveat(source);
+      row.insert(row.end(),
+                 {{run::format_ms(ms)}, {text_bar(start / chart.span, ends[i] / chart.span, kBarWidth, inferred)}});
     }
   }
   screen.table(table);
@@ -87,6 +87,7 @@ std::string diagnosis_text(const run::Run& run, const run::Slo& slo, const isola
   screen.table(limit_table(summary));
   draw_waterfall(screen, waterfall_of(run, run::Splitter(run), summary));
   screen.table(share_table(diagnosis));
+  if (diagnosis.runner_up() != nullptr) screen.footnote(kShareNote);
   screen.table(prompt_table(diagnosis));
   screen.table(error_table(summary));
   screen.list("Evidence", diagnosis.evidence);

@@ -15,32 +15,32 @@ using run::Segment;
 constexpr double kRoomForDecode = 1.5;
 
 Waterfall::Group mean_group(std::string title, std::span<const run::Record* const> records,
-                            const run::Splitter& splitter) {
+                            const run::Splitter& splitter, const run::Summary& summary) {
   Waterfall::Group group{std::move(title)};
   for (const run::Record* record : records) {
     const run::Split split = splitter.split(*record);
-    for (size_t i = 0; i < group.ms.size(); ++i) {
-      if (split.ms[i]) group.ms[i] = group.ms[i].value_or(0) + *split.ms[i] / static_cast<double>(records.size());
+    for (size_t i = 0; i < group.bars.size(); ++i) {
+      run::Ms& mean = group.bars[i].ms;
+      if (split.ms[i]) mean = mean.value_or(0) + *split.ms[i] / static_cast<double>(records.size());
+      group.bars[i].source = summary.segments[i].source;
     }
   }
   return group;
 }
 
 // Chooses the bars and the scale, once the groups are known.
-Waterfall finished(Waterfall chart, std::initializer_list<const run::Summary*> summaries, bool streamed) {
+Waterfall finished(Waterfall chart, bool streamed) {
   double longest = 0;
   double longest_wait = 0;
   for (const Waterfall::Group& group : chart.groups) {
     double sum = 0;
-    for (const run::Ms& ms : group.ms) sum += ms.value_or(0);
+    for (const Waterfall::Bar& bar : group.bars) sum += bar.ms.value_or(0);
     longest = std::max(longest, sum);
-    longest_wait = std::max(longest_wait, sum - group.ms[static_cast<size_t>(Segment::decode)].value_or(0));
+    longest_wait = std::max(longest_wait, sum - group[Segment::decode].ms.value_or(0));
   }
   for (const Segment segment : run::kSegments) {
-    const auto took_time = [segment](const auto& group) { return group.ms[static_cast<size_t>(segment)] > 0; };
-    if (std::ranges::none_of(chart.groups, took_time)) continue;
-    Waterfall::Bar& bar = chart.bars.emplace_back(Waterfall::Bar{segment});
-    for (const run::Summary* summary : summaries) bar.source = std::max(bar.source, (*summary)[segment].source);
+    const auto took_time = [segment](const auto& group) { return group[segment].ms > 0; };
+    if (std::ranges::any_of(chart.groups, took_time)) chart.segments.push_back(segment);
   }
   Focus& focus = chart.focus;
   const bool about_the_wait = streamed && focus.metric == Metric::ttft && focus.allowed && longest_wait > 0;
@@ -69,25 +69,27 @@ run::Records ranked(const run::Records& records, const Focus& focus) {
 
 Waterfall waterfall_of(const run::Run& run, const run::Splitter& splitter, const run::Summary& summary) {
   Waterfall chart{.focus = focus_of(summary, run.endpoint.streamed)};
-  run::Records records = run::records_of(run, summary.phase);
-  const run::Records order = ranked(records, chart.focus);
+  const run::Records order = ranked(run::records_of(run, summary.phase), chart.focus);
   if (order.empty()) return chart;
 
   const size_t skipped = order.size() * 2 / 5;
   chart.groups.push_back(mean_group(order.size() == 1 ? "the one request" : "a typical request",
-                                    std::span(order).subspan(skipped, order.size() - 2 * skipped), splitter));
-  std::erase_if(records, [&](const run::Record* record) {
-    return !run::succeeded(*record) || !summary.target || summary.target->slo.admits(*record);
-  });
-  if (order.size() > 1 && !records.empty()) {
-    const auto title =
-        records.size() == 1 ? "the one that misses" : "the " + grouped(std::ssize(records)) + " that miss";
-    chart.groups.push_back(mean_group(title, records, splitter));
+                                    std::span(order).subspan(skipped, order.size() - 2 * skipped), splitter, summary));
+  const run::Limit limit{chart.focus.metric, chart.focus.percentile, chart.focus.allowed.value_or(0)};
+  const auto first_miss =
+      std::ranges::partition_point(order, [&](const auto* record) { return !limit.missed_by(*record); });
+  if (chart.focus.allowed && first_miss != order.begin() && first_miss != order.end()) {
+    const std::span misses(first_miss, order.end());
+    std::string title =
+        misses.size() == 1 ? "the one that misses" : "the " + grouped(std::ssize(misses)) + " that miss";
+    if (summary.target->limits.size() > 1) title += fmt::format(" {}", name(limit.metric));
+    chart.groups.push_back(mean_group(title, misses, splitter, summary));
   } else if (order.size() > 1) {
     const auto slowest = std::span(order).last((order.size() + 19) / 20);
-    chart.groups.push_back(mean_group(slowest.size() == 1 ? "the slowest" : "the slowest 5%", slowest, splitter));
+    chart.groups.push_back(
+        mean_group(slowest.size() == 1 ? "the slowest" : "the slowest 5%", slowest, splitter, summary));
   }
-  return finished(std::move(chart), {&summary}, run.endpoint.streamed);
+  return finished(std::move(chart), run.endpoint.streamed);
 }
 
 Waterfall waterfall_of(const reassess::Comparison& comparison) {
@@ -97,11 +99,11 @@ Waterfall waterfall_of(const reassess::Comparison& comparison) {
   for (const run::Summary* summary : {&comparison.before, &comparison.after}) {
     Waterfall::Group& group = chart.groups.emplace_back();
     group.title = summary == &comparison.before ? "before, on average" : "after, on average";
-    for (size_t i = 0; i < group.ms.size(); ++i) {
-      if (const run::Spread& ms = summary->segments[i].ms) group.ms[i] = ms->mean;
+    for (size_t i = 0; i < group.bars.size(); ++i) {
+      if (const auto& [ms, source] = summary->segments[i]; ms) group.bars[i] = {ms->mean, source};
     }
   }
-  return finished(std::move(chart), {&comparison.before, &comparison.after}, streamed);
+  return finished(std::move(chart), streamed);
 }
 
 }  // namespace miser::report

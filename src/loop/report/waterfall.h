@@ -12,23 +12,25 @@ namespace miser::report {
 
 // The segments of a group of requests, end to end, for one or two groups on one scale.
 struct Waterfall {
-  struct Group {
-    std::string title;
-    std::array<run::Ms, run::kSegments.size()> ms;  // means, by segment
-  };
   struct Bar {
-    run::Segment segment = run::Segment::client;
+    run::Ms ms;  // the mean
     run::Source source = run::Source::client;
   };
+  struct Group {
+    std::string title;
+    std::array<Bar, run::kSegments.size()> bars;
 
-  std::vector<Group> groups;  // empty if no request succeeded
-  std::vector<Bar> bars;      // the segments that took any time
-  double span = 0;            // of the scale; a long decode runs past it, so that the wait before it can be read
-  Focus focus;                // `allowed` is set only if it is a moment on this scale
+    const Bar& operator[](run::Segment segment) const { return bars[static_cast<size_t>(segment)]; }
+  };
+
+  std::vector<Group> groups;           // empty if no request succeeded
+  std::vector<run::Segment> segments;  // those that took any time
+  double span = 0;  // of the scale; a long decode runs past it, so that the wait before it can be read
+  Focus focus;      // `allowed` is set only if it is a moment on this scale
 };
 
 // The typical request, which is the mean of the middle fifth by the focus metric, beside the mean of those that
-// succeeded but miss the target or, if there are none, of the slowest twentieth.
+// succeeded but miss its limit or, if none or all do, of the slowest twentieth.
 Waterfall waterfall_of(const run::Run& run, const run::Splitter& splitter, const run::Summary& summary);
 
 // The mean request before and after.

@@ -3,7 +3,8 @@
 function drawWaterfall(group, {span, allowed, metric}, width) {
   const [left, right, top, pitch] = [146, width - 12, allowed == null ? 6 : 20, 30];
   const bottom = top + pitch * group.bars.length;
-  const axis = timeAxis(linearScale(span * 1.02, ticksFor(width - left) + 1, {exact: true}), "Time since the planned send");
+  const axis =
+    timeAxis(linearScale(span * 1.02, ticksFor(width - left) + 1, {exact: true}), "Time since the planned send");
   const x = ms => left + Math.min(axis.scale(ms), 1) * (right - left);
   const total = totalOf(group);
   const parts = axis.scale.ticks.map(tick =>
@@ -18,13 +19,15 @@ function drawWaterfall(group, {span, allowed, metric}, width) {
     const [from, y] = [x(start), top + pitch * (i + .5)];
     const to = Math.max(x(start += ms), from + (ms ? 1.5 : 0));
     const cut = start > axis.scale.end;
-    const outline = `M${at(from)} ${y - 9}H${at(cut ? to - 8 : to)}L${at(to)} ${y}L${at(cut ? to - 8 : to)} ${y + 9}H${at(from)}Z`;
+    const outline =
+      `M${at(from)} ${y - 9}H${at(cut ? to - 8 : to)}L${at(to)} ${y}L${at(cut ? to - 8 : to)} ${y + 9}H${at(from)}Z`;
     
     parts.push(svg("g", {class: `segment ${segment}`},
       words(segment, 0, y + (caveat ? 0 : 4), "start", "strong"), caveat && words(caveat, 0, y + 12),
       svg("path", {class: "bar", d: outline}), caveat && svg("path", {class: "hatch", d: outline}),
       words(duration(ms), left - 10, y + 4, "end", "strong")));
-    const pairs = [["time", duration(ms)], ["of the whole reply", `${plainNumber(100 * ms / total)}%`], ["ends at", duration(start)]];
+    const pairs = [["time", duration(ms)], ["of the whole reply", `${plainNumber(100 * ms / total)}%`],
+      ["ends at", duration(start)]];
     spots.push({x: from, x2: to, y, details: () => ({title: caveat ? `${segment} (${caveat})` : segment, pairs})});
   }
   parts.push(words(axis.title, Math.min((left + right) / 2, width - 105), bottom + 33, "middle"));
@@ -57,7 +60,8 @@ const whisker = (kind, frame, x, {ms, low, high}) => [
   high == null && rule(`whisker open ${kind}`, x, frame.y(ms), x, frame.y(ms) - 17),
 ];
 const whiskerLegend = estimates => [[rule("whisker ok", 10, 0, 10, 12), "95% interval"],
-  estimates.some(estimate => estimate.high == null) && [rule("whisker open ok", 10, 0, 10, 12), "too few requests to bound it"]];
+  estimates.some(estimate => estimate.high == null) &&
+    [rule("whisker open ok", 10, 0, 10, 12), "too few requests to bound it"]];
 
 // Each further nine gets the same room, since the tail is what a target is about.
 function percentileAxis(last, width) {
@@ -71,9 +75,10 @@ function percentileAxis(last, width) {
 
 function drawPercentiles({label, curves, limits}, width) {
   const last = Math.max(...curves.map(curve => curve.points.at(-1)[0]), ...limits.map(limit => limit.p));
-  const values = curves.flatMap(curve => curve.points.map(([, ms]) => ms));
-  const highest = Math.max(...limits.map(limit => limit.ms), ...curves.flatMap(curve => curve.estimates.map(each => each.high)));
-  const frame = axes(width, 230, percentileAxis(last, width), timeAxis(latencyScale(values, highest), capitalised(label)));
+  const values =
+    curves.flatMap(({points, estimates}) => [...points.map(([, ms]) => ms), ...estimates.map(each => each.high)]);
+  const scale = latencyScale(values, ...limits.map(limit => limit.ms));
+  const frame = axes(width, 230, percentileAxis(last, width), timeAxis(scale, capitalised(label)));
   const spots = [];
   for (const {name, points, estimates} of curves) {
     const kind = name || "ok";
@@ -81,7 +86,8 @@ function drawPercentiles({label, curves, limits}, width) {
     frame.parts.push(polyline(`line ${kind}`, points.map(([p, ms]) => [frame.x(p), frame.y(ms)])));
     for (const estimate of estimates) {
       const [x, y] = [frame.x(estimate.p), frame.y(estimate.ms)];
-      frame.parts.push(whisker(kind, frame, x, estimate), svg("circle", {class: `solid ${kind}`, cx: at(x), cy: at(y), r: 3.2}));
+      frame.parts.push(whisker(kind, frame, x, estimate),
+        svg("circle", {class: `solid ${kind}`, cx: at(x), cy: at(y), r: 3.2}));
       const pairs = [["time", duration(estimate.ms)], ["95% interval", intervalText(estimate)]];
       spots.push({x, y, details: () => ({title: title(estimate.p), pairs})});
     }
@@ -92,7 +98,8 @@ function drawPercentiles({label, curves, limits}, width) {
   }
   for (const {p, ms} of limits) {
     const [x, y] = [frame.x(p), frame.y(ms)];
-    frame.parts.push(polyline("target", [[frame.left, y], [x, y], [x, frame.bottom]]), box("corner", x - 3, y - 3, 6, 6));
+    frame.parts.push(polyline("target", [[frame.left, y], [x, y], [x, frame.bottom]]),
+      box("corner", x - 3, y - 3, 6, 6));
   }
   frame.parts.push(words(limits.map(({p, ms}) => `■ p${p} ≤ ${duration(ms)}`).join("  "), frame.right, 11, "end"));
   return {height: 230, parts: frame.parts, spots};
@@ -103,7 +110,8 @@ function percentileCharts(charts) {
   const names = charts[0].curves.map(curve => curve.name).filter(name => name);
   return [
     html("div", {class: charts.length % 2 ? "multiples" : "multiples pairwise"}, charts.map(chart =>
-      figure(`percentiles ${chart.metric}`, `Percentiles of the ${chart.label}`, width => drawPercentiles(chart, width)))),
+      figure(`percentiles ${chart.metric}`, `Percentiles of the ${chart.label}`, width =>
+        drawPercentiles(chart, width)))),
     legend([...names.map(name => [rule(`line ${name}`, 0, 6, 20, 6), name]),
       ...whiskerLegend(charts.flatMap(chart => chart.curves).flatMap(curve => curve.estimates)),
       charts.some(chart => chart.limits.length) && [box("corner", 7, 3, 6, 6), "target: the curve must pass below"]]),
@@ -112,7 +120,8 @@ function percentileCharts(charts) {
 
 function drawLoad({axis, from, points}, focus, width) {
   const measured = points.filter(point => point.tail);
-  const scale = linearScale(points.at(-1).load * 1.04, ticksFor(width), {whole: axis !== "Requests a second", exact: true});
+  const scale =
+    linearScale(points.at(-1).load * 1.04, ticksFor(width), {whole: axis !== "Requests a second", exact: true});
   const values = measured.flatMap(({median, tail}) => [median, tail.ms, tail.high]);
   const frame = axes(width, 290, {scale, title: axis, write: plainNumber},
     timeAxis(latencyScale(values, focus.allowed), capitalised(focus.label)));
@@ -122,8 +131,10 @@ function drawLoad({axis, from, points}, focus, width) {
     targetLine(frame, focus.allowed));
   const spots = points.map(({load, name, requests, median, tail, met}) => {
     const [x, y] = [frame.x(load), tail ? frame.y(tail.ms) : frame.top];
-    frame.parts.push(tail && whisker("ok", frame, x, tail), mark(!tail ? "failed" : met === false ? "missed" : "ok", x, y, 1.5));
-    const pairs = [["requests", wholeNumber(requests)], ["median", duration(median)], [`p${focus.p}`, duration(tail?.ms)],
+    frame.parts.push(tail && whisker("ok", frame, x, tail),
+      mark(!tail ? "failed" : met === false ? "missed" : "ok", x, y, 1.5));
+    const pairs =
+      [["requests", wholeNumber(requests)], ["median", duration(median)], [`p${focus.p}`, duration(tail?.ms)],
       tail && ["95% interval", intervalText(tail)], met != null && ["target", met ? "met" : "missed"]];
     return {x, y, details: () => ({title: name, pairs})};
   });

@@ -9,14 +9,15 @@ const keyFigures = ({rows}) => rows.length > 0 && html("div", {class: "figures"}
   html("div", {}, html("small", {}, capitalised(name.text)), html("b", {}, value.text), cell(against))));
 
 function diagnosisSection({diagnosis, diagnosed_at: load, targeted}) {
-  const {verdict, shares, prompt, evidence, actions, doubts, next_run: nextRun} = diagnosis;
+  const {verdict, shares, share_note: shareNote, prompt, evidence, actions, doubts, next_run: nextRun} = diagnosis;
   const caption = [!targeted && "With no target set, this assumes the chat preset: a first token within 1 s at p95.",
     load && `At ${load}, the lowest step of the sweep that misses.`].filter(part => part).join(" ");
   const steps = actions.length > 0 && html("ol", {}, actions.map(({advice, setting, gain}) =>
     html("li", {}, advice, setting && html("p", {}, code(setting)), quiet(gain))));
   return section("diagnosis", "What dominates", caption, html("p", {class: "lead"}, verdict.text),
     html("div", {class: "flow"},
-      table(shares, "prose"), block("Evidence", bullets(evidence)), table(prompt), block("What to change", steps)),
+      html("div", {class: "block"}, table(shares, "prose"), quiet(shareNote)), block("What to change", steps),
+      block("Evidence", bullets(evidence)), table(prompt)),
     notice("The evidence is thin", doubts, nextRun && html("p", {}, "This would settle it: ", code(nextRun))));
 }
 
@@ -51,7 +52,7 @@ function comparisonSection({verdict, before, after, findings, warnings, checks, 
   const halves = [checks.rows.slice(0, half), checks.rows.slice(half)].map(rows => table({...checks, rows}, "checks"));
   return section("comparison", "Before beside after", `Before: ${before}. After: ${after}.${waterfallKey(waterfall)}`,
     !leads && [html("p", {class: "lead"}, verdict.text), bullets(findings)],
-    waterfallCharts(waterfall), percentileCharts(curves), html("div", {class: "columns wide"}, halves),
+    waterfallCharts(waterfall), percentileCharts(curves), html("div", {class: "halves"}, halves),
     notice("Warnings", warnings));
 }
 
@@ -70,22 +71,25 @@ function runPicker(view) {
 
 function introduction({name, subject, diagnosis, diagnosed_at: load, targeted}, runCount) {
   const missed = targeted && diagnosis.verdict.tone === "bad";
-  return [missed && html("p", {class: "lead"}, load && `At ${load}: `, diagnosis.verdict.text),
+  return [missed && html("p", {class: "lead"}, load && `It is missed at ${load}. `, diagnosis.verdict.text),
     html("div", {}, runCount > 1 && quiet(`${name}, the last of ${runCount} runs`), subject.map(quiet))];
 }
 
 function layOut({verdict, runs, comparison}) {
   const compared = runs.length === 2;
+  const [headline, ...further] = verdict.text.split(/(?<=\.) /);
   const view = html("div", {class: "stack", id: "run"});
   const {show, nav} = runPicker(view);
-  const hatch = svg("pattern", {id: "hatch", width: 6, height: 6, patternUnits: "userSpaceOnUse", patternTransform: "rotate(45)"},
+  const hatch =
+    svg("pattern", {id: "hatch", width: 6, height: 6, patternUnits: "userSpaceOnUse", patternTransform: "rotate(45)"},
     rule("", 0, 0, 0, 6));
-  document.title = `${verdict.text} · miser`;
+  document.title = `${headline} · miser`;
   document.body.append(svg("svg", {class: "patterns", "aria-hidden": true}, hatch));
   fill(document.querySelector("main"), {}, [
     html("header", {class: verdict.tone},
       html("p", {class: "brand"}, "miser report"),
-      html("h1", {}, verdict.text, verdict.note && [" ", html("small", {}, verdict.note)]),
+      html("h1", {}, headline, verdict.note && [" ", html("small", {}, verdict.note)]),
+      further.length > 0 && html("p", {class: "lead"}, further.join(" ")),
       compared ? html("div", {}, comparison.findings.map(text => html("p", {}, text)))
         : introduction(runs.at(-1), runs.length)),
     compared && comparisonSection(comparison, true), nav, view,

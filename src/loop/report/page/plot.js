@@ -11,18 +11,18 @@ function linearScale(most, tickCount, {whole = false, exact = false} = {}) {
 }
 
 function logScale(least, most) {
-  const [low, high] = [Math.floor(Math.log10(least)), Math.log10(most * 1.2)];
+  const [low, high] = [Math.floor(Math.log10(least)), Math.log10(most * 1.8)];
   const factors = high - low < 3 ? [1, 3] : [1];
   const powers = Array.from({length: Math.floor(high) - low + 1}, (_, i) => 10 ** (low + i));
   const ticks = powers.flatMap(power => factors.map(factor => factor * power)).filter(tick => tick <= 10 ** high);
   return Object.assign(value => Math.max(0, (Math.log10(value) - low) / (high - low)), {ticks, log: true});
 }
 
-// Logarithmic only where a linear scale would press half of the values flat against the axis.
-function latencyScale(values, allowed) {
-  const sorted = values.filter(value => value > 0).sort((a, b) => a - b);
-  const most = Math.max(sorted.at(-1) ?? 1, allowed ?? 0);
-  const flat = most > 25 * sorted[sorted.length >> 1];
+// Logarithmic only where a linear scale would press a limit, or half of the values, flat against the axis.
+function latencyScale(values, ...limits) {
+  const sorted = [...values, ...limits].filter(value => value > 0).sort((a, b) => a - b);
+  const most = sorted.at(-1) ?? 1;
+  const flat = most > 25 * Math.min(sorted[sorted.length >> 1], ...limits.filter(limit => limit > 0));
   return flat ? logScale(Math.max(sorted[0], most / 1e5), most) : linearScale(most * 1.04, 5);
 }
 
@@ -68,13 +68,15 @@ function showDetails({title, pairs, text}, event) {
   hover.style.top = `${place(event.clientY, hover.offsetHeight, innerHeight)}px`;
 }
 
-// A spot is {x, y, details()}, and reaches to x2 if it is a bar. The nearest answers, so that small marks are easy to hit.
+// A spot is {x, y, details()}, and reaches to x2 if it is a bar. The nearest answers, so that small marks are easy to
+// hit.
 function watchPointer(picture, width, spots) {
   const ring = svg("circle", {class: "ring", r: 0});
   const leave = () => { hover.hidden = true; ring.setAttribute("r", 0); };
   const move = event => {
     const bounds = picture.getBoundingClientRect();
-    const [x, y] = [event.clientX - bounds.left, event.clientY - bounds.top].map(pixels => pixels * width / bounds.width);
+    const [x, y] =
+      [event.clientX - bounds.left, event.clientY - bounds.top].map(pixels => pixels * width / bounds.width);
     const distance = spot => Math.hypot(Math.max(spot.x - x, x - (spot.x2 ?? spot.x), 0), spot.y - y);
     const nearest = spots.reduce((best, spot) => distance(spot) < distance(best) ? spot : best, spots[0]);
     if (!nearest || distance(nearest) > 30) return leave();
@@ -87,7 +89,8 @@ function watchPointer(picture, width, spots) {
   picture.addEventListener("pointerleave", event => event.pointerType === "touch" || leave());
 }
 
-// Charts are drawn at the width that they get, so that their text keeps its size. draw(width) gives {height, parts, spots}.
+// Charts are drawn at the width that they get, so that their text keeps its size. draw(width) gives {height, parts,
+// spots}.
 const painters = new WeakMap();
 function figure(name, description, draw) {
   const node = html("figure", {"data-chart": name});
@@ -119,7 +122,8 @@ function axes(width, height, across, up) {
     svg("g", {class: "up"}, up.scale.ticks.map(tick =>
       svg("g", {}, rule("grid", left, y(tick), right, y(tick)), words(up.write(tick), left - 7, y(tick) + 4, "end")))),
     svg("g", {class: "across"}, across.scale.ticks.map(tick =>
-      svg("g", {}, rule("axis", x(tick), bottom, x(tick), bottom + 4), words(across.write(tick), x(tick), bottom + 17, "middle")))),
+      svg("g", {}, rule("axis", x(tick), bottom, x(tick), bottom + 4),
+        words(across.write(tick), x(tick), bottom + 17, "middle")))),
     rule("axis", left, bottom, right, bottom),
     words(across.title, (left + right) / 2, height - 3, "middle"),
     words(up.title, 0, 11, "start", "strong"),

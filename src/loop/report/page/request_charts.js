@@ -10,7 +10,8 @@ function requestDetails(request, run, segments) {
     pairs: [["planned at", duration(request.at)], run.streamed && ["first token", duration(request.ttft)],
       [outcome ? "ended after" : "whole reply", duration(request.total)],
       ...segments.map((name, i) => split?.[i] >= .05 && [`· ${name}`, duration(split[i])]),
-      ["prompt tokens read", wholeNumber(request.read)], request.output > 0 && ["output tokens", wholeNumber(request.output)]],
+      ["prompt tokens read", wholeNumber(request.read)], request.output > 0 &&
+        ["output tokens", wholeNumber(request.output)]],
     text: [tag, text].filter(part => part).join(" · "),
   };
 }
@@ -87,7 +88,8 @@ function drawInFlight({marks, end, open}, lanes, details, width) {
   return {height, parts: frame.parts, spots};
 }
 
-const thinningNote = ({marks, count}) => marks.length === count ? "" : ` Only ${wholeNumber(marks.length)} of the run's ` +
+const thinningNote = ({marks, count}) =>
+  marks.length === count ? "" : ` Only ${wholeNumber(marks.length)} of the run's ` +
   `${wholeNumber(count)} requests are drawn: the slowest, and samples of the failures and of the rest. ` +
   "The tail therefore looks denser than it is; all figures use every request.";
 
@@ -96,18 +98,23 @@ function timelineSection(run, details) {
   if (!count) return null;
   const packed = marks.length === count && count <= 600 ? lanesOf(marks) : null;
   const lanes = packed?.every(lane => lane < kMostLanes) ? packed : null;
-  const failures = marks.some(request => request.outcome) ? " One that gave no output stands at the time it took to end." : "";
-  return section("timeline", "Request timeline", `Each request at its planned send time.${failures}${thinningNote(run.requests)}`,
+  const failures =
+    marks.some(request => request.outcome) ? " One that gave no output stands at the time it took to end." : "";
+  return section("timeline", "Request timeline",
+    `Each request at its planned send time.${failures}${thinningNote(run.requests)}`,
     figure("timeline", `The ${run.focus.label} of each request over time`, width => drawLatencies(run, details, width)),
     figure("in-flight", "Requests in flight over time", width => drawInFlight(run.requests, lanes, details, width)),
-    legend([...kindLegend(marks), targetLegend(run.focus.allowed), ...(lanes && run.streamed
-      ? [[box("solid ok", 0, 2, 20, 8), "waiting for the first token"], [box("faint ok", 0, 2, 20, 8), "streaming"]] : [])]));
+    legend([...kindLegend(marks), targetLegend(run.focus.allowed),
+      ...(lanes && run.streamed && marks.some(request => request.ttft != null)
+      ? [[box("solid ok", 0, 2, 20, 8), "waiting for the first token"],
+        [box("faint ok", 0, 2, 20, 8), "streaming"]] : [])]));
 }
 
 function drawPromptLengths(requests, {shown, label, allowed}, details, width) {
   const lengths = shown.map(request => request.read);
   
-  const title = `Prompt tokens${requests.cached ? ", less those cached" : ""}${requests.estimated ? " (estimated)" : ""}`;
+  const title =
+    `Prompt tokens${requests.cached ? ", less those cached" : ""}${requests.estimated ? " (estimated)" : ""}`;
   const scale = linearScale(Math.max(...lengths) * 1.04, ticksFor(width), {whole: true, exact: true});
   const up = latencyScale(shown.map(request => request.ttft), allowed);
   const frame = axes(width, 290, {scale, title, write: wholeNumber}, timeAxis(up, label));
@@ -127,13 +134,11 @@ function promptSection(run, details) {
   if (!shown.length) return null;
   const label = run.streamed ? "First token" : "Whole reply";
   const allowed = run.focus.metric === "ttft" || !run.streamed ? run.focus.allowed : null;
-  let caption = "Too few requests, or prompts too alike in length, to show a trend.";
-  if (fit) {
-    caption = fit.slope > 0 ? `Along the line, 100 more prompt tokens add ${duration(100 * fit.slope)}.`
-      : "Longer prompts are no slower here.";
-  }
+  let caption = fit ? `Along the line, 100 more prompt tokens add ${duration(100 * fit.slope)}.`
+    : "These requests show no clear rise with the prompt's length.";
   if (thinningNote(run.requests)) caption += " Thinned like the timeline.";
   return section("prompts", `${label} against prompt length`, caption,
-    figure("prompts", `${label} against prompt length`, width => drawPromptLengths(run.requests, {shown, label, allowed}, details, width)),
+    figure("prompts", `${label} against prompt length`, width =>
+      drawPromptLengths(run.requests, {shown, label, allowed}, details, width)),
     legend([...kindLegend(shown), targetLegend(allowed), fit && [rule("fit", 0, 6, 20, 6), "median line"]]));
 }
