@@ -66,8 +66,9 @@ def plant(scenario: Scenario, fault: str, seconds: float, dice: random.Random) -
         tokens = int(seconds / endpoint.per_token)
         flags["prompt-tokens"] = f"{tokens // 2}-{tokens * 5 // 4}"
         endpoint.chunk *= 4
+        flags["rate"] = round(0.3 / seconds, 2)  # more would plant a queue too
         if fault == scenario.cause:
-            flags.update({"rate": round(0.4 / seconds, 2), "requests": 16})
+            flags["requests"] = 16
     elif fault == "decode":
         endpoint.step += seconds / 8
         flags["slo"] = f"{dice.choice(['itl.p99', 'tpot.p95'])}={endpoint.step * 700:.0f}ms"

@@ -150,6 +150,18 @@ TEST(Diagnosis, ABufferThatHoldsWholeRepliesIsFoundUnderLoadToo) {
   EXPECT_TRUE(says(diagnosis.doubts, "hides any queue"));
 }
 
+TEST(Diagnosis, RepliesThatAStalledClientReadLateAreNotTheServersFault) {
+  run::Run run = run::test_run(40, 500, Stated::nothing, [](int, TestRequest&) {});
+  for (size_t i = 5; i < run.requests.size(); i += 5) {
+    run::Record& record = run.requests[i];
+    record.first_answer = record.ended = record.sent + 400;
+    for (run::Chunk& chunk : record.chunks) chunk.at = record.ended;
+  }
+  EXPECT_NE(diagnosis_of(run, "instant").cause, Cause::client);
+  run.client_stall = 400;
+  EXPECT_EQ(diagnosis_of(run, "instant").cause, Cause::client);
+}
+
 TEST(Diagnosis, AWholeReplyIsLateForItsTokensAndStreamingIsAdvised) {
   const Diagnosis diagnosis = diagnosis_of(measured({.clients = 1, .output = 80, .streamed = false}), "chat");
   EXPECT_EQ(diagnosis.cause, Cause::decode);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "core/run/statistics.h"
@@ -13,7 +14,8 @@ namespace {
 constexpr size_t kMostOfAKind = 1000;  // clean observations, and others
 constexpr size_t kEnoughForScatter = 5;
 
-using Terms = std::array<double, 3>;
+using Terms = std::array<double, 3>;  // fixed, prompt and output
+using Square = std::array<Terms, 3>;
 
 bool varies(std::span<const Observation> observations, double Observation::* tokens, double least_range) {
   const auto [least, most] = std::ranges::minmax(observations, {}, tokens);
@@ -31,14 +33,42 @@ std::vector<Observation> thinned(std::span<const Observation> observations) {
   return kept;
 }
 
-// Towards the least-squares solution that has no negative term, one term at a time.
-void descend(const std::array<Terms, 3>& gram, const Terms& moments, Terms& terms) {
-  constexpr size_t kSweeps = 100;
-  for (size_t step = 0; step < kSweeps * terms.size(); ++step) {
-    const size_t i = step % terms.size();
-    const double fitted = gram[i][0] * terms[0] + gram[i][1] * terms[1] + gram[i][2] * terms[2];
-    if (gram[i][i] > 0) terms[i] = std::max(0.0, terms[i] + (moments[i] - fitted) / gram[i][i]);
+double determinant(const Square& m) {
+  double sum = 0;
+  for (size_t i = 0; i < 3; ++i) {
+    sum += m[0][i] * (m[1][(i + 1) % 3] * m[2][(i + 2) % 3] - m[1][(i + 2) % 3] * m[2][(i + 1) % 3]);
   }
+  return sum;
+}
+
+// Solves the normal equations by Cramer's rule, with the terms outside the bit set `used` held at 0.
+Terms solve_for(unsigned used, Square gram, Terms moments) {
+  for (size_t i = 0; i < 3; ++i) {
+    if ((used >> i & 1U) != 0) continue;
+    for (size_t j = 0; j < 3; ++j) gram[i][j] = gram[j][i] = i == j ? 1 : 0;
+    moments[i] = 0;
+  }
+  const double whole = determinant(gram);
+  Terms terms = {};
+  for (size_t i = 0; i < 3 && whole > 0; ++i) {
+    Square replaced = gram;
+    replaced[i] = moments;
+    terms[i] = determinant(replaced) / whole;
+  }
+  return terms;
+}
+
+// The least-squares solution that has no negative term.
+Terms solve_not_negative(const Square& gram, const Terms& moments) {
+  const auto explained = [&](const Terms& terms) {
+    return std::inner_product(terms.begin(), terms.end(), moments.begin(), 0.0);
+  };
+  Terms best = {};
+  for (unsigned used = 1; used < 8; ++used) {
+    const Terms terms = solve_for(used, gram, moments);
+    if (std::ranges::min(terms) >= 0 && explained(terms) > explained(best)) best = terms;
+  }
+  return best;
 }
 
 // Least absolute deviation, by reweighted least squares. An observation that is only a bound pushes the plane down like
@@ -55,7 +85,7 @@ void fit_plane(const std::vector<Observation>& observations, OwnTime& plane) {
   const Terms penalties = {0.15, plane.outputs_vary ? 0.1 : 0, 0};
   Terms terms = {};
   for (int round = 0; round < kRounds; ++round) {
-    std::array<Terms, 3> gram = {};
+    Square gram = {};
     Terms moments = {};
     // Starting coarse keeps the first rounds from sticking to the nearest point.
     const double resolution = std::max(std::pow(0.88, round), 1e-3) * least_ms;
@@ -74,7 +104,7 @@ void fit_plane(const std::vector<Observation>& observations, OwnTime& plane) {
         for (size_t j = 0; j < x.size(); ++j) gram[i][j] += weight * x[i] * x[j];
       }
     }
-    descend(gram, moments, terms);
+    terms = solve_not_negative(gram, moments);
     plane.fixed = terms[0];
     plane.per_prompt_token = terms[1];
     plane.per_output_token = terms[2];

@@ -8,7 +8,7 @@ namespace miser::isolate {
 namespace {
 
 constexpr double kLumpGapMs = 0.25;
-constexpr double kLeastBuffer = 3;  // chunks
+
 constexpr double kStallFactor = 1.5;
 constexpr size_t kEnoughCalmGaps = 8;
 

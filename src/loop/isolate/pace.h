@@ -8,6 +8,8 @@
 
 namespace miser::isolate {
 
+inline constexpr int kLeastBuffer = 3;  // chunks at once; fewer may be a server's accepted drafts
+
 // How many chunks arrived at once, starting with this one.
 size_t lump_at(const run::Record& record, size_t chunk);
 

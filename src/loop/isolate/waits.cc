@@ -42,9 +42,9 @@ struct Waits::Request {
   bool slow() const { return surplus() + (*parts)[Item::cold] > std::max(0.5 * own_work(), 10.0); }
   // Sharing the server with those that joined it cannot explain that.
   bool slow_by_itself() const { return slow() && surplus() + (*parts)[Item::cold] > joined_by * own_work(); }
-  void take_cold(double ms) {
+  void take(Item item, double ms) {
     const double share = std::min(ms / std::max(surplus(), 1e-9), 1.0);
-    (*parts)[Item::cold] += share * surplus();
+    (*parts)[item] += share * surplus();
     for (double* left : {&stated.ms, &unstated.ms, &queue}) *left *= 1 - share;
   }
 };
@@ -64,7 +64,13 @@ Waits::Waits(const run::Run& run, const Timeline& timeline, const Pace& pace) : 
   }
   learn_own_time(requests);
   settle_fixed_time(requests, pace.step(1));
-  for (Request& request : requests) take_own_time(request);
+  for (Request& request : requests) {
+    take_own_time(request);
+    // A load generator that stood still reads several chunks at once, and late.
+    if (!run.client_stall || pace.buffer() || lump_at(*request.record, 0) < kLeastBuffer) continue;
+    if ((*request.parts)[Item::buffering] <= *run.client_stall) request.parts->move(Item::buffering, Item::lag);
+    request.take(Item::lag, *run.client_stall);
+  }
   learn_cold_after(requests);
   take_cold_time(requests);
   take_queue_time(requests);
@@ -219,12 +225,12 @@ void Waits::take_cold_time(std::vector<Request>& requests) {
     if (!rested || !opener->slow_by_itself()) continue;
     if (end <= opener) end = std::find_if_not(opener, requests.end(), std::mem_fn(&Request::slow));
     const bool ends = end != requests.end() && end->record->phase <= last_load;
-    opener->take_cold(opener->surplus());
+    opener->take(Item::cold, opener->surplus());
     const double cold = (*opener->parts)[Item::cold];
     for (auto next = opener + 1; next != end && next->idle_before < cold_after_.value_or(HUGE_VAL); ++next) {
       const double overlap = first_of(*opener->record) - next->record->sent;
       if (!ends && overlap <= 0) break;
-      next->take_cold(std::max((ends ? kScatter * cold : overlap) - (*next->parts)[Item::cold], 0.0));
+      next->take(Item::cold, std::max((ends ? kScatter * cold : overlap) - (*next->parts)[Item::cold], 0.0));
     }
   }
 }
