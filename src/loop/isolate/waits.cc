@@ -35,7 +35,7 @@ struct Waits::Request {
   double idle_before = 0;
   bool unobstructed = false;
   bool alone = false;
-  int joined_by = 0;  // requests that came while a reply that arrives whole was written
+  int joined_by = 0;  // the others that were open while its reply, which came whole, was written
 
   double surplus() const { return stated.ms + unstated.ms + queue; }
   double own_work() const { return (*parts)[Item::reading] + (*parts)[early]; }
@@ -121,7 +121,7 @@ Waits::Request Waits::observe(const run::Record& record, const run::Splitter& sp
   }
   request.unstated.ms = left;
   request.alone = request.idle_before > 0;
-  request.unobstructed = timeline.unobstructed(record);
+  request.unobstructed = timeline.unobstructed(record) && request.joined_by == 0;
   request.stated.clean = request.unstated.clean = request.unobstructed && request.idle_before < kWarmIdleMs;
   return request;
 }
