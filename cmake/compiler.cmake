@@ -16,4 +16,6 @@ endif()
 if(MISER_SANITIZE)
   add_compile_options(-fsanitize=${MISER_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${MISER_SANITIZE})
+  # Asio has fences, which g++ warns that TSan does not model.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 endif()
