@@ -183,7 +183,7 @@ FAULTS = {
     "huge-batch": Fault(
         "batching",
         "-np 4 -b 8192 -ub 8192",
-        "--step-tokens 8192 --prompt-chunk 8192",
+        "--step-tokens 8192 --slo itl.p99=1m",
         "--concurrency 3 --requests 12 --prompt-tokens 200-400 --output-tokens 16-48 --slo itl.p99=80ms",
     ),
 }

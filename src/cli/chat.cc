@@ -229,7 +229,8 @@ Status run_chat(const std::vector<std::string>& operands, const Settings& settin
     return failure(ErrorKind::usage, "the message is empty: give one with -p, or pipe it in");
   }
 
-  MISER_ASSIGN(const auto engine, load_engine(operands.empty() ? kDefaultModel : operands.front(), settings));
+  MISER_ASSIGN(const auto engine, load_engine(operands.empty() ? kDefaultModel : operands.front(), settings,
+                                              {.warm_up = schedule::WarmUp::one_token}));
   return only_message ? answer_once(*engine, *only_message, settings) : converse(*engine, settings);
 }
 

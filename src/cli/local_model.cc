@@ -52,7 +52,7 @@ constexpr Setting kKvMemory{
     .min = 1,
     .help =
         "The most memory for the KV cache, which takes it only as needed. Without it, half of what is available "
-        "once the weights are loaded.",
+        "once the weights are loaded, divided among the models.",
 };
 constexpr Setting kMaxSequences{
     .name = "max-sequences",
@@ -70,7 +70,7 @@ constexpr Setting kStepTokens{
     .preset = "512",
     .min = 1,
     .max = 16384,
-    .help = "The most tokens in one step. Prompts are read in steps of this size while no reply is being written.",
+    .help = "The most tokens in one step. Below it, a step is sized by the time that it will take.",
 };
 constexpr Setting kThreads{
     .name = "threads",
@@ -93,25 +93,24 @@ constexpr Setting kChatTemplate{
     .unit = "FILE",
     .help = "A Jinja chat template to use in place of the model's own.",
 };
-constexpr Setting kPromptChunk{
-    .name = "prompt-chunk",
-    .kind = Kind::integer,
-    .unit = "TOKENS",
-    .preset = "64",
-    .min = 1,
-    .max = kStepTokens.max,
-    .help =
-        "The most prompt tokens in a step that also writes replies. Less keeps streams smoother; more starts new "
-        "ones sooner.",
+constexpr Setting kPrefixCache{
+    .name = "prefix-cache",
+    .kind = Kind::toggle,
+    .preset = "true",
+    .help = "Keep computed prompts and replies in the KV memory, and reuse them for prompts that begin alike.",
 };
-constexpr Setting kMaxQueue{
-    .name = "max-queue",
-    .kind = Kind::integer,
-    .unit = "N",
-    .preset = "1024",
-    .min = 0,
-    .max = 1 << 20,
-    .help = "How many sequences may be open beyond --max-sequences. Further requests are refused as overloaded.",
+constexpr Setting kSpeculate{
+    .name = "speculate",
+    .kind = Kind::toggle,
+    .preset = "true",
+    .help = "Guess tokens and check several in one step, when that is faster. It never changes a reply.",
+};
+constexpr Setting kDraft{
+    .name = "draft",
+    .unit = "MODEL",
+    .help =
+        "A much smaller model with the same vocabulary, to guess with. Without it, guesses come only from the "
+        "prompt, the prediction and earlier replies.",
 };
 constexpr Setting kParseControlTokens{
     .name = "parse-control-tokens",
@@ -123,6 +122,7 @@ constexpr Setting kParseControlTokens{
 };
 
 constexpr std::string_view kReferenceIsa = "reference";
+constexpr double kDraftKvShare = 0.25;  // on top of the model's
 
 int count(const Settings& settings, const Setting& setting) { return static_cast<int>(settings.integer(setting)); }
 
@@ -155,16 +155,16 @@ model::Options model_options(const Settings& settings) {
   return options;
 }
 
-runner::Options engine_options(const std::string& name, const model::Description& model, const Settings& settings) {
-  runner::Options options;
+runner::Options engine_options(runner::Options options, const std::string& name, const model::Description& model,
+                               const Settings& settings) {
   options.name = name;
   options.numerics =
       fmt::format("miser {}, {} of {} parameters, {}", MISER_VERSION, model.family, model.parameters, model.numerics);
   options.defaults = model.generation.sampling;
-  options.schedule = {.max_sequences = count(settings, kMaxSequences),
-                      .prompt_chunk = count(settings, kPromptChunk),
-                      .stop_tokens = model.generation.stop_tokens};
-  options.max_queue = count(settings, kMaxQueue);
+  options.schedule.max_sequences = count(settings, kMaxSequences);
+  options.schedule.stop_tokens = model.generation.stop_tokens;
+  options.cache = settings.toggle(kPrefixCache);
+  options.speculate = settings.toggle(kSpeculate);
   options.parse_control_tokens = settings.toggle(kParseControlTokens);
   return options;
 }
@@ -198,6 +198,30 @@ void log_loaded(const Source& source, const model::Model& model, const Settings&
   for (const std::string& note : description.notes) base::log_line(note);
 }
 
+Result<Source> open_draft(const text::Tokenizer& tokenizer, const Settings& settings) {
+  if (!settings.toggle(kSpeculate)) return failure(ErrorKind::usage, "--draft has no use with --no-speculate");
+  MISER_ASSIGN(Source source, open_source(settings.text(kDraft), settings));
+  MISER_ASSIGN(const text::Tokenizer own, text::Tokenizer::load(source.checkpoint));
+  for (api::TokenId token = 0; token < std::max(own.size(), tokenizer.size()); ++token) {
+    if (own.bytes(token) == tokenizer.bytes(token)) continue;
+    return failure(ErrorKind::usage, "--draft {} has another vocabulary than the model: token {} differs", source.name,
+                   token);
+  }
+  return source;
+}
+
+// Its context may be shorter than the model's, and then it guesses only that far.
+Result<std::unique_ptr<model::Model>> load_draft(Source source, model::Options options, const Settings& settings) {
+  options.context.reset();
+  options.kv_share *= kDraftKvShare;
+  if (options.kv_memory)
+    options.kv_memory = static_cast<int64_t>(static_cast<double>(*options.kv_memory) * kDraftKvShare);
+  auto loaded = model::Model::load(source.checkpoint, std::move(source.backend), options);
+  if (!loaded.ok()) return loaded.error().within("--draft");
+  log_loaded(source, **loaded, settings);
+  return loaded;
+}
+
 }  // namespace
 
 std::vector<const Setting*> model_settings() {
@@ -206,7 +230,7 @@ std::vector<const Setting*> model_settings() {
 
 std::vector<const Setting*> engine_settings() {
   std::vector<const Setting*> settings = model_settings();
-  settings.insert(settings.end(), {&kChatTemplate, &kPromptChunk, &kMaxQueue, &kParseControlTokens});
+  settings.insert(settings.end(), {&kChatTemplate, &kPrefixCache, &kSpeculate, &kDraft, &kParseControlTokens});
   return settings;
 }
 
@@ -221,19 +245,31 @@ Result<std::unique_ptr<model::Model>> load_model(std::string_view model, const S
   return loaded;
 }
 
-Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, const Settings& settings) {
+Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, const Settings& settings,
+                                                    const runner::Options& service, int models) {
   MISER_ASSIGN(Source source, open_source(model, settings));
   // The quick parts first: a fault in one of them should not wait for the weights.
   MISER_ASSIGN(text::Tokenizer tokenizer, text::Tokenizer::load(source.checkpoint));
   const std::string template_path = settings.has(kChatTemplate) ? settings.text(kChatTemplate) : "";
   MISER_ASSIGN(const auto chat_template, text::ChatTemplate::load(source.checkpoint, template_path));
 
+  std::optional<Source> draft;
+  if (settings.has(kDraft)) {
+    MISER_ASSIGN(draft, open_draft(tokenizer, settings));
+  }
+
   model::Options options = model_options(settings);
   options.vocabulary = tokenizer.size();
+  options.step_outputs += 2 * schedule::kMaxDraft;
+  options.kv_share /= models;
   MISER_ASSIGN(auto loaded, model::Model::load(source.checkpoint, std::move(source.backend), options));
   const model::Model& facts = *loaded;
-  auto engine = runner::Engine::start(std::move(loaded), std::move(tokenizer), chat_template,
-                                      engine_options(source.name, facts.description(), settings));
+  runner::Engine::Models both = {std::move(loaded)};
+  if (draft) {
+    MISER_ASSIGN(both.draft, load_draft(*std::move(draft), options, settings));
+  }
+  auto engine = runner::Engine::start(std::move(both), std::move(tokenizer), chat_template,
+                                      engine_options(service, source.name, facts.description(), settings));
   if (!engine.ok()) return engine.error().within(source.name);
 
   log_loaded(source, facts, settings);

@@ -15,7 +15,7 @@ namespace miser::cli {
 // What load_model() reads: quant, kv, ctx, kv-memory, max-sequences, step-tokens, threads and isa.
 std::vector<const base::Setting*> model_settings();
 
-// What load_engine() reads: those, and chat-template, prompt-chunk, max-queue and parse-control-tokens.
+// What load_engine() reads: those, and chat-template, prefix-cache, speculate, draft and parse-control-tokens.
 std::vector<const base::Setting*> engine_settings();
 
 // --threads, or else what the machine allows.
@@ -27,7 +27,9 @@ const std::string& isa_name(const base::Settings& settings);
 // The bare model, for a caller that plans its own steps.
 Result<std::unique_ptr<model::Model>> load_model(std::string_view model, const base::Settings& settings);
 
-// Warmed up and ready for requests. `model` may be "alias=MODEL".
-Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, const base::Settings& settings);
+// Warmed up and ready for requests. `model` may be "alias=MODEL". `service` has the options that are not the model's or
+// these settings' to decide, and `models` is how many share the machine's memory.
+Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, const base::Settings& settings,
+                                                    const runner::Options& service, int models = 1);
 
 }  // namespace miser::cli

@@ -60,7 +60,10 @@ inline constexpr base::Setting kNoStream{
 };
 inline constexpr base::Setting kTimeout{
     .name = "timeout",
+    .kind = base::Setting::Kind::duration,
     .unit = "TIME",
+    .min = 1,
+    .max = measure::kMaxDurationMs,
     .help = "When one request counts as failed. Without it, 10m.",
 };
 
@@ -103,8 +106,11 @@ inline constexpr base::Setting kRequests{
 };
 inline constexpr base::Setting kDuration{
     .name = "duration",
+    .kind = base::Setting::Kind::duration,
     .unit = "TIME",
-    .help = "How long the load, or each step of a sweep, sends, such as 30s or 5m. Open replies are awaited.",
+    .min = 1,
+    .max = measure::kMaxDurationMs,
+    .help = "How long the load, or each step of a sweep, sends. Open replies are awaited.",
 };
 inline constexpr base::Setting kArrival{
     .name = "arrival",
@@ -131,7 +137,9 @@ inline constexpr base::Setting kRampTo{
 };
 inline constexpr base::Setting kThinkTime{
     .name = "think-time",
+    .kind = base::Setting::Kind::duration,
     .unit = "TIME",
+    .max = measure::kMaxDurationMs,
     .help = "The mean pause between a reply and the same user's next request. Without it, none.",
 };
 inline constexpr base::Setting kCancel{
@@ -141,7 +149,10 @@ inline constexpr base::Setting kCancel{
 };
 inline constexpr base::Setting kCancelAfter{
     .name = "cancel-after",
+    .kind = base::Setting::Kind::duration,
     .unit = "TIME",
+    .min = 1,
+    .max = measure::kMaxDurationMs,
     .help = "When those clients hang up. Without it, after one of the first 16 chunks.",
 };
 inline constexpr base::Setting kColdRequests{
@@ -153,7 +164,9 @@ inline constexpr base::Setting kColdRequests{
 };
 inline constexpr base::Setting kIdlePause{
     .name = "idle-pause",
+    .kind = base::Setting::Kind::duration,
     .unit = "TIME",
+    .max = measure::kMaxDurationMs,
     .help = "How long the endpoint is left alone before the last probes. Without it, 5s; 0 leaves them out.",
 };
 

@@ -28,13 +28,9 @@ std::optional<double> number_if_given(const Settings& settings, const Setting& s
   return settings.has(setting) ? std::optional(settings.number(setting)) : std::nullopt;
 }
 
-Result<run::Ms> time_if_given(const Settings& settings, const Setting& setting, double least_ms) {
-  if (!settings.has(setting)) return run::Ms();
-  const run::Ms ms = run::parse_duration(settings.text(setting));
-  if (ms && *ms >= least_ms && *ms <= measure::kMaxDurationMs) return ms;
-  return failure(ErrorKind::usage,
-                 "--{} must be a time with its unit, such as 500ms, 30s or 5m, from {} to a week, not \"{}\"",
-                 setting.name, least_ms > 0 ? "1ms" : "0", settings.text(setting));
+run::Ms time_if_given(const Settings& settings, const Setting& setting) {
+  const auto time = settings.duration(setting);
+  return time ? run::Ms(base::to_ms(*time)) : std::nullopt;
 }
 
 Result<double> share_from(const Settings& settings, const Setting& setting) {
@@ -117,7 +113,7 @@ Result<Load> load_from(const Settings& settings, const measure::Workload& worklo
   load.burstiness = number_if_given(settings, flag::kBurstiness).value_or(load.burstiness);
   load.time_scale = number_if_given(settings, flag::kTimeScale).value_or(load.time_scale);
 
-  MISER_ASSIGN(load.duration, time_if_given(settings, flag::kDuration, 1));
+  load.duration = time_if_given(settings, flag::kDuration);
   if (settings.has(flag::kRequests)) {
     load.requests = settings.integer(flag::kRequests);
   } else if (settings.has(flag::kTimeScale) && !load.duration) {
@@ -127,13 +123,13 @@ Result<Load> load_from(const Settings& settings, const measure::Workload& worklo
     return failure(ErrorKind::usage, "--requests {} is too few for --concurrency {}", *load.requests, load.concurrency);
   }
 
-  MISER_ASSIGN(const run::Ms think, time_if_given(settings, flag::kThinkTime, 0));
+  const run::Ms think = time_if_given(settings, flag::kThinkTime);
   load.think_ms = think.value_or(0);
   if (load.think_ms > 0 && load.kind != Load::Kind::closed && measure::sample_workload(workload).turns <= 1) {
     return failure(ErrorKind::usage, "--think-time needs --concurrency, or conversations of several turns");
   }
   MISER_ASSIGN(load.cancel_share, share_from(settings, flag::kCancel));
-  MISER_ASSIGN(load.cancel_after, time_if_given(settings, flag::kCancelAfter, 1));
+  load.cancel_after = time_if_given(settings, flag::kCancelAfter);
   return load;
 }
 
@@ -205,7 +201,7 @@ Result<measure::Target> target_from(const std::string& url, const Settings& sett
   MISER_ASSIGN(target.key, key_for(url, settings));
   MISER_ASSIGN(target.extra_body, json_or_file(settings, flag::kExtraBody));
   MISER_ASSIGN(target.body_template, json_or_file(settings, flag::kBodyTemplate));
-  MISER_ASSIGN(const run::Ms timeout, time_if_given(settings, flag::kTimeout, 1));
+  const run::Ms timeout = time_if_given(settings, flag::kTimeout);
   target.timeout_ms = timeout.value_or(target.timeout_ms);
   MISER_TRY(measure::check(target));
   return target;
@@ -216,7 +212,7 @@ Result<measure::Plan> plan_from(const Settings& settings, const measure::Target&
   measure::Plan plan{.probes = probes == Probes::yes};
   if (settings.has(flag::kColdRequests)) plan.cold_requests = static_cast<int>(settings.integer(flag::kColdRequests));
   if (plan.probes) {
-    MISER_ASSIGN(const run::Ms pause, time_if_given(settings, flag::kIdlePause, 0));
+    const run::Ms pause = time_if_given(settings, flag::kIdlePause);
     plan.idle_ms = pause.value_or(plan.idle_ms);
   }
   MISER_ASSIGN(plan.load, load_from(settings, workload));

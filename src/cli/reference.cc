@@ -51,6 +51,7 @@ kv_memory: 4GiB
 | 0 | done |
 | 1 | failed |
 | 2 | wrong usage: a command, flag, variable or config file that miser cannot accept |
+| 3 | the target was missed, or something regressed |
 )";
 
 std::string flag_of(const Setting& setting) {

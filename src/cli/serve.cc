@@ -9,7 +9,10 @@
 #include "cli/common_settings.h"
 #include "cli/find_model.h"
 #include "cli/local_model.h"
+#include "cli/service_settings.h"
+#include "cli/warm_prompts.h"
 #include "core/base/log.h"
+#include "serving/server/keys.h"
 #include "serving/server/server.h"
 
 namespace miser::cli {
@@ -87,6 +90,34 @@ constexpr Setting kRecord{
         "Without it, no prompt is stored.",
 };
 
+constexpr Setting kApiKeys{
+    .name = "api-key",
+    .kind = Setting::Kind::list,
+    .unit = "KEY",
+    .help =
+        "A key that clients may send. Each is a tenant, with caches of its own and a fair share of the server. "
+        "Without any, no request needs one.",
+};
+constexpr Setting kApiKeyFile{
+    .name = "api-key-file",
+    .unit = "FILE",
+    .help = "More keys, one on each line. Other users of the machine can see a flag, but need not see a file.",
+};
+constexpr Setting kLogRequests{
+    .name = "log-requests",
+    .kind = Setting::Kind::toggle,
+    .preset = "true",
+    .help = "Log a line of JSON for each request, with its timings and none of its text.",
+};
+constexpr Setting kDrainTime{
+    .name = "drain-time",
+    .kind = Setting::Kind::duration,
+    .unit = "TIME",
+    .preset = "25s",
+    .max = 1000 * kDaySeconds,
+    .help = "How long open replies may go on after SIGTERM. SIGINT ends them at once.",
+};
+
 // SIGINT and SIGTERM, as something to wait for. Make it before any thread, since threads inherit the mask.
 class StopSignals {
  public:
@@ -104,10 +135,11 @@ class StopSignals {
   }
 
   // After this, a further signal ends the process at once.
-  void wait() const {
+  int wait() const {
     int number = 0;
     sigwait(&signals_, &number);
     pthread_sigmask(SIG_UNBLOCK, &signals_, nullptr);
+    return number;
   }
 
  private:
@@ -122,7 +154,15 @@ void allow_many_connections() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-server::Options server_options(const Settings& settings) {
+Result<std::vector<std::string>> api_keys(const Settings& settings) {
+  std::vector<std::string> keys = settings.list(kApiKeys);
+  if (!settings.has(kApiKeyFile)) return keys;
+  MISER_ASSIGN(const auto more, server::read_key_file(settings.text(kApiKeyFile)));
+  keys.insert(keys.end(), more.begin(), more.end());
+  return keys;
+}
+
+server::Options server_options(const Settings& settings, const std::vector<std::string>& keys) {
   return {.listen = {.host = settings.text(kHost),
                      .port = static_cast<int>(settings.integer(kPort)),
                      .max_body_bytes = static_cast<size_t>(settings.integer(kMaxBody)),
@@ -130,10 +170,14 @@ server::Options server_options(const Settings& settings) {
                      .stall_timeout = std::chrono::seconds(settings.integer(kClientTimeout))},
           .allowed_hosts = settings.list(kAllowHost),
           .allowed_origins = settings.list(kAllowOrigin),
-          .record_path = settings.has(kRecord) ? settings.text(kRecord) : ""};
+          .keys = keys,
+          .record_path = settings.has(kRecord) ? settings.text(kRecord) : "",
+          .log_requests = settings.toggle(kLogRequests)};
 }
 
-Result<server::Catalog::Models> load_all(std::vector<std::string> models, const Settings& settings) {
+Result<server::Catalog::Models> load_all(std::vector<std::string> models, const Settings& settings,
+                                         const runner::Options& service) {
+  MISER_ASSIGN(const std::vector<WarmPrompt> warm, read_warm_prompts(settings.list(kWarm)));
   if (models.empty()) models.emplace_back(kDefaultModel);
   std::set<std::string> names;
   for (const std::string& model : models) {
@@ -142,9 +186,13 @@ Result<server::Catalog::Models> load_all(std::vector<std::string> models, const 
       return failure(ErrorKind::usage, "two models are named \"{}\"; rename one with alias=MODEL", found.name);
     }
   }
+  MISER_TRY(check_models_of(warm, names));
   server::Catalog::Models loaded;
   for (const std::string& model : models) {
-    MISER_ASSIGN(loaded.emplace_back(), load_engine(model, settings));
+    MISER_ASSIGN(auto engine, load_engine(model, settings, service, static_cast<int>(models.size())));
+    MISER_TRY(pin(warm, *engine));
+    report_targets(service.schedule.targets, *engine);
+    loaded.push_back(std::move(engine));
   }
   return loaded;
 }
@@ -152,12 +200,14 @@ Result<server::Catalog::Models> load_all(std::vector<std::string> models, const 
 Status serve(const std::vector<std::string>& models, const Settings& settings) {
   const StopSignals signals;
   allow_many_connections();
-  MISER_ASSIGN(const auto server, server::Server::listen(server_options(settings)));
+  MISER_ASSIGN(const std::vector<std::string> keys, api_keys(settings));
+  MISER_ASSIGN(const runner::Options service, service_options(settings, static_cast<int>(keys.size())));
+  MISER_ASSIGN(const auto server, server::Server::listen(server_options(settings, keys)));
   const net::HttpServer& http = server->http();
   base::log("loading; listening on port {}{}", http.port(),
-            http.loopback() ? "" : ", open to the network without authentication");
+            http.loopback() || !keys.empty() ? "" : ", open to the network without authentication");
 
-  auto loading = std::async(std::launch::async, load_all, models, std::cref(settings));
+  auto loading = std::async(std::launch::async, load_all, models, std::cref(settings), service);
   while (loading.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
     if (!StopSignals::pending()) continue;
     // A load cannot be interrupted, and need not be: it writes nothing but downloads, which resume.
@@ -169,7 +219,10 @@ Status serve(const std::vector<std::string>& models, const Settings& settings) {
   server->ready(std::move(loaded));
   base::log("ready at {}", http.url());
 
-  signals.wait();
+  if (signals.wait() == SIGTERM) {
+    const int open = server->drain(settings.duration(kDrainTime).value_or(base::Duration()));
+    if (open > 0) base::log("replies cut off after --drain-time: {}", open);
+  }
   server->stop();
   base::log("stopped");
   return {};
@@ -180,8 +233,9 @@ Status serve(const std::vector<std::string>& models, const Settings& settings) {
 Command serve_command() {
   std::vector<const Setting*> settings = {&kHost, &kPort};
   std::ranges::copy(engine_settings(), std::back_inserter(settings));
-  settings.insert(settings.end(),
-                  {&kAllowHost, &kAllowOrigin, &kMaxBody, &kKeepAlive, &kClientTimeout, &kRecord, &kConfig});
+  std::ranges::copy(service_settings(), std::back_inserter(settings));
+  settings.insert(settings.end(), {&kWarm, &kApiKeys, &kApiKeyFile, &kAllowHost, &kAllowOrigin, &kMaxBody, &kKeepAlive,
+                                   &kClientTimeout, &kDrainTime, &kLogRequests, &kRecord, &kConfig});
   return {.name = "serve",
           .summary = "Serve models over the OpenAI API.",
           .operand = "MODEL",

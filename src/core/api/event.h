@@ -37,10 +37,20 @@ struct Delta {
   std::optional<FinishReason> finish;  // set on the choice's last delta
 };
 
+// Guessed tokens that the model checked.
+struct Drafts {
+  int tried = 0;
+  int accepted = 0;
+
+  void add(Drafts more) { *this = {tried + more.tried, accepted + more.accepted}; }
+};
+
 struct Usage {
   int prompt_tokens = 0;
   int cached_tokens = 0;      // the part of the prompt that was not computed
   int completion_tokens = 0;  // over all choices
+  Drafts drafts;
+  Drafts predicted;  // the drafts that came from the request's prediction
 };
 
 // Moments in a request's life, in order.

@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/api/tier.h"
 #include "core/api/token.h"
 #include "core/base/json.h"
 #include "core/base/time.h"
@@ -48,6 +49,16 @@ struct Request {
   std::optional<int> top_logprobs;  // set, even to 0, to get each token's log-probability
   base::TimePoint received;         // the start of the timeline
   Json unknown = Json::object();    // fields that miser does not know, for upstreams
+
+  int tenant = 0;  // which API key it came with
+  Tier tier = Tier::standard;
+  std::optional<base::Duration> deadline;  // for the first token; a request that cannot meet it is refused
+  std::optional<base::Duration> timeout;   // for the whole reply
+
+  bool cache = true;       // may read and fill caches
+  std::string cache_salt;  // shares them only with the tenant's requests of the same salt
+  bool speculate = true;
+  std::string prediction;  // text that the reply is likely to repeat
 };
 
 }  // namespace miser::api

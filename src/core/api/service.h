@@ -38,7 +38,13 @@ struct Load {
   int waiting = 0;
   int64_t kv_pages_used = 0;
   int64_t kv_pages = 0;
-  bool stalled = false;  // there is work, but no step has ended for far too long
+  bool stalled = false;         // there is work, but no step has ended for far too long
+  int64_t kv_pages_cached = 0;  // kept for later prompts, and free for the taking
+
+  // Since the start.
+  int64_t preemptions = 0;
+  int64_t steps = 0;
+  base::Duration busy{};
 };
 
 // Something that answers requests. Safe to call from any thread.

@@ -121,10 +121,16 @@ int64_t memory_left(const std::string& folder, const MemoryFiles& files) {
   return std::max<int64_t>(*limit - std::max<int64_t>(used, 0), 0);
 }
 
+// In bytes, from a line such as "name: 123 kB".
+std::optional<int64_t> kibibyte_field(const std::string& path, std::string_view name) {
+  const std::string value = field(contents(path), name, ':');
+  const auto kibibytes = parse_number<int64_t>(value.substr(0, value.find(' ')));
+  return kibibytes ? std::optional(*kibibytes * 1024) : std::nullopt;
+}
+
 int64_t system_memory(const std::string& root) {
-  const std::string available = field(contents(root + "/proc/meminfo"), "MemAvailable", ':');  // "123 kB"
-  const auto kibibytes = parse_number<int64_t>(available.substr(0, available.find(' ')));
-  return kibibytes ? *kibibytes * 1024 : int64_t{sysconf(_SC_AVPHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+  return kibibyte_field(root + "/proc/meminfo", "MemAvailable")
+      .value_or(int64_t{sysconf(_SC_AVPHYS_PAGES)} * sysconf(_SC_PAGESIZE));
 }
 
 }  // namespace
@@ -157,6 +163,8 @@ int64_t available_memory(const std::string& root) {
   }
   return least;
 }
+
+std::optional<int64_t> resident_memory() { return kibibyte_field("/proc/self/status", "VmRSS"); }
 
 int current_cpu() { return sched_getcpu(); }
 

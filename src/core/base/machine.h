@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,9 @@ CpuAllowance cpu_allowance(const std::string& root = "", const std::vector<int>&
 
 // Bytes that this process could still use: the least of the system's available memory and what its cgroup has left.
 int64_t available_memory(const std::string& root = "");
+
+// Of this process, in bytes; nothing where the system does not say.
+std::optional<int64_t> resident_memory();
 
 int current_cpu();
 

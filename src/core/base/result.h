@@ -20,6 +20,7 @@ enum class ErrorKind {
   not_found,    // 404
   overloaded,   // 429
   unavailable,  // not ready, shutting down, or something outside failed: 503
+  timeout,      // the caller's or the server's time limit ran out: 504
   internal,     // 500
   missed,       // the work was done, but a target was missed or something regressed: exit 3
 };
@@ -29,9 +30,12 @@ struct Error {
   std::string message;  // one line that names the cause and the value
   std::string field;    // the request field at fault, if any
   std::string code;     // OpenAI's error code, if one applies
+  int retry_after = 1;  // seconds, for `overloaded` and `unavailable`
 
   // Puts "context: " before the message.
-  Error within(std::string_view context) const { return {kind, fmt::format("{}: {}", context, message), field, code}; }
+  Error within(std::string_view context) const {
+    return {kind, fmt::format("{}: {}", context, message), field, code, retry_after};
+  }
 };
 
 template <class... Args>

@@ -14,6 +14,8 @@ namespace {
 using Kind = Setting::Kind;
 using Values = std::vector<std::string>;
 
+constexpr double kHourMs = 3'600'000;
+
 std::string with_underscores(std::string_view name) {
   std::string key(name);
   std::replace(key.begin(), key.end(), '-', '_');
@@ -23,6 +25,9 @@ std::string with_underscores(std::string_view name) {
 std::string range_of(const Setting& setting) {
   const auto bound = [&](double value) {
     if (setting.kind == Kind::bytes) return format_bytes(static_cast<int64_t>(value));
+    if (setting.kind == Kind::duration) {
+      return value < kHourMs ? fmt::format("{}ms", value) : fmt::format("{}h", value / kHourMs);
+    }
     return setting.kind == Kind::integer ? fmt::format("{:.0f}", value) : fmt::format("{}", value);
   };
   if (setting.max < Setting::kUnbounded) return fmt::format("from {} to {}", bound(setting.min), bound(setting.max));
@@ -51,6 +56,8 @@ std::optional<std::string> canonical(const Setting& setting, const std::string& 
       return if_in_range(setting, parse_number<double>(word));
     case Kind::bytes:
       return if_in_range(setting, parse_bytes(word));
+    case Kind::duration:
+      return if_in_range(setting, parse_duration(word)) ? std::optional(word) : std::nullopt;
     case Kind::choice:
       for (const std::string& choice : split(setting.choices, '|')) {
         if (lower_case(choice) == word) return choice;
@@ -159,6 +166,8 @@ std::string Setting::allowed() const {
       return "a number " + range_of(*this);
     case Kind::bytes:
       return "a size such as 4GiB or 500MB, " + range_of(*this);
+    case Kind::duration:
+      return "a time with its unit, such as 500ms, 30s or 5m, " + range_of(*this);
     case Kind::choice:
       return "one of " + join(split(choices, '|'), ", ");
     case Kind::text:
@@ -201,5 +210,11 @@ const std::string& Settings::text(const Setting& setting) const {
 bool Settings::toggle(const Setting& setting) const { return has(setting) && text(setting) == "true"; }
 int64_t Settings::integer(const Setting& setting) const { return read_back<int64_t>(text(setting)); }
 double Settings::number(const Setting& setting) const { return read_back<double>(text(setting)); }
+
+std::optional<Duration> Settings::duration(const Setting& setting) const {
+  const auto ms = has(setting) ? parse_duration(text(setting)) : std::nullopt;
+  if (!ms) return std::nullopt;
+  return std::chrono::round<Duration>(std::chrono::duration<double, std::milli>(*ms));
+}
 
 }  // namespace miser::base

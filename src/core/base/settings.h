@@ -2,27 +2,30 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/base/result.h"
+#include "core/base/time.h"
 
 namespace miser::base {
 
 // The one declaration of a setting. Its flag (--kv-memory), variable (MISER_KV_MEMORY), config key (kv_memory),
 // validation, help and reference entry all follow from it: MISER_ISA, for one, comes from the setting named "isa".
 struct Setting {
-  // `bytes` is a size such as 4GiB or 500MB. A list's variable separates its items with commas.
-  enum class Kind { toggle, integer, number, bytes, text, choice, list };
+  // `bytes` is a size such as 4GiB, and `duration` a time such as 30s. A list's variable separates its items with
+  // commas.
+  enum class Kind { toggle, integer, number, bytes, duration, text, choice, list };
   static constexpr double kUnbounded = 0x1p63;
 
   std::string_view name;  // as the flag spells it: "kv-memory"
   Kind kind = Kind::text;
   std::string_view unit;     // names the value in help: "TOKENS", "FILE"
   std::string_view preset;   // the default, as a user would type it; empty if there is none
-  double min = 0;            // of an integer, a number or bytes
+  double min = 0;            // of an integer, a number or bytes, or of a duration in milliseconds
   double max = kUnbounded;   // likewise
   std::string_view choices;  // of a choice, separated by '|'
   std::string_view help;     // one or two sentences; says what happens without a value, if there is no default
@@ -48,6 +51,7 @@ class Settings {
   bool toggle(const Setting& setting) const;      // false if absent
   int64_t integer(const Setting& setting) const;  // also of bytes
   double number(const Setting& setting) const;
+  std::optional<Duration> duration(const Setting& setting) const;
   const std::string& text(const Setting& setting) const;               // also of a choice
   const std::vector<std::string>& list(const Setting& setting) const;  // empty if absent
 

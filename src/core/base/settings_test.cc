@@ -1,7 +1,9 @@
 #include "core/base/settings.h"
 
 #include <gtest/gtest.h>
+
 #include <unistd.h>
+#include "core/base/words.h"
 
 #include <array>
 #include <cstdio>
@@ -123,6 +125,16 @@ TEST_F(SettingsTest, ReadsFilesAsEditorsSaveThem) {
   EXPECT_EQ(resolve({}, "\xEF\xBB\xBFport: 7\r\nkv: q8 # small\r\n")->integer(kPort), 7);
   EXPECT_EQ(resolve({}, "---\nport: 7\n---\n")->integer(kPort), 7);
   EXPECT_EQ(resolve({}, "# nothing yet\n")->integer(kPort), 8080);
+}
+
+TEST(Words, ReadsDurations) {
+  EXPECT_EQ(parse_duration("600ms"), 600);
+  EXPECT_EQ(parse_duration(" 1.5 S "), 1500);
+  EXPECT_EQ(parse_duration("2m"), 120e3);
+  EXPECT_EQ(parse_duration("250us"), 0.25);
+  EXPECT_EQ(parse_duration("0"), 0);
+  for (const char* text : {"", "600", "ms", "-1s", "1d", "infs", "1e308h", "1s2"})
+    EXPECT_FALSE(parse_duration(text)) << text;
 }
 
 }  // namespace

@@ -80,6 +80,20 @@ std::optional<int64_t> parse_bytes(std::string_view text) {
   return std::llround(*count * *scale);
 }
 
+std::optional<double> parse_duration(std::string_view text) {
+  static constexpr std::array<std::pair<std::string_view, double>, 6> kUnits = {
+      {{"us", 1e-3}, {"ms", 1}, {"s", 1e3}, {"m", 60e3}, {"min", 60e3}, {"h", 3600e3}}};
+  text = trimmed(text);
+  if (text == "0") return 0;
+  const size_t digits = text.find_last_of("0123456789.") + 1;
+  const auto number = parse_number<double>(text.substr(0, digits));
+  const std::string unit = lower_case(trimmed(text.substr(digits)));
+  for (const auto& [spelling, ms] : kUnits) {
+    if (unit == spelling && number && *number >= 0 && std::isfinite(*number * ms)) return *number * ms;
+  }
+  return std::nullopt;
+}
+
 std::string format_bytes(int64_t bytes) {
   constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   auto count = static_cast<double>(bytes);

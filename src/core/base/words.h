@@ -29,6 +29,10 @@ std::optional<T> parse_number(std::string_view text) {
 // Reads 4GiB, 1.5 GB, 512Mi or a plain count of bytes.
 std::optional<int64_t> parse_bytes(std::string_view text);
 
+// Milliseconds, from "600ms", "1.5 s", "2m", "1h" or "250us". Nothing without a unit (but "0" needs none), or if the
+// number is negative or not finite.
+std::optional<double> parse_duration(std::string_view text);
+
 // Such as "861 B" or "256.6 MiB".
 std::string format_bytes(int64_t bytes);
 

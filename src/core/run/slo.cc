@@ -39,7 +39,7 @@ Result<Limit> parse_limit(std::string_view key, std::string_view value) {
   const std::string_view rest = key.substr(word.size());
   const auto p = rest.starts_with(".p") ? base::parse_number<double>(rest.substr(2)) : std::nullopt;
   if (!p || !(*p > 0 && *p <= 100)) return invalid("it needs a percentile up to 100, as in {}.p95", word);
-  const auto ms = parse_duration(value);
+  const auto ms = base::parse_duration(value);
   if (!ms || *ms == 0) return invalid("the limit must be a time above 0 with a unit, such as 600ms or 3s");
   return Limit{*metric, *p, *ms};
 }

@@ -116,16 +116,6 @@ TEST(Line, IsFlatWhereXDoesNotVary) {
   EXPECT_FALSE(fit_line({}));
 }
 
-TEST(Units, ReadsDurations) {
-  EXPECT_EQ(parse_duration("600ms"), 600);
-  EXPECT_EQ(parse_duration(" 1.5 S "), 1500);
-  EXPECT_EQ(parse_duration("2m"), 120e3);
-  EXPECT_EQ(parse_duration("250us"), 0.25);
-  EXPECT_EQ(parse_duration("0"), 0);
-  for (const char* text : {"", "600", "ms", "-1s", "1d", "infs", "1e308h", "1s2"})
-    EXPECT_FALSE(parse_duration(text)) << text;
-}
-
 TEST(Units, PrintsThreeDigits) {
   EXPECT_EQ(format_ms(0.4231), "0.42 ms");
   EXPECT_EQ(format_ms(88.24), "88.2 ms");

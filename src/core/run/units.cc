@@ -3,27 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <utility>
-
-#include "core/base/words.h"
 
 namespace miser::run {
-
-std::optional<double> parse_duration(std::string_view text) {
-  static constexpr std::array<std::pair<std::string_view, double>, 6> kUnits = {
-      {{"us", 1e-3}, {"ms", 1}, {"s", 1e3}, {"m", 60e3}, {"min", 60e3}, {"h", 3600e3}}};
-  text = base::trimmed(text);
-  if (text == "0") return 0;
-  const size_t digits = text.find_last_of("0123456789.") + 1;
-  const auto number = base::parse_number<double>(text.substr(0, digits));
-  const std::string unit = base::lower_case(base::trimmed(text.substr(digits)));
-  for (const auto& [spelling, ms] : kUnits) {
-    if (unit == spelling && number && *number >= 0 && std::isfinite(*number * ms)) return *number * ms;
-  }
-  return std::nullopt;
-}
 
 std::string format_number(std::optional<double> value) {
   if (!value) return "-";

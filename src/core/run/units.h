@@ -2,14 +2,9 @@
 
 #include <optional>
 #include <string>
-#include <string_view>
 
-// Durations and shares as people type and read them.
+// Durations and shares as people read them.
 namespace miser::run {
-
-// Milliseconds, from "600ms", "1.5 s", "2m", "1h" or "250us". Nothing without a unit (but "0" needs none), or if the
-// number is negative or not finite.
-std::optional<double> parse_duration(std::string_view text);
 
 // Three significant digits: "0.42 ms", "88.2 ms", "1.24 s", "2.5 min". "-" if it was not measured.
 std::string format_ms(std::optional<double> ms);

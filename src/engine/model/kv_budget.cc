@@ -8,6 +8,8 @@ namespace {
 // Few enough that the bytes of a group's pages cannot overflow.
 constexpr int64_t kMaxPages = 1 << 24;
 
+constexpr int kCachedContexts = 8;
+
 int64_t pages_for(int64_t tokens) { return (tokens + api::kPageTokens - 1) / api::kPageTokens; }
 
 // The most that one sequence holds at once. A window spans a step's tokens too, and may start anywhere in a page.
@@ -53,7 +55,8 @@ Result<int> choose_context(const std::vector<GroupCost>& groups, int model_conte
 
 Result<KvBudget> budget_kv(const std::vector<GroupCost>& groups, int model_context, const Options& options,
                            int64_t available) {
-  const int64_t memory = options.kv_memory.value_or(available / 2);
+  const int64_t memory =
+      options.kv_memory.value_or(static_cast<int64_t>(static_cast<double>(available) * options.kv_share));
   KvBudget budget;
   MISER_ASSIGN(budget.context, choose_context(groups, model_context, options, memory));
   if (!options.context && budget.context < model_context) {
@@ -65,7 +68,7 @@ Result<KvBudget> budget_kv(const std::vector<GroupCost>& groups, int model_conte
   // them.
   const auto pages = [&](const GroupCost& group, int64_t equal) {
     const int64_t one = sequence_pages(group, budget.context, options.step_tokens);
-    return std::clamp(equal, one, one * options.max_sequences);
+    return std::clamp(equal, one, one * (options.max_sequences + kCachedContexts));
   };
   const auto bytes = [&](int64_t equal) {
     int64_t total = 0;

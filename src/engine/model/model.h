@@ -18,8 +18,9 @@ struct Options {
   std::optional<weights::TensorType> quant;  // for unquantised matrices; without it they run as stored
   compute::KvType kv = compute::KvType::f16;
   std::optional<int> context;        // without it, the model's own or as much as the KV memory holds
-  std::optional<int64_t> kv_memory;  // bytes; without it, half of what is available once the weights are loaded
-  int max_sequences = 64;            // no more pages are set aside than this many full contexts use
+  std::optional<int64_t> kv_memory;  // bytes; without it, `kv_share` of what is available once the weights are loaded
+  double kv_share = 0.5;
+  int max_sequences = 64;  // no more pages are set aside than this many full contexts use, and a few for the cache
   int step_tokens = 512;
   int step_outputs = 64;
   std::optional<int> vocabulary;  // how many tokens the tokenizer knows; without it, the embedding's rows

@@ -2,24 +2,20 @@
 
 #include <algorithm>
 #include <functional>
+#include <future>
 #include <new>
 #include <utility>
+
+#include "engine/runner/refusal.h"
 
 namespace miser::runner {
 namespace {
 
-// One token through the whole model, which also brings in the weights and starts the back end's threads.
-Status warm_up(api::Executor& executor) {
-  schedule::Scheduler scheduler(executor.limits(), {});
-  if (!scheduler.add({}, {.prompt = {0}, .max_tokens = 1, .sampling = {}})) {
-    return invalid("a context of {} tokens has no room for a prompt and a reply", scheduler.context());
-  }
-  api::StepResult result;
-  executor.run(scheduler.plan(base::Clock::now()), result);
-  if (scheduler.commit(result).front().ending == schedule::Ending::failed) {
-    return invalid("the model's logits are not finite: its weights are damaged");
-  }
-  return {};
+Result<schedule::StepCost> warm_up(api::Executor& executor, std::string_view name, const Options& options) {
+  const int context = std::min(executor.limits().context, schedule::PagePool(executor.limits().page_groups).capacity());
+  if (context < 2) return invalid("a context of {} tokens has no room for a prompt and a reply", context);
+  if (const auto cost = schedule::warm_up(executor, options.warm_up)) return *cost;
+  return invalid("the {}'s logits are not finite: its weights are damaged", name);
 }
 
 std::vector<api::TokenId> all_stop_tokens(std::vector<api::TokenId> tokens, const text::Tokenizer& tokenizer,
@@ -33,28 +29,50 @@ std::vector<api::TokenId> all_stop_tokens(std::vector<api::TokenId> tokens, cons
 
 }  // namespace
 
-Result<std::unique_ptr<Engine>> Engine::start(std::unique_ptr<api::Executor> executor, text::Tokenizer tokenizer,
+Result<std::unique_ptr<Engine>> Engine::start(Models models, text::Tokenizer tokenizer,
                                               text::ChatTemplate chat_template, Options options) {
-  MISER_TRY(warm_up(*executor));
+  std::unique_ptr<schedule::DraftModel> draft;
+  if (models.draft) {
+    MISER_CHECK(models.draft->limits().vocabulary == models.main->limits().vocabulary);
+    MISER_ASSIGN(const schedule::StepCost draft_cost, warm_up(*models.draft, "draft model", options));
+    draft = std::make_unique<schedule::DraftModel>(*models.draft, draft_cost);
+  }
+  MISER_ASSIGN(const schedule::StepCost cost, warm_up(*models.main, "model", options));
   options.schedule.stop_tokens =
-      all_stop_tokens(std::move(options.schedule.stop_tokens), tokenizer, executor->limits().vocabulary);
+      all_stop_tokens(std::move(options.schedule.stop_tokens), tokenizer, models.main->limits().vocabulary);
   return std::unique_ptr<Engine>(
-      new Engine(std::move(executor), std::move(tokenizer), std::move(chat_template), options));
+      new Engine(std::move(models), cost, std::move(draft), std::move(tokenizer), std::move(chat_template), options));
 }
 
-Engine::Engine(std::unique_ptr<api::Executor> executor, text::Tokenizer tokenizer, text::ChatTemplate chat_template,
-               const Options& options)
-    : executor_(std::move(executor)),
+Engine::Engine(Models models, const schedule::StepCost& cost, std::unique_ptr<schedule::DraftModel> draft,
+               text::Tokenizer tokenizer, text::ChatTemplate chat_template, const Options& options)
+    : models_(std::move(models)),
+      draft_(std::move(draft)),
       tokenizer_(std::move(tokenizer)),
-      loop_(*executor_, options, *tally_),
+      loop_(*models_.main, cost, draft_.get(), options, *tally_),
       intake_(tokenizer_, std::move(chat_template), options,
-              {.vocabulary = executor_->limits().vocabulary, .context = loop_.context()}),
+              {.vocabulary = models_.main->limits().vocabulary, .context = loop_.context()}),
       card_{options.name, loop_.context(), fmt::format("fp_{:016x}", std::hash<std::string>()(options.numerics))},
-      max_open_(loop_.max_running() + options.max_queue) {}
+      max_open_(loop_.max_running() + options.schedule.max_queue),
+      token_time_(cost(schedule::StepShape::streams(1, 1))) {}
 
 api::Load Engine::load() const { return loop_.load(); }
 
-api::Ticket Engine::submit(api::Request request, api::Sink sink) {
+Result<int> Engine::pin(const api::Prompt& prompt) {
+  if (!intake_.caches()) return failure(ErrorKind::usage, "it cannot be pinned while the prefix cache is off");
+  std::promise<Result<int>> pinned;
+  std::future<Result<int>> result = pinned.get_future();
+  const auto sink = [&](const api::Event& event) {
+    if (const auto* failed = std::get_if<api::Failed>(&event)) pinned.set_value(failed->error);
+    if (const auto* done = std::get_if<api::Finished>(&event)) {
+      pinned.set_value(done->usage.prompt_tokens / api::kPageTokens * api::kPageTokens);
+    }
+  };
+  const api::Ticket ticket = submit({.prompt = prompt, .max_tokens = 1, .speculate = false}, sink, true);
+  return result.get();
+}
+
+api::Ticket Engine::submit(api::Request request, api::Sink sink, bool pinned) {
   if (const Status reserved = reserve(request.choices); !reserved.ok()) {
     sink(api::Failed{reserved.error()});
     return {};
@@ -62,8 +80,11 @@ api::Ticket Engine::submit(api::Request request, api::Sink sink) {
   if (request.received == base::TimePoint()) request.received = base::Clock::now();
   auto channel = std::make_shared<Channel>(std::move(sink));
   auto reply = std::make_shared<Reply>(channel, request.choices, *tally_);
-  base::WorkQueue& worker = worker_for(request.prompt);
-  worker.post([this, request = std::move(request), reply = std::move(reply)] { take_in(request, reply); });
+  base::WorkQueue& worker = worker_for(request);
+  worker.post([this, request = std::move(request), reply = std::move(reply), pinned] {
+    if (reply->abandoned()) return;
+    if (const Status status = take_in(request, reply, pinned); !status.ok()) reply->fail(status.error());
+  });
   return api::Ticket([channel = std::move(channel), tally = tally_] {
     if (channel->close()) tally->any_abandoned = true;
   });
@@ -75,29 +96,30 @@ Status Engine::reserve(int sequences) {
   }
   int open = tally_->open_sequences;
   do {
-    if (open + sequences > max_open_) {
-      return failure(ErrorKind::overloaded, "the queue is full: {} sequences are running or waiting, of at most {}",
-                     open, max_open_);
-    }
+    if (open + sequences > max_open_) return explain({schedule::Refusal::Reason::queue_full});
   } while (!tally_->open_sequences.compare_exchange_weak(open, open + sequences));
   return {};
 }
 
-base::WorkQueue& Engine::worker_for(const api::Prompt& prompt) {
-  const size_t bytes = prompt_bytes(prompt, kWorkerPromptBytes.back());
+base::WorkQueue& Engine::worker_for(const api::Request& request) {
+  const size_t bytes = prompt_bytes(request.prompt, kWorkerPromptBytes.back()) + request.prediction.size();
   return workers_[std::ranges::upper_bound(kWorkerPromptBytes, bytes) - kWorkerPromptBytes.begin()];
 }
 
-void Engine::take_in(const api::Request& request, const std::shared_ptr<Reply>& reply) {
-  if (reply->abandoned()) return;
+Status Engine::take_in(const api::Request& request, const std::shared_ptr<Reply>& reply, bool pinned) {
+  Result<Order> order = failure(ErrorKind::unavailable, "there is not enough memory to read this prompt");
   try {
-    Result<std::vector<schedule::Job>> jobs = intake_.jobs_for(request);
-    if (!jobs.ok()) return reply->fail(jobs.error());
-    reply->accept(request, static_cast<int>(jobs->front().prompt.size()), tokenizer_);
-    loop_.add(reply, *std::move(jobs));
+    order = intake_.order_for(request);
   } catch (const std::bad_alloc&) {
-    reply->fail(failure(ErrorKind::unavailable, "there is not enough memory to read this prompt"));
+    return order.error();
   }
+  MISER_TRY(order);
+  if (pinned) {
+    order->jobs[0].scope = schedule::PrefixTree::kPinned;
+    order->timeout = schedule::kNoLimit;
+  }
+  const auto tokens = static_cast<int>(order->jobs[0].prompt.size());
+  return loop_.add(reply, *std::move(order), [&] { reply->accept(request, tokens, tokenizer_); });
 }
 
 Result<std::vector<api::TokenId>> Engine::tokenize(std::string_view text) const { return tokenizer_.encode(text); }

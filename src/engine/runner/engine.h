@@ -20,13 +20,27 @@ namespace miser::runner {
 // outlive it.
 class Engine final : public api::Service {
  public:
-  // Runs one short step first, and refuses a model whose logits are not finite.
-  static Result<std::unique_ptr<Engine>> start(std::unique_ptr<api::Executor> executor, text::Tokenizer tokenizer,
+  struct Models {
+    std::unique_ptr<api::Executor> main;
+    std::unique_ptr<api::Executor> draft;  // of the same vocabulary, or nullptr
+  };
+
+  // Warms the models up, and refuses one whose logits are not finite.
+  static Result<std::unique_ptr<Engine>> start(Models models, text::Tokenizer tokenizer,
                                                text::ChatTemplate chat_template, Options options);
+
+  // Computes the prompt and keeps its whole pages for every tenant, for good. Returns how many tokens those hold.
+  // Only before the first submit().
+  Result<int> pin(const api::Prompt& prompt);
+
+  // Of one stream at the start of its context, as measured in the warm-up.
+  base::Seconds token_time() const { return token_time_; }
 
   const api::ModelCard& card() const override { return card_; }
   api::Load load() const override;
-  api::Ticket submit(api::Request request, api::Sink sink) override;
+  api::Ticket submit(api::Request request, api::Sink sink) override {
+    return submit(std::move(request), std::move(sink), false);
+  }
 
   Result<std::vector<api::TokenId>> tokenize(std::string_view text) const override;
   Result<std::string> detokenize(std::span<const api::TokenId> tokens) const override;
@@ -36,21 +50,24 @@ class Engine final : public api::Service {
   // Prompts of very different sizes never share a worker, so a huge one cannot hold up a short one.
   static constexpr std::array<size_t, 2> kWorkerPromptBytes = {size_t{16} << 10, size_t{512} << 10};
 
-  Engine(std::unique_ptr<api::Executor> executor, text::Tokenizer tokenizer, text::ChatTemplate chat_template,
-         const Options& options);
+  Engine(Models models, const schedule::StepCost& cost, std::unique_ptr<schedule::DraftModel> draft,
+         text::Tokenizer tokenizer, text::ChatTemplate chat_template, const Options& options);
 
+  api::Ticket submit(api::Request request, api::Sink sink, bool pinned);
   Status reserve(int sequences);
-  base::WorkQueue& worker_for(const api::Prompt& prompt);
-  void take_in(const api::Request& request, const std::shared_ptr<Reply>& reply);
+  base::WorkQueue& worker_for(const api::Request& request);
+  Status take_in(const api::Request& request, const std::shared_ptr<Reply>& reply, bool pinned);
 
   // Threads stop in the reverse of this order, each before what it uses.
-  std::unique_ptr<api::Executor> executor_;
+  Models models_;
+  std::unique_ptr<schedule::DraftModel> draft_;
   text::Tokenizer tokenizer_;
   std::shared_ptr<Tally> tally_ = std::make_shared<Tally>();
   StepLoop loop_;
   Intake intake_;
   api::ModelCard card_;
   int max_open_;
+  base::Seconds token_time_;
   std::array<base::WorkQueue, kWorkerPromptBytes.size() + 1> workers_;
 };
 

@@ -204,8 +204,8 @@ TEST_F(EngineTest, LogitsThatAreNotFiniteEndOnlyThatRequest) {
 
 TEST(EngineStart, RefusesAModelWhoseLogitsAreNotFinite) {
   auto puppet = std::make_unique<Puppet>();
-  puppet->dictate(0, {api::Sampled::kFailed});
-  const auto engine = Engine::start(std::move(puppet), byte_tokenizer(), *text::ChatTemplate::parse("x"), {});
+  puppet->dictate(0, {0, api::Sampled::kFailed});
+  const auto engine = Engine::start({std::move(puppet)}, byte_tokenizer(), *text::ChatTemplate::parse("x"), {});
   EXPECT_NE(engine.error().message.find("not finite"), std::string::npos);
 }
 
@@ -218,11 +218,85 @@ TEST_F(EngineTest, TheFingerprintFollowsTheNumerics) {
   EXPECT_NE(engine->card().fingerprint, before);
 }
 
+// Caches, guesses and time limits
+
+TEST_F(EngineTest, APromptIsSharedOnlyWithinItsTenantAndSaltUnlessPinned) {
+  const std::string shared(100, 's');
+  EXPECT_EQ(*engine->pin(shared.substr(0, 40)), 32);
+  const auto cached = [&](int tenant, const char* salt, bool cache = true) {
+    api::Request request = ask(shared);
+    request.tenant = tenant;
+    request.cache_salt = salt;
+    request.cache = cache;
+    return run(request).finished.value().usage.cached_tokens;
+  };
+  EXPECT_EQ((std::vector{cached(1, "", false), cached(1, ""), cached(1, ""), cached(1, "", false)}),
+            (std::vector{0, 32, 96, 0}));
+  EXPECT_EQ((std::vector{cached(2, ""), cached(1, "1"), cached(11, ""), cached(1, "1")}),
+            (std::vector{32, 32, 32, 96}));
+}
+
+TEST_F(EngineTest, ChoicesShareTheirPromptEvenWithoutTheCache) {
+  api::Request request = ask(std::string(100, 'p'), 1);
+  request.choices = 6;
+  request.cache = false;
+  for (int round = 0; round < 2; ++round) EXPECT_EQ(run(request).finished.value().usage.cached_tokens, 0);
+  EXPECT_EQ(puppet->rows(), 1 + 2 * (100 + 5 * 4));
+}
+
+TEST_F(EngineTest, AStopStringInsideAcceptedGuessesEndsTheReplyThere) {
+  options.speculate = true;
+  restart();
+  api::Request request = ask("Q", 100);
+  request.prediction = "abc END fghijklmnop";
+  request.stop = {"END"};
+  puppet->dictate('Q', bytes_of(request.prediction));
+  const Transcript reply = run(request);
+  EXPECT_EQ(reply.text(), "abc ");
+  EXPECT_EQ(reply.finished.value().usage.completion_tokens, 7);
+  EXPECT_EQ(engine->load().running, 0);
+}
+
+TEST_F(EngineTest, TheShorterOfTwoTimeoutsEndsARequestInAnyState) {
+  options.timeout = 1h;
+  options.schedule.max_sequences = 1;
+  restart();
+  puppet->allow_steps(1);
+  api::Request hasty = ask("a", 100);
+  hasty.timeout = 20ms;
+  const Call running(*engine, hasty);
+  puppet->step(1);
+  const Call waiting(*engine, hasty);
+  const Call patient(*engine, ask("b"));
+  patient.wait_until_accepted();
+  std::this_thread::sleep_for(30ms);
+  puppet->allow_steps();
+  EXPECT_EQ(running.wait().error.value().kind, ErrorKind::timeout);
+  EXPECT_EQ(waiting.wait().error.value().kind, ErrorKind::timeout);
+  EXPECT_TRUE(patient.wait().finished);
+  EXPECT_EQ(engine->load().kv_pages_used, 0);
+}
+
+TEST_F(EngineTest, ARefusalDoesNotWaitForTheStepInProgress) {
+  puppet->allow_steps(1);
+  const Call stuck(*engine, ask("a"));
+  puppet->step(1);
+  api::Request late = ask("b");
+  late.received = base::Clock::now() - 5s;
+  late.deadline = 1s;
+  const Transcript reply = run(late);
+  EXPECT_FALSE(reply.accepted);
+  EXPECT_EQ(reply.error.value().code, "deadline_unreachable");
+  EXPECT_GE(reply.error.value().retry_after, 4);
+  EXPECT_FALSE(stuck.so_far().ended());
+  puppet->allow_steps();
+}
+
 // Load, cancellation and threads
 
 TEST_F(EngineTest, AFullQueueRefusesAtOnceUntilThereIsRoom) {
   options.schedule.max_sequences = 1;
-  options.max_queue = 1;
+  options.schedule.max_queue = 1;
   restart();
   puppet->allow_steps(1);
   const Call first(*engine, ask("a"));
@@ -242,8 +316,10 @@ TEST_F(EngineTest, CancellingTakesEffectWithinOneStepInEveryState) {
   Call decoding(*engine, ask("d", 100));
   puppet->step(1);
   Call reading(*engine, ask(std::string(400, 'r')));
-  Call queued(*engine, ask("q"));
-  const Call kept(*engine, ask("k"));
+  Call queued(*engine, ask(std::string(400, 'q')));
+  api::Request last = ask("k");
+  last.tier = api::Tier::flex;
+  const Call kept(*engine, last);
   // One worker takes these in order, so once it has refused another they have all reached the step loop.
   run(ask(""));
   puppet->allow_steps(2);
@@ -329,6 +405,8 @@ TEST_F(EngineTest, UsesNoCpuWhileIdle) {
 }
 
 TEST_F(EngineTest, CallersOnManyThreadsGetTheirOwnRepliesFromScarcePages) {
+  options.speculate = true;
+  options.schedule.targets.first_token = 1h;  // so that arrivals run forecasts while steps run
   restart(/*pages=*/8);
   const auto request = [](int index) { return ask(std::string(1 + index * 5, static_cast<char>('a' + index)), 100); };
   std::vector<std::string> alone(12);

@@ -1,6 +1,7 @@
 #include "engine/runner/intake.h"
 
 #include <algorithm>
+#include <atomic>
 #include <limits>
 #include <random>
 #include <utility>
@@ -81,9 +82,42 @@ Intake::Intake(text::Tokenizer tokenizer, text::ChatTemplate chat_template, Opti
       options_(std::move(options)),
       limits_(limits) {}
 
-Result<std::vector<schedule::Job>> Intake::jobs_for(const api::Request& request) const {
+Result<Order> Intake::order_for(const api::Request& request) const {
+  MISER_ASSIGN(const schedule::Job job, job_for(request));
+  Order order = {.jobs = std::vector(request.choices, job)};
+  // The first choice keeps the seed, so it is the reply that the request would get with one choice.
+  std::mt19937_64 seeds(job.sampling.seed);
+  for (schedule::Job& other : std::span(order.jobs).subspan(1)) {
+    other.sampling.seed = seeds();
+    other.further_choice = true;
+  }
+  for (const auto& timeout : {options_.timeout, request.timeout}) {
+    if (timeout) order.timeout = std::min<base::Seconds>(order.timeout, *timeout);
+  }
+  if (options_.speculate && request.speculate) {
+    Result<std::vector<api::TokenId>> tokens = tokenizer_.encode(request.prediction);
+    if (!tokens.ok()) return in_field(tokens.error(), "prediction");
+    // No reply can get further into it than this, unless it skips more than it keeps.
+    tokens->resize(std::min(tokens->size(), size_t{2} * limits_.context));
+    for (const api::TokenId token : *tokens) MISER_TRY(check_token(token, "prediction"));
+    order.speculation = schedule::Speculator::brief(job, *tokens, options_.cache && request.cache);
+  }
+  return order;
+}
+
+// The first character keeps the three kinds, and the scope of pinned prompts, apart.
+std::string Intake::scope_for(const api::Request& request) const {
+  if (options_.cache && request.cache) return fmt::format("{} {}", request.tenant, request.cache_salt);
+  // Choices share their prompt even so, in a scope that no other request has.
+  static std::atomic<uint64_t> private_scopes = 0;
+  return request.choices > 1 ? fmt::format("#{}", private_scopes++) : "";
+}
+
+Result<schedule::Job> Intake::job_for(const api::Request& request) const {
   MISER_TRY(check_reply_limits(request));
-  schedule::Job job;
+  schedule::Job job = {
+      .tenant = request.tenant, .tier = request.tier, .scope = scope_for(request), .received = request.received};
+  if (request.deadline) job.deadline = *request.deadline;
   job.max_tokens = request.max_tokens.value_or(limits_.context);
   MISER_ASSIGN(job.sampling, sampling_for(request));
 
@@ -92,14 +126,7 @@ Result<std::vector<schedule::Job>> Intake::jobs_for(const api::Request& request)
   if (!prompt.ok()) return in_field(prompt.error(), field);
   MISER_TRY(check_prompt(*prompt, field));
   job.prompt = *std::move(prompt);
-
-  // The first choice keeps the seed, so it is the reply that the request would get with one choice.
-  std::vector<schedule::Job> jobs(request.choices, job);
-  if (jobs.size() > 1) {
-    std::mt19937_64 seeds(job.sampling.seed);
-    for (schedule::Job& other : std::span(jobs).subspan(1)) other.sampling.seed = seeds();
-  }
-  return jobs;
+  return job;
 }
 
 Result<text::MarkedText> Intake::render(const api::Chat& chat) const {

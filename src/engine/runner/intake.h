@@ -6,13 +6,20 @@
 #include "core/api/request.h"
 #include "core/base/result.h"
 #include "engine/runner/options.h"
-#include "engine/schedule/scheduler.h"
+#include "engine/schedule/draft/speculator.h"
 #include "engine/text/chat_template.h"
 #include "engine/text/tokenizer.h"
 
 namespace miser::runner {
 
-// Turns a request into jobs that the scheduler is sure to take, or into a refusal that names the field at fault.
+// A request, as the step loop takes it.
+struct Order {
+  std::vector<schedule::Job> jobs;  // one for each choice
+  base::Seconds timeout = schedule::kNoLimit;
+  std::optional<schedule::Speculator::Brief> speculation;
+};
+
+// Turns a request into jobs that can run, or into a refusal that names the field at fault.
 // Immutable, so any thread may use it.
 class Intake {
  public:
@@ -23,9 +30,9 @@ class Intake {
 
   Intake(text::Tokenizer tokenizer, text::ChatTemplate chat_template, Options options, Limits limits);
 
-  // One for each choice.
-  Result<std::vector<schedule::Job>> jobs_for(const api::Request& request) const;
+  Result<Order> order_for(const api::Request& request) const;
 
+  bool caches() const { return options_.cache; }
   Result<text::MarkedText> render(const api::Chat& chat) const;
 
  private:
@@ -33,6 +40,8 @@ class Intake {
   Status check_prompt(std::span<const api::TokenId> tokens, std::string_view field) const;
   Status check_token(api::TokenId token, std::string_view field) const;
   Result<api::Sampling> sampling_for(const api::Request& request) const;
+  Result<schedule::Job> job_for(const api::Request& request) const;
+  std::string scope_for(const api::Request& request) const;
 
   text::Tokenizer tokenizer_;
   text::ChatTemplate template_;

@@ -41,8 +41,9 @@ void Reply::accept(const api::Request& request, int prompt_tokens, const text::T
 }
 
 api::Delta Reply::read(int choice, const schedule::Progress& progress, base::TimePoint now) {
-  // Choices are served in order, so the first to have a token was also the first to be scheduled.
+  // The first choice to have a token is the one that read the prompt.
   if (finished_.usage.completion_tokens++ == 0) {
+    finished_.usage.cached_tokens = progress.cached;
     finished_.timeline.scheduled = progress.scheduled;
     finished_.timeline.first_token = now;
   }
@@ -61,6 +62,12 @@ api::Delta Reply::read(int choice, const schedule::Progress& progress, base::Tim
     delta.finish = is_stop_token || text.stopped() ? api::FinishReason::stop : api::FinishReason::length;
   }
   return delta;
+}
+
+void Reply::count_drafts(const schedule::Progress& progress, bool predicted) {
+  const api::Drafts drafts = {progress.drafts, progress.was_drafted ? 1 : 0};
+  finished_.usage.drafts.add(drafts);
+  if (predicted) finished_.usage.predicted.add(drafts);
 }
 
 api::ScoredToken Reply::score(const api::Sampled& sampled) const {
@@ -83,6 +90,7 @@ void Reply::send(api::Delta delta) {
 void Reply::fail(Error error) {
   release(open_choices_);
   end(api::Failed{std::move(error)});
+  tally_->any_abandoned = true;  // its other choices may still be running
 }
 
 void Reply::release(int choices) {

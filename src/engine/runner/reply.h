@@ -52,6 +52,8 @@ class Reply {
   // What a choice's next token adds. Its `finish` is set if the choice is over, perhaps through a stop string.
   api::Delta read(int choice, const schedule::Progress& progress, base::TimePoint now);
 
+  void count_drafts(const schedule::Progress& progress, bool predicted);
+
   // Sends the delta unless it is empty, and Finished after the last one.
   void send(api::Delta delta);
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/runner/refusal.h"
+
 namespace miser::runner {
 namespace {
 
@@ -11,12 +13,14 @@ constexpr int kStallFactor = 10;
 
 }  // namespace
 
-StepLoop::StepLoop(api::Executor& executor, const Options& options, Tally& tally)
+StepLoop::StepLoop(api::Executor& executor, const schedule::StepCost& cost, schedule::DraftModel* draft,
+                   const Options& options, Tally& tally)
     : executor_(executor),
       tally_(tally),
       stall_after_(options.stall_after),
-      scheduler_(executor.limits(), options.schedule),
-      total_pages_(scheduler_.pool().total_pages()),
+      max_queue_delay_(options.schedule.max_queue_delay),
+      speculator_(draft),
+      scheduler_(executor.limits(), options.schedule, cost),
       thread_([this] { run(); }) {}
 
 StepLoop::~StepLoop() {
@@ -29,99 +33,142 @@ StepLoop::~StepLoop() {
 }
 
 api::Load StepLoop::load() const {
-  const int running = running_;
-  return {.running = running,
-          .waiting = std::max(0, tally_.open_sequences - running),
-          .kv_pages_used = used_pages_,
-          .kv_pages = total_pages_,
-          .stalled = base::Clock::now() > stalled_at_.load()};
+  const std::lock_guard lock(mutex_);
+  const schedule::PagePool& pool = scheduler_.pool();
+  return {.running = scheduler_.running(),
+          .waiting = std::max(0, tally_.open_sequences - scheduler_.running()),
+          .kv_pages_used = pool.used_pages(),
+          .kv_pages = pool.total_pages(),
+          .stalled = base::Clock::now() > stalled_at_,
+          .kv_pages_cached = pool.cached_pages(),
+          .preemptions = scheduler_.preemptions(),
+          .steps = steps_,
+          .busy = busy_};
 }
 
-void StepLoop::add(std::shared_ptr<Reply> reply, std::vector<schedule::Job> jobs) {
+Status StepLoop::add(const std::shared_ptr<Reply>& reply, Order order, const std::function<void()>& accept) {
   {
     const std::lock_guard lock(mutex_);
-    arrivals_.push_back({std::move(reply), std::move(jobs)});
+    for (int index = 0; index < std::ssize(order.jobs); ++index) {
+      const Choice choice = {api::SequenceId{next_id_++}, reply, index, order.jobs[index].received, order.timeout};
+      if (const auto refusal = scheduler_.add(choice.id, std::move(order.jobs[index]), base::Clock::now())) {
+        MISER_CHECK(index == 0);
+        return explain(*refusal);
+      }
+      if (index == 0) accept();
+      arrivals_.push_back({choice, order.speculation});
+    }
   }
   wake_.notify_one();
+  return {};
 }
 
 void StepLoop::run() {
-  while (take_arrivals()) {
-    if (tally_.any_abandoned.exchange(false)) drop_abandoned();
-    if (!scheduler_.idle()) step();
+  while (wait_for_work()) {
+    if (tally_.any_abandoned.exchange(false) || any_time_limit_) drop_unwanted();
+    step();
   }
 }
 
-// Sleeps while there is no work. False once stopping.
-bool StepLoop::take_arrivals() {
-  std::vector<Arrival> arrivals;
-  {
-    std::unique_lock lock(mutex_);
-    if (scheduler_.idle()) {
-      stalled_at_ = base::TimePoint::max();
-      wake_.wait(lock, [this] { return stopping_ || !arrivals_.empty(); });
-    }
-    if (stopping_) return false;
-    arrivals.swap(arrivals_);
+// False once stopping.
+bool StepLoop::wait_for_work() {
+  std::unique_lock lock(mutex_);
+  if (scheduler_.idle()) {
+    stalled_at_ = base::TimePoint::max();
+    wake_.wait(lock, [this] { return stopping_ || !arrivals_.empty(); });
   }
-  for (Arrival& arrival : arrivals) {
+  take_arrivals();
+  return !stopping_;
+}
+
+void StepLoop::take_arrivals() {
+  for (auto& [choice, brief] : arrivals_) {
     // The look for abandoned replies may have come before this one arrived.
-    if (arrival.reply->abandoned()) continue;
-    for (int index = 0; index < std::ssize(arrival.jobs); ++index) {
-      const api::SequenceId id{next_id_++};
-      const bool fits = scheduler_.add(id, std::move(arrival.jobs[index]));
-      MISER_CHECK(fits);
-      choices_.emplace(id, Choice{arrival.reply, index});
-    }
+    if (choice.reply->abandoned()) tally_.any_abandoned = true;
+    any_time_limit_ = any_time_limit_ || std::min(choice.timeout, max_queue_delay_) != schedule::kNoLimit;
+    if (brief) speculator_.add(choice.id, *std::move(brief));
+    choices_.emplace(choice.id, std::move(choice));
   }
-  return true;
+  arrivals_.clear();
 }
 
-void StepLoop::drop_abandoned() {
-  for (auto choice = choices_.begin(); choice != choices_.end();) {
-    if (choice->second.reply->abandoned()) {
-      scheduler_.cancel(choice->first);
-      choice = choices_.erase(choice);
-    } else {
-      ++choice;
-    }
+std::optional<Error> StepLoop::overdue(const Choice& choice, base::TimePoint now) const {
+  const base::Seconds age = now - choice.received;
+  if (age > choice.timeout) {
+    return Error{ErrorKind::timeout,
+                 fmt::format("the reply was not finished within {:.0f} ms", 1000 * choice.timeout.count()), "",
+                 "timeout"};
   }
-  publish_load();
+  // With nothing running, no request is waiting for another.
+  const bool queued = choice.index == 0 && !scheduler_.started(choice.id) && scheduler_.running() > 0;
+  if (!queued || age <= max_queue_delay_) return std::nullopt;
+  return explain({schedule::Refusal::Reason::queue_delay, age, max_queue_delay_});
+}
+
+void StepLoop::drop_unwanted() {
+  std::vector<std::pair<Choice, std::optional<Error>>> dropped;
+  {
+    const std::lock_guard lock(mutex_);
+    const base::TimePoint now = base::Clock::now();
+    for (const auto& [id, choice] : choices_) {
+      std::optional<Error> error = overdue(choice, now);
+      if (error || choice.reply->abandoned()) dropped.emplace_back(choice, std::move(error));
+    }
+    for (const auto& [choice, error] : dropped) scheduler_.cancel(choice.id);
+  }
+  for (auto& [choice, error] : dropped) {
+    speculator_.end(choice.id);
+    choices_.erase(choice.id);
+    if (error) choice.reply->fail(*std::move(error));
+  }
+  if (choices_.empty()) any_time_limit_ = false;
 }
 
 void StepLoop::step() {
+  std::unique_lock lock(mutex_);
   const base::TimePoint start = base::Clock::now();
   stalled_at_ = start + std::max(stall_after_, kStallFactor * slowest_step_);
-  const api::StepPlan& plan = scheduler_.plan(start);
-  publish_load();
+  if (const auto streams = scheduler_.streams_to_guess(); !streams.empty()) {
+    lock.unlock();
+    speculator_.guess(streams, scheduler_.pace());
+    lock.lock();
+  }
+  take_arrivals();
+  if (scheduler_.idle()) return;
+  const api::StepPlan& plan = scheduler_.plan(base::Clock::now());
+  lock.unlock();
 
   executor_.run(plan, result_);
 
   const base::TimePoint end = base::Clock::now();
   slowest_step_ = std::max(slowest_step_, end - start);
-  for (const schedule::Progress& progress : scheduler_.commit(result_)) deliver(progress, end);
+  lock.lock();
+  ++steps_;
+  busy_ += end - start;
+  const std::span<const schedule::Progress> progress = scheduler_.commit(result_, end);
+  lock.unlock();
+  for (const schedule::Progress& token : progress) deliver(token, end);
 }
 
 void StepLoop::deliver(const schedule::Progress& progress, base::TimePoint now) {
-  const Choice& choice = choices_.at(progress.id);
+  const auto found = choices_.find(progress.id);
+  if (found == choices_.end()) return;  // a stop string came earlier in this step
+  const std::shared_ptr<Reply> reply = found->second.reply;
   if (progress.ending == schedule::Ending::failed) {
-    choice.reply->fail(failure(ErrorKind::internal, "the model's logits for this request were not finite"));
-    tally_.any_abandoned = true;
-    return;
+    speculator_.end(progress.id);
+    choices_.erase(found);
+    return reply->fail(failure(ErrorKind::internal, "the model's logits for this request were not finite"));
   }
-  api::Delta delta = choice.reply->read(choice.index, progress, now);
-  const bool over = delta.finish.has_value();
-  if (over) {
+  reply->count_drafts(progress, speculator_.guessed_from_prediction(progress.id));
+  speculator_.mark(progress.id, progress.sampled->chosen.token);
+  api::Delta delta = reply->read(found->second.index, progress, now);
+  if (delta.finish) {
+    speculator_.end(progress.id);
+    choices_.erase(found);
+    const std::lock_guard lock(mutex_);
     scheduler_.cancel(progress.id);  // it knows nothing of stop strings
-    publish_load();
   }
-  choice.reply->send(std::move(delta));
-  if (over) choices_.erase(progress.id);
-}
-
-void StepLoop::publish_load() {
-  running_ = scheduler_.running();
-  used_pages_ = scheduler_.pool().used_pages();
+  reply->send(std::move(delta));
 }
 
 }  // namespace miser::runner

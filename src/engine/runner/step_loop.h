@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -11,61 +12,72 @@
 
 #include "core/api/service.h"
 #include "core/api/step.h"
+#include "engine/runner/intake.h"
 #include "engine/runner/options.h"
 #include "engine/runner/reply.h"
+#include "engine/schedule/draft/speculator.h"
 #include "engine/schedule/scheduler.h"
 
 namespace miser::runner {
 
-// The thread that plans, executes and commits steps, and sleeps when there is nothing to do. The model waits for
-// whatever this thread does between two steps, so that work is small and in proportion to the running sequences.
+// The thread that guesses, plans, executes and commits steps, and sleeps when there is nothing to do. The model waits
+// for whatever this thread does between two steps, so that work is small and in proportion to the running sequences.
+// It holds the scheduler's lock only to plan and to commit, so a request is admitted or refused while a step runs.
 class StepLoop {
  public:
-  StepLoop(api::Executor& executor, const Options& options, Tally& tally);
+  // The executor and the draft model, which may be nullptr, must outlive this.
+  StepLoop(api::Executor& executor, const schedule::StepCost& cost, schedule::DraftModel* draft, const Options& options,
+           Tally& tally);
   ~StepLoop();  // waits for the step in progress
 
   // All of these are for any thread.
   int context() const { return scheduler_.context(); }
   int max_running() const { return scheduler_.max_running(); }
   api::Load load() const;
-  void add(std::shared_ptr<Reply> reply, std::vector<schedule::Job> jobs);
+  // Calls `accept` if the order is admitted, before its first step.
+  Status add(const std::shared_ptr<Reply>& reply, Order order, const std::function<void()>& accept);
 
  private:
-  struct Arrival {
-    std::shared_ptr<Reply> reply;
-    std::vector<schedule::Job> jobs;
-  };
   struct Choice {
+    api::SequenceId id{};
     std::shared_ptr<Reply> reply;
     int index = 0;
+    base::TimePoint received;
+    base::Seconds timeout{};
+  };
+  struct Arrival {
+    Choice choice;
+    std::optional<schedule::Speculator::Brief> brief;
   };
 
   void run();
-  bool take_arrivals();
-  void drop_abandoned();
+  bool wait_for_work();
+  void take_arrivals();
+  void drop_unwanted();
+  std::optional<Error> overdue(const Choice& choice, base::TimePoint now) const;
   void step();
   void deliver(const schedule::Progress& progress, base::TimePoint now);
-  void publish_load();
 
   api::Executor& executor_;
   Tally& tally_;
   const base::Duration stall_after_;
+  const base::Seconds max_queue_delay_;
 
   // The loop's own.
-  schedule::Scheduler scheduler_;
+  schedule::Speculator speculator_;
   std::unordered_map<api::SequenceId, Choice> choices_;
   api::StepResult result_;
-  uint64_t next_id_ = 0;
   base::Duration slowest_step_{};
+  bool any_time_limit_ = false;
 
-  const int64_t total_pages_;
-  std::atomic<int> running_ = 0;
-  std::atomic<int64_t> used_pages_ = 0;
-  std::atomic<base::TimePoint> stalled_at_ = base::TimePoint::max();
-
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::condition_variable wake_;
-  std::vector<Arrival> arrivals_;
+  schedule::Scheduler scheduler_;
+  std::vector<Arrival> arrivals_;  // in the scheduler, but not yet in choices_
+  uint64_t next_id_ = 0;
+  int64_t steps_ = 0;
+  base::Duration busy_{};
+  base::TimePoint stalled_at_ = base::TimePoint::max();
   bool stopping_ = false;
 
   std::thread thread_;

@@ -72,16 +72,17 @@ class Puppet final : public schedule::FakeExecutor {
     std::unique_lock lock(mutex_);
     auto& seen = steps_.emplace_back();
     for (const api::SequenceStep& step : plan.sequences) {
+      rows_ += step.rows();
       seen.push_back({{step.tokens.begin(), step.tokens.end()}, *step.sampling});
     }
     changed_.wait_for(lock, kPatience, [this] { return steps_.size() <= allowed_; });
     FakeExecutor::run(plan, result);
     auto output = result.outputs.begin();
     for (const api::SequenceStep& step : plan.sequences) {
-      if (step.outputs == 0) continue;
-      const size_t written = step.tokens.size() - step.prompt_tokens;
-      if (step.tokens.front() == cue_ && written < script_.size()) output->chosen.token = script_[written];
-      ++output;
+      for (int left = step.outputs; left > 0; --left, ++output) {
+        const size_t written = step.tokens.size() + 1 - left - step.prompt_tokens;
+        if (step.tokens.front() == cue_ && written < script_.size()) output->chosen.token = script_[written];
+      }
     }
   }
 
@@ -98,6 +99,8 @@ class Puppet final : public schedule::FakeExecutor {
     allowed_ = count;
     changed_.notify_all();
   }
+
+  int rows() const { return rows_; }
 
   size_t steps_started() const {
     const std::lock_guard lock(mutex_);
@@ -116,6 +119,7 @@ class Puppet final : public schedule::FakeExecutor {
   std::condition_variable changed_;
   std::vector<std::vector<Seen>> steps_;
   size_t allowed_ = std::numeric_limits<size_t>::max();
+  std::atomic<int> rows_ = 0;
   api::TokenId cue_ = 0;
   Tokens script_;
 };
@@ -202,12 +206,13 @@ class EngineTest : public testing::Test {
   void restart(int pages = 256) {
     auto executor = std::make_unique<Puppet>(pages);
     puppet = executor.get();
-    engine = *Engine::start(std::move(executor), byte_tokenizer(), *text::ChatTemplate::parse(source), options);
+    engine = *Engine::start({std::move(executor)}, byte_tokenizer(), *text::ChatTemplate::parse(source), options);
   }
 
   Transcript run(api::Request request) const { return Call(*engine, std::move(request)).wait(); }
 
-  Options options{.name = "tiny"};
+  // Tests count steps, which calibration and guesses would change.
+  Options options{.name = "tiny", .warm_up = schedule::WarmUp::one_token, .speculate = false};
   std::string source = "{% for m in messages %}<|start|>{{ m.content }}<|over|>{% endfor %}<|start|>";
   Puppet* puppet = nullptr;
   std::unique_ptr<Engine> engine;

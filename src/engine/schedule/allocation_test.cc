@@ -19,7 +19,7 @@ api::ExecutorLimits long_context_limits() {
 
 void add_open_ended(Scheduler& scheduler, uint64_t count) {
   for (uint64_t id = 0; id < count; ++id) {
-    ASSERT_TRUE(scheduler.add(api::SequenceId{id}, {.prompt = {1, 2, 3}, .max_tokens = kContext, .sampling = {}}));
+    ASSERT_FALSE(scheduler.add(api::SequenceId{id}, {.prompt = {1, 2, 3}, .max_tokens = kContext, .scope = "a"}, {}));
   }
 }
 
@@ -29,7 +29,7 @@ TEST(SchedulerMemory, SteadyDecodingAllocatesNothing) {
   api::StepResult result;
   const auto step = [&] {
     executor.run(scheduler.plan({}), result);
-    return scheduler.commit(result).size();
+    return scheduler.commit(result, {}).size();
   };
   add_open_ended(scheduler, 12);
   step();

@@ -3,6 +3,9 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <numeric>
+
+#include "engine/schedule/page_lease.h"
 
 namespace miser::schedule {
 namespace {
@@ -81,6 +84,69 @@ TEST(PagePool, PagesNeededIsThePeakOfASlidingLease) {
 TEST(PagePool, OnlyAGroupThatCannotSlideLimitsCapacity) {
   EXPECT_EQ(PagePool(Groups{{.pages = 9}, {.pages = 3, .window = 64}}).capacity(), 9 * 32);
   EXPECT_EQ(PagePool(Groups{{.pages = 9}, {.pages = 2, .window = 64}}).capacity(), 2 * 32);
+}
+
+using Tokens = std::vector<api::TokenId>;
+
+Tokens counting(int from, int count) {
+  Tokens tokens(count);
+  std::iota(tokens.begin(), tokens.end(), from);
+  return tokens;
+}
+
+// Reads the tokens as a sequence would. Returns how many were cached.
+int read(PagePool& pool, const Tokens& tokens, std::string_view scope = "a") {
+  PageLease lease(pool, 1000, scope);
+  const int cached = lease.adopt(tokens, 0);
+  for (int end = cached + 1; end <= std::ssize(tokens); ++end) {
+    lease.cover(end);
+    lease.publish(std::span(tokens).first(end));
+    lease.slide_to(end);
+  }
+  EXPECT_TRUE(pool.audit(Leases{&lease}));
+  return cached;
+}
+
+TEST(PrefixCache, MatchesWholePagesUpToTheFirstDifference) {
+  PagePool pool(Groups{{.pages = 20}});
+  Tokens tokens = counting(0, 100);
+  EXPECT_EQ(read(pool, tokens), 0);
+  EXPECT_EQ(pool.cached_pages(), 3);
+  EXPECT_EQ(read(pool, tokens), 96);
+  tokens[63] = 999;
+  EXPECT_EQ(read(pool, tokens), 32);
+  EXPECT_EQ(read(pool, counting(32, 64)), 0) << "the same tokens at another position";
+}
+
+TEST(PrefixCache, ScopesShareOnlyWhatIsPinned) {
+  PagePool pool(Groups{{.pages = 20}});
+  read(pool, counting(0, 64), PrefixTree::kPinned);
+  EXPECT_EQ(read(pool, counting(0, 128), "a"), 64);
+  EXPECT_EQ(read(pool, counting(0, 128), "b"), 64);
+  EXPECT_EQ(read(pool, counting(0, 128), "a"), 128);
+  EXPECT_EQ(read(pool, counting(0, 128), ""), 0);
+  read(pool, counting(500, 18 * 32));
+  EXPECT_EQ(read(pool, counting(0, 128), "a"), 64) << "pinned pages outlast all others";
+}
+
+TEST(PrefixCache, EvictsTheEndOfThePrefixThatWasUsedLongestAgo) {
+  PagePool pool(Groups{{.pages = 6}});
+  read(pool, counting(0, 96));
+  read(pool, counting(100, 96));
+  read(pool, counting(0, 96));
+  read(pool, counting(200, 32));
+  EXPECT_EQ(PageLease(pool, 96, "a").adopt(counting(0, 96), 0), 96);
+  EXPECT_EQ(PageLease(pool, 96, "a").adopt(counting(100, 96), 0), 64);
+  read(pool, counting(300, 6 * 32), "");
+  EXPECT_EQ(pool.cached_pages(), 0);
+  EXPECT_TRUE(pool.audit({}));
+}
+
+TEST(PrefixCache, AWindowNeedsOnlyTheLastPagesOfAMatch) {
+  PagePool pool(Groups{{.pages = 20}, {.pages = 4, .window = 40}});
+  read(pool, counting(0, 320));
+  EXPECT_EQ(PageLease(pool, 400, "a").adopt(counting(0, 320), 0), 320);
+  EXPECT_EQ(PageLease(pool, 400, "a").adopt(counting(0, 128), 0), 0);
 }
 
 TEST(PagePool, TheAuditFindsLeakedAndSharedPages) {

@@ -1,173 +1,171 @@
 #include "engine/schedule/scheduler.h"
 
 #include <algorithm>
-#include <iterator>
 #include <utility>
 
 #include "core/base/check.h"
 
 namespace miser::schedule {
 
-Scheduler::Scheduler(const api::ExecutorLimits& limits, Options options)
-    : options_(std::move(options)),
-      pool_(limits.page_groups),
-      context_(std::min(limits.context, pool_.capacity())),
-      step_tokens_(limits.step_tokens),
-      // So every running sequence can have a row and an output in every step.
-      max_running_(std::min({options_.max_sequences, limits.step_tokens, limits.step_outputs})) {
-  MISER_CHECK(max_running_ > 0 && options_.prompt_chunk > 0);
-  plan_.sequences.reserve(max_running_);
-  planned_.reserve(max_running_);
-  progress_.reserve(max_running_);
+Scheduler::Scheduler(const api::ExecutorLimits& limits, Options options, const StepCost& cost)
+    : stop_tokens_(std::move(options.stop_tokens)),
+      pace_(cost, options.targets, limits.step_tokens),
+      roster_(limits, options),
+      queue_(options.max_queue_delay),
+      planner_(limits, pace_, roster_, queue_),
+      context_(std::min(limits.context, pool().capacity())) {
+  plan_.sequences.reserve(max_running());
+  progress_.reserve(limits.step_outputs);
+  streams_.reserve(max_running());
 }
 
-bool Scheduler::add(api::SequenceId id, Job job) {
+std::optional<Refusal> Scheduler::add(api::SequenceId id, Job job, base::TimePoint now) {
   MISER_CHECK(job.max_tokens > 0 && !sequences_.contains(id));
-  if (job.prompt.empty() || std::ssize(job.prompt) >= context_) return false;
-  Sequence& sequence = waiting_.emplace_back();
+  if (job.prompt.empty() || std::ssize(job.prompt) >= context_) return Refusal{Refusal::Reason::too_long};
+  Sequence& sequence = sequences_[id];
   sequence.id = id;
   sequence.tokens = std::move(job.prompt);
-  sequence.prompt_tokens = sequence.known();
-  sequence.limit = sequence.known() + std::min(job.max_tokens, context_ - sequence.known());
-  sequence.sampling = std::move(job.sampling);
-  sequences_.emplace(id, std::prev(waiting_.end()));
+  sequence.job = std::move(job);
+  sequence.known = sequence.prompt_tokens = static_cast<int>(sequence.tokens.size());
+  sequence.limit = sequence.known + std::min(sequence.job.max_tokens, context_ - sequence.known);
+  sequence.cached = roster_.cached_tokens(sequence);
+
+  std::optional<Refusal> refusal;
+  if (sequence.job.scope == PrefixTree::kPinned && !leaves_a_context(sequence)) {
+    refusal = {Refusal::Reason::too_long};
+  } else if (!roster_.open(sequence)) {
+    refusal = {Refusal::Reason::queue_full};
+  } else if ((refusal = queue_.admit(sequence, outlook(sequence.job.tier, now), now))) {
+    roster_.close(sequence);
+  }
+  if (refusal) sequences_.erase(id);
+  return refusal;
+}
+
+bool Scheduler::leaves_a_context(const Sequence& pinned) const {
+  const int pages = pages_for(pinned.known - pinned.cached);
+  for (int group = 0; group < pool().groups(); ++group) {
+    if (pool().available(group) - pages < pool().pages_needed(group, context_)) return false;
+  }
   return true;
+}
+
+Outlook Scheduler::outlook(api::Tier tier, base::TimePoint now) const {
+  const Seconds left = planned_.empty() ? Seconds() : pace_.cost()(StepShape::of(plan_)) - Seconds(now - step_start_);
+  return {&pace_, roster_.running(), roster_.free_slots(tier), roster_.free_pages(tier, 0), std::max(left, Seconds())};
 }
 
 bool Scheduler::cancel(api::SequenceId id) {
   MISER_CHECK(planned_.empty());
   const auto found = sequences_.find(id);
   if (found == sequences_.end()) return false;
-  (found->second->running ? running_ : waiting_).erase(found->second);
+  queue_.remove(found->second);
+  roster_.close(found->second);
   sequences_.erase(found);
   return true;
 }
 
+std::span<Sequence* const> Scheduler::streams_to_guess() {
+  streams_.clear();
+  if (!queue_.order().empty() && !queue_.order().front()->flex()) return {};
+  StepShape shape;
+  for (Sequence* const sequence : roster_.running()) {
+    if (sequence->flex() != roster_.running().front()->flex()) break;
+    if (sequence->unread) return {};
+    streams_.push_back(sequence);
+    shape = shape.with(sequence->computed, sequence->known, 1);
+  }
+  if (streams_.empty()) return {};
+  const Seconds time = pace_.cost()(shape);
+  const Seconds row = pace_.cost()(shape.with_draft(streams_.front()->known)) - time;
+  return Planner::pays(shape.rows, time, 1, row) ? streams_ : std::span<Sequence* const>();
+}
+
 const api::StepPlan& Scheduler::plan(base::TimePoint now) {
   MISER_CHECK(planned_.empty());
-  plan_.sequences.clear();
-  plan_decodes();
-  // The chunk comes on top of the streams' rows, so that many streams do not starve a prompt.
-  const int streams = static_cast<int>(planned_.size());
-  plan_prompts(streams == 0 ? step_tokens_ : std::min(options_.prompt_chunk, step_tokens_ - streams), now);
+  planned_ = planner_.plan(now - step_end_);
   MISER_CHECK(idle() || !planned_.empty());
+  step_start_ = now;
+  plan_.sequences.clear();
+  for (Sequence* const sequence : planned_) {
+    if (!sequence->started()) {
+      sequence->scheduled = now;
+      sequence->cached = sequence->computed;
+    }
+    api::SequenceStep& step = plan_.sequences.emplace_back();
+    step.id = sequence->id;
+    step.tokens = sequence->first(sequence->planned);
+    step.computed = sequence->computed;
+    step.outputs = std::max(0, sequence->planned + 1 - sequence->known);
+    step.prompt_tokens = sequence->prompt_tokens;
+    step.sampling = &sequence->job.sampling;
+    for (int group = 0; group < pool().groups(); ++group) step.pages[group] = sequence->lease.table(group);
+  }
   return plan_;
 }
 
-// Pages are only ever taken from a younger sequence, so the oldest always advances. When the youngest itself lacks a
-// page it sits the step out and keeps its work: an older one may yet end in time.
-void Scheduler::plan_decodes() {
-  for (Sequence& sequence : running_) {
-    if (!sequence.decoding()) continue;
-    while (sequence.lease.reach() < sequence.known() && &sequence != &running_.back()) preempt_youngest();
-    plan_rows(sequence, 1);
-  }
-}
-
-// A prompt starts only once the older ones are planned to their ends, so at most the youngest is part read.
-void Scheduler::plan_prompts(int budget, base::TimePoint now) {
-  bool unread = !running_.empty() && !running_.back().decoding();
-  while (budget > 0 && (unread || admit_next(now))) {
-    Sequence& sequence = running_.back();
-    const int rows = plan_rows(sequence, budget);
-    if (sequence.computed + rows < sequence.known()) return;
-    budget -= rows;
-    unread = false;
-  }
-}
-
-// Returns the rows planned: as many as the gap, the budget and the free pages allow.
-int Scheduler::plan_rows(Sequence& sequence, int budget) {
-  const int rows = std::min(budget, std::min(sequence.known(), sequence.lease.reach()) - sequence.computed);
-  if (rows == 0) return 0;
-  const int end = sequence.computed + rows;
-  sequence.lease.cover(end);
-
-  api::SequenceStep& step = plan_.sequences.emplace_back();
-  step.id = sequence.id;
-  step.tokens = std::span(sequence.tokens).first(end);
-  step.computed = sequence.computed;
-  step.outputs = end == sequence.known() ? 1 : 0;
-  step.prompt_tokens = sequence.prompt_tokens;
-  step.sampling = &sequence.sampling;
-  for (int group = 0; group < pool_.groups(); ++group) step.pages[group] = sequence.lease.table(group);
-  planned_.push_back(&sequence);
-  return rows;
-}
-
-bool Scheduler::admit_next(base::TimePoint now) {
-  if (waiting_.empty() || running() == max_running_ || !has_room_for(waiting_.front())) return false;
-  running_.splice(running_.end(), waiting_, waiting_.begin());
-  Sequence& sequence = running_.back();
-  sequence.running = true;
-  sequence.scheduled = std::min(sequence.scheduled, now);
-  // Room for the whole reply is set aside only now, so a long queue costs no more than its prompts.
-  sequence.tokens.reserve(sequence.limit);
-  sequence.lease = PageLease(pool_, sequence.limit);
-  return true;
-}
-
-// Each sequence claims pages for all that it knows and for a page's worth of tokens to come. Claims never shrink, so
-// a preempted sequence stays out until another has ended, and the pool does not thrash.
-bool Scheduler::has_room_for(const Sequence& candidate) const {
-  for (int group = 0; group < pool_.groups(); ++group) {
-    const auto claim = [&](const Sequence& sequence) {
-      const int to_come = std::min(api::kPageTokens, sequence.limit - 1 - sequence.known());
-      return pool_.pages_needed(group, sequence.known() + to_come);
-    };
-    int64_t claimed = claim(candidate);
-    for (const Sequence& sequence : running_) claimed += claim(sequence);
-    if (claimed > pool_.pages(group)) return false;
-  }
-  return true;
-}
-
-void Scheduler::preempt_youngest() {
-  Sequence& sequence = running_.back();
-  sequence.running = false;
-  sequence.computed = 0;
-  sequence.lease = PageLease();
-  waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
-  ++preemptions_;
-}
-
-std::span<const Progress> Scheduler::commit(const api::StepResult& result) {
+std::span<const Progress> Scheduler::commit(const api::StepResult& result, base::TimePoint now) {
   progress_.clear();
+  if (planned_.empty()) return progress_;
+  pace_.cost().observe(StepShape::of(plan_), now - step_start_);
+  step_end_ = now;
+  std::span<const api::Sampled> outputs = result.outputs;
   for (size_t index = 0; index < planned_.size(); ++index) {
-    const api::SequenceStep& step = plan_.sequences[index];
     Sequence& sequence = *planned_[index];
-    sequence.computed += step.rows();
+    const auto count = static_cast<size_t>(plan_.sequences[index].outputs);
+    MISER_CHECK(count <= outputs.size());
+    sequence.computed = std::min(sequence.planned, sequence.known);
+    // A reply's pages are published when it ends, so that decoding allocates nothing.
+    if (sequence.unread) sequence.lease.publish(sequence.first(sequence.computed));
+    if (count > 0) accept(sequence, outputs.first(count));
+    outputs = outputs.subspan(count);
+    sequence.planned = sequence.computed;
     sequence.lease.slide_to(sequence.computed);
-    if (step.outputs == 0) continue;
-    MISER_CHECK(progress_.size() < result.outputs.size());
-    const api::Sampled& sampled = result.outputs[progress_.size()];
-    progress_.push_back({sequence.id, &sampled, append(sequence, sampled.chosen.token), sequence.scheduled});
   }
-  planned_.clear();
+  planned_ = {};
   for (const Progress& progress : progress_) {
     if (progress.ending != Ending::none) cancel(progress.id);
   }
   return progress_;
 }
 
-Ending Scheduler::append(Sequence& sequence, api::TokenId token) const {
+// Each output is the model's own sample after the tokens before it. It stands if those were all right, so drafts can
+// change only how many tokens a step yields.
+void Scheduler::accept(Sequence& sequence, std::span<const api::Sampled> outputs) {
+  queue_.remove(sequence);
+  sequence.guess.size = 0;
+  int drafts = sequence.drafts();
+  for (const api::Sampled& sampled : outputs) {
+    const api::TokenId token = sampled.chosen.token;
+    const Ending ending = ending_with(sequence, token);
+    const bool was_drafted = sequence.drafts() > 0 && sequence.tokens[sequence.known] == token;
+    progress_.push_back(
+        {sequence.id, &sampled, ending, sequence.scheduled, sequence.cached, std::exchange(drafts, 0), was_drafted});
+    if (ending != Ending::none) return pace_.note_reply(sequence.known + 1 - sequence.prompt_tokens);
+    if (!was_drafted) {
+      sequence.tokens.resize(sequence.known++);
+      return sequence.tokens.push_back(token);
+    }
+    sequence.computed = ++sequence.known;
+  }
+}
+
+Ending Scheduler::ending_with(const Sequence& sequence, api::TokenId token) const {
   if (token == api::Sampled::kFailed) return Ending::failed;
-  if (std::ranges::find(options_.stop_tokens, token) != options_.stop_tokens.end()) return Ending::stop_token;
-  sequence.tokens.push_back(token);
-  return sequence.known() == sequence.limit ? Ending::length : Ending::none;
+  if (std::ranges::find(stop_tokens_, token) != stop_tokens_.end()) return Ending::stop_token;
+  return sequence.known + 1 == sequence.limit ? Ending::length : Ending::none;
 }
 
 bool Scheduler::audit() const {
   std::vector<const PageLease*> leases;
-  for (const Sequence& sequence : running_) {
-    if (!sequence.running || sequence.computed >= sequence.known()) return false;
-    if (planned_.empty() && !sequence.decoding() && &sequence != &running_.back()) return false;
+  for (const auto& [id, sequence] : sequences_) {
+    if (sequence.computed >= sequence.known || (!sequence.running && sequence.computed != 0)) return false;
+    if (std::ranges::count(roster_.running(), &sequence) != (sequence.running ? 1 : 0)) return false;
+    if (std::ranges::count(queue_.order(), &sequence) != (sequence.unread ? 1 : 0)) return false;
+    if (!sequence.unread && (!sequence.running || sequence.computed != sequence.known - 1)) return false;
     leases.push_back(&sequence.lease);
   }
-  for (const Sequence& sequence : waiting_) {
-    if (sequence.running || sequence.computed != 0 || !sequence.lease.table(0).empty()) return false;
-  }
-  return running() <= max_running_ && sequences_.size() == running_.size() + waiting_.size() && pool_.audit(leases);
+  return running() <= max_running() && pool().audit(leases);
 }
 
 }  // namespace miser::schedule

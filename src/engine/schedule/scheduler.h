@@ -1,29 +1,16 @@
 #pragma once
 
 #include <cstdint>
-#include <list>
+#include <optional>
 #include <span>
 #include <unordered_map>
 #include <vector>
 
 #include "core/api/step.h"
 #include "core/base/time.h"
-#include "engine/schedule/page_pool.h"
+#include "engine/schedule/planner.h"
 
 namespace miser::schedule {
-
-struct Options {
-  int max_sequences = 64;  // that run at once; the executor's limits may lower it
-  int prompt_chunk = 64;   // prompt tokens in a step that also decodes
-  std::vector<api::TokenId> stop_tokens;
-};
-
-// One sequence to generate.
-struct Job {
-  std::vector<api::TokenId> prompt;
-  int max_tokens = 1;
-  api::Sampling sampling;
-};
 
 enum class Ending { none, stop_token, length, failed };
 
@@ -33,80 +20,73 @@ struct Progress {
   const api::Sampled* sampled = nullptr;  // points into the committed result
   Ending ending = Ending::none;
   base::TimePoint scheduled;  // the start of the sequence's first step
+  int cached = 0;             // of its prompt's tokens
+  int drafts = 0;             // that the step checked; only with the sequence's first token of the step
+  bool was_drafted = false;
 };
 
-// Decides what each step computes. A sequence has known tokens and computed tokens, and a step spends its rows on
-// closing the gap: one row for each stream that is decoding, and then chunks of prompts in order of arrival.
-// For one thread. While the set of running sequences stays the same, plan() and commit() allocate nothing.
+// Decides what each step computes. A sequence has known tokens and computed tokens, and a step spends its time on
+// closing the gap. For one thread at a time; time is an argument. While the same sequences are writing replies, plan()
+// and commit() allocate nothing.
 class Scheduler {
  public:
-  Scheduler(const api::ExecutorLimits& limits, Options options);
+  // `cost` is what warming up has shown. Every committed step corrects it.
+  Scheduler(const api::ExecutorLimits& limits, Options options, const StepCost& cost = {});
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
 
   // The most tokens in a sequence, prompt and reply: the executor's context, or less if the pages cannot hold that.
   int context() const { return context_; }
-  int max_running() const { return max_running_; }
+  int max_running() const { return roster_.max_running(); }
 
-  // False if the job can never run: its prompt is empty or leaves no room for a token.
-  [[nodiscard]] bool add(api::SequenceId id, Job job);
+  // At any time, also while a step runs. A job of the scope PrefixTree::kPinned keeps its prompt's pages for good. It
+  // must have the scheduler to itself, and is too long if it would leave less than a context's worth of pages.
+  [[nodiscard]] std::optional<Refusal> add(api::SequenceId id, Job job, base::TimePoint now);
 
-  // Forgets a sequence and frees its pages; false if it has ended. Not between plan() and commit().
+  // Forgets a sequence and gives up its pages; false if it has ended. Not between plan() and commit().
   bool cancel(api::SequenceId id);
+
+  // The streams whose `guess` the next step might use: none while prompts wait, or while a row costs too much.
+  // Valid until the next cancel() or plan(). Only `guess` may be changed.
+  std::span<Sequence* const> streams_to_guess();
 
   // Empty only when idle(). Valid until commit(), which must come before the next plan().
   const api::StepPlan& plan(base::TimePoint now);
 
   // Valid until the next plan().
-  std::span<const Progress> commit(const api::StepResult& result);
+  std::span<const Progress> commit(const api::StepResult& result, base::TimePoint now);
 
   bool idle() const { return sequences_.empty(); }
-  int running() const { return static_cast<int>(running_.size()); }
-  int waiting() const { return static_cast<int>(waiting_.size()); }
-  int64_t preemptions() const { return preemptions_; }
-  const PagePool& pool() const { return pool_; }
+  bool started(api::SequenceId id) const { return sequences_.at(id).started(); }
+  int running() const { return static_cast<int>(roster_.running().size()); }
+  int waiting() const { return static_cast<int>(sequences_.size()) - running(); }
+  int64_t preemptions() const { return planner_.preemptions(); }
+  const PagePool& pool() const { return roster_.pool(); }
+  const Pace& pace() const { return pace_; }
 
   // Whether the pages and the queues add up. Slow: for tests.
   bool audit() const;
 
  private:
-  struct Sequence {
-    api::SequenceId id{};
-    std::vector<api::TokenId> tokens;
-    int prompt_tokens = 0;
-    int computed = 0;
-    int limit = 0;  // it ends on knowing this many tokens; the last is never computed
-    api::Sampling sampling;
-    PageLease lease;
-    bool running = false;
-    base::TimePoint scheduled = base::TimePoint::max();
+  bool leaves_a_context(const Sequence& pinned) const;
+  Outlook outlook(api::Tier tier, base::TimePoint now) const;
+  void accept(Sequence& sequence, std::span<const api::Sampled> outputs);
+  Ending ending_with(const Sequence& sequence, api::TokenId token) const;
 
-    int known() const { return static_cast<int>(tokens.size()); }
-    bool decoding() const { return known() > prompt_tokens && computed == known() - 1; }
-  };
-  using Queue = std::list<Sequence>;
-
-  void plan_decodes();
-  void plan_prompts(int budget, base::TimePoint now);
-  int plan_rows(Sequence& sequence, int budget);
-  bool admit_next(base::TimePoint now);
-  bool has_room_for(const Sequence& candidate) const;
-  void preempt_youngest();
-  Ending append(Sequence& sequence, api::TokenId token) const;
-
-  Options options_;
-  PagePool pool_;
+  std::vector<api::TokenId> stop_tokens_;
+  Pace pace_;
+  Roster roster_;
+  PromptQueue queue_;
+  Planner planner_;
   int context_;
-  int step_tokens_;
-  int max_running_;
-
-  // Both are in order of arrival, and every running sequence is older than every waiting one.
-  Queue running_;
-  Queue waiting_;
-  std::unordered_map<api::SequenceId, Queue::iterator> sequences_;
+  std::unordered_map<api::SequenceId, Sequence> sequences_;
 
   api::StepPlan plan_;
-  std::vector<Sequence*> planned_;  // beside plan_.sequences
+  std::span<Sequence* const> planned_;  // beside plan_.sequences
+  base::TimePoint step_start_;
+  base::TimePoint step_end_;
   std::vector<Progress> progress_;
-  int64_t preemptions_ = 0;
+  std::vector<Sequence*> streams_;
 };
 
 }  // namespace miser::schedule

@@ -1,132 +1,9 @@
-#include "engine/schedule/scheduler.h"
-
-#include <gtest/gtest.h>
-
-#include <algorithm>
-#include <numeric>
-#include <random>
-
-#include "engine/schedule/fake_executor.h"
+#include "engine/schedule/test_rig.h"
 
 namespace miser::schedule {
 namespace {
 
-using Tokens = std::vector<api::TokenId>;
-using Rows = std::vector<std::pair<int, int>>;  // a step's sequences, each with its rows
-
-api::ExecutorLimits roomy_limits() {
-  return {.vocabulary = 1000, .context = 2048, .step_tokens = 256, .step_outputs = 16, .page_groups = {{.pages = 500}}};
-}
-
-api::ExecutorLimits limits_with_pages(int pages) {
-  api::ExecutorLimits limits = roomy_limits();
-  limits.page_groups = {{.pages = pages}};
-  return limits;
-}
-
-Job job(int prompt_tokens, int max_tokens) {
-  Job made{.prompt = Tokens(prompt_tokens), .max_tokens = max_tokens, .sampling = {}};
-  std::iota(made.prompt.begin(), made.prompt.end(), max_tokens % 100);
-  return made;
-}
-
-// A scheduler on the fake executor, audited at every step. Sequences are numbered from 0 as they are added.
-struct Rig {
-  struct Record {
-    Job job;
-    Tokens reply;
-    Ending ending = Ending::none;
-    bool cancelled = false;
-    base::TimePoint scheduled;
-  };
-
-  explicit Rig(const api::ExecutorLimits& limits, const Options& options = {})
-      : executor(limits), scheduler(limits, options), stop_tokens(options.stop_tokens) {}
-
-  bool add(const Job& added) {
-    if (!scheduler.add(api::SequenceId{records.size()}, added)) return false;
-    records.emplace_back().job = added;
-    return true;
-  }
-
-  void cancel(size_t index) {
-    Record& record = records[index];
-    const bool open = record.ending == Ending::none && !record.cancelled;
-    EXPECT_EQ(scheduler.cancel(api::SequenceId{index}), open);
-    record.cancelled |= open;
-  }
-
-  Rows step() {
-    now += std::chrono::seconds(1);
-    const api::StepPlan& plan = scheduler.plan(now);
-    Rows rows;
-    for (const api::SequenceStep& part : plan.sequences) rows.emplace_back(static_cast<int>(part.id), part.rows());
-    EXPECT_TRUE(scheduler.audit());
-    if (!rows.empty()) executor.run(plan, result);
-    for (const Progress& progress : scheduler.commit(result)) {
-      Record& record = records[static_cast<size_t>(progress.id)];
-      EXPECT_TRUE(record.ending == Ending::none && !record.cancelled) << "progress after the end";
-      record.reply.push_back(progress.sampled->chosen.token);
-      record.ending = progress.ending;
-      record.scheduled = progress.scheduled;
-    }
-    EXPECT_TRUE(scheduler.audit());
-    return rows;
-  }
-
-  // Worked out with no scheduler and no pages.
-  Tokens reply_alone(const Job& alone) const {
-    Tokens tokens = alone.prompt;
-    for (int made = 0; made < alone.max_tokens && std::ssize(tokens) < scheduler.context(); ++made) {
-      tokens.push_back(executor.next_token(tokens, alone.sampling));
-      if (std::ranges::count(stop_tokens, tokens.back()) > 0) break;
-    }
-    return {tokens.begin() + std::ssize(alone.prompt), tokens.end()};
-  }
-
-  void finish_and_check() {
-    while (!scheduler.idle()) step();
-    EXPECT_EQ(scheduler.pool().used_pages(), 0);
-    for (const Record& record : records) {
-      Tokens expected = reply_alone(record.job);
-      const bool stops = std::ranges::count(stop_tokens, expected.back()) > 0;
-      EXPECT_EQ(record.ending, record.cancelled ? Ending::none : stops ? Ending::stop_token : Ending::length);
-      if (record.cancelled) expected.resize(record.reply.size());
-      EXPECT_EQ(record.reply, expected);
-    }
-  }
-
-  FakeExecutor executor;
-  Scheduler scheduler;
-  Tokens stop_tokens;
-  api::StepResult result;
-  base::TimePoint now;
-  std::vector<Record> records;
-};
-
-TEST(Scheduler, PromptsGetWholeStepsInOrderWhileNothingDecodes) {
-  Rig rig(roomy_limits());
-  rig.add(job(300, 1));
-  rig.add(job(100, 1));
-  rig.add(job(200, 1));
-  EXPECT_EQ(rig.step(), (Rows{{0, 256}}));
-  EXPECT_EQ(rig.step(), (Rows{{0, 44}, {1, 100}, {2, 112}}));
-  EXPECT_EQ(rig.step(), (Rows{{2, 88}}));
-  EXPECT_EQ(rig.step(), Rows{});
-  EXPECT_EQ(rig.records[2].scheduled, base::TimePoint(std::chrono::seconds(2)));
-  rig.finish_and_check();
-}
-
-TEST(Scheduler, StreamsKeepMovingBesideALongPrompt) {
-  Rig rig(roomy_limits());
-  rig.add(job(10, 3));
-  rig.step();
-  rig.add(job(1000, 1));
-  EXPECT_EQ(rig.step(), (Rows{{0, 1}, {1, 64}}));
-  EXPECT_EQ(rig.step(), (Rows{{0, 1}, {1, 64}}));
-  EXPECT_EQ(rig.step(), (Rows{{1, 256}}));
-  rig.finish_and_check();
-}
+using Reason = Refusal::Reason;
 
 TEST(Scheduler, RunsAtMostMaxSequences) {
   Rig rig(roomy_limits(), {.max_sequences = 2});
@@ -138,12 +15,12 @@ TEST(Scheduler, RunsAtMostMaxSequences) {
 }
 
 TEST(Scheduler, RefusesWhatCanNeverFitAndEndsAtAFullContext) {
-  Rig rig(limits_with_pages(3));
+  Rig rig(roomy_limits(3));
   EXPECT_EQ(rig.scheduler.context(), 96);
-  EXPECT_FALSE(rig.add(job(0, 1)));
-  EXPECT_FALSE(rig.add(job(96, 1)));
-  EXPECT_TRUE(rig.add(job(95, 1)));
-  EXPECT_TRUE(rig.add(job(90, std::numeric_limits<int>::max())));
+  EXPECT_EQ(rig.offer(job(0, 1)).value().reason, Reason::too_long);
+  EXPECT_EQ(rig.offer(job(96, 1)).value().reason, Reason::too_long);
+  rig.add(job(95, 1));
+  rig.add(job(90, std::numeric_limits<int>::max()));
   rig.finish_and_check();
   EXPECT_EQ(rig.records[1].reply.size(), 6);
 }
@@ -152,26 +29,24 @@ TEST(Scheduler, AWindowLetsASequenceOutgrowThePool) {
   api::ExecutorLimits limits = roomy_limits();
   limits.page_groups = {{.pages = 3, .window = 64}};
   Rig rig(limits);
-  ASSERT_TRUE(rig.add(job(1500, 200)));
+  rig.add(job(1500, 200));
   rig.finish_and_check();
 }
 
 TEST(Scheduler, PreemptsTheYoungestAndResumesItWithoutThrashing) {
-  Rig rig(limits_with_pages(8));
+  Rig rig(roomy_limits(8));
   rig.add(job(20, 220));
   rig.add(job(20, 221));
   while (rig.scheduler.preemptions() == 0) rig.step();
-  while (rig.records[0].ending == Ending::none) ASSERT_EQ(rig.step(), (Rows{{0, 1}}));
-  EXPECT_EQ(rig.step(), (Rows{{1, 129}}));
+  while (rig.records[0].open()) ASSERT_EQ(rig.step(), (Rows{{0, 1}}));
   rig.finish_and_check();
   EXPECT_EQ(rig.scheduler.preemptions(), 1);
-  EXPECT_EQ(rig.records[1].scheduled, base::TimePoint(std::chrono::seconds(1)));
 }
 
 TEST(Scheduler, CancellingFreesPagesAtOnceInEveryState) {
-  Rig rig(roomy_limits());
-  for (const int prompt_tokens : {10, 1000, 10}) rig.add(job(prompt_tokens, 50));
-  EXPECT_EQ(rig.step(), (Rows{{0, 10}, {1, 246}}));
+  Rig rig;
+  for (const int prompt_tokens : {10, 1000, 1000}) rig.add(job(prompt_tokens, 50));
+  EXPECT_EQ(rig.step().size(), 2);
   for (const size_t index : {2, 1, 0, 0}) rig.cancel(index);
   EXPECT_TRUE(rig.scheduler.idle());
   rig.finish_and_check();
@@ -179,13 +54,68 @@ TEST(Scheduler, CancellingFreesPagesAtOnceInEveryState) {
 
 TEST(Scheduler, AFailedSampleEndsOnlyItsSequence) {
   Scheduler scheduler(roomy_limits(), {});
-  ASSERT_TRUE(scheduler.add(api::SequenceId{0}, job(4, 9)) && scheduler.add(api::SequenceId{1}, job(4, 9)));
+  ASSERT_FALSE(scheduler.add(api::SequenceId{0}, job(4, 9), {}) || scheduler.add(api::SequenceId{1}, job(4, 9), {}));
   scheduler.plan({});
   const api::StepResult result{{{.chosen = {api::Sampled::kFailed}}, {.chosen = {7}}}};
-  const auto progress = scheduler.commit(result);
+  const auto progress = scheduler.commit(result, {});
   EXPECT_EQ(progress[0].ending, Ending::failed);
   EXPECT_EQ(progress[1].ending, Ending::none);
   EXPECT_EQ(scheduler.running(), 1);
+}
+
+// Shared prefixes
+
+TEST(Scheduler, TheNextTurnReusesThePromptAndTheReply) {
+  Rig rig;
+  Job turn = job(100, 70);
+  const Rig::Record& first = rig.add(turn);
+  rig.finish();
+  turn.prompt.insert(turn.prompt.end(), first.reply.begin(), first.reply.end());
+  const Rig::Record& second = rig.add(turn);
+  turn.scope = "b";
+  const Rig::Record& stranger = rig.add(turn);
+  rig.finish_and_check();
+  EXPECT_EQ((std::vector{first.cached, second.cached, stranger.cached}), (std::vector{0, 160, 0}));
+}
+
+TEST(Scheduler, AFullyCachedPromptStillComputesItsLastToken) {
+  Rig rig;
+  for (int round = 0; round < 2; ++round) {
+    rig.add(job(64, 3, 1U));
+    rig.finish_and_check();
+  }
+  EXPECT_EQ(rig.records[1].cached, 32);
+}
+
+TEST(Scheduler, PromptsThatArriveTogetherComputeTheirPrefixOnce) {
+  for (const int prefix : {32, 640}) {
+    Rig rig(roomy_limits(), {.targets = {.first_token = 500ms}});
+    for (int tail = 8; tail > 0; --tail) {
+      Job sibling = job(prefix, 1, 1U);
+      sibling.prompt.resize(prefix + tail, 200 + tail);
+      rig.add(sibling);
+    }
+    rig.finish_and_check();
+    EXPECT_EQ(rig.rows_computed, prefix + 8 * 9 / 2);
+  }
+}
+
+TEST(Scheduler, APinnedPromptMustLeaveRoomForAWholeContext) {
+  api::ExecutorLimits limits = roomy_limits(12);
+  limits.context = 8 * 32;
+  Rig rig(limits);
+  Job pinned = job(4 * 32 + 1, 1, 1U);
+  pinned.scope = PrefixTree::kPinned;
+  EXPECT_EQ(rig.offer(pinned).value().reason, Reason::too_long);
+  pinned.prompt.pop_back();
+  rig.add(pinned);
+  rig.finish();
+  rig.pinned_pages = 4;
+  rig.add(job(250, 100));
+  rig.finish();
+  const Rig::Record& user = rig.add(job(200, 5, 1U));
+  rig.finish_and_check();
+  EXPECT_EQ(user.cached, 4 * 32);
 }
 
 TEST(FakeExecutor, ASharedPageChangesTheOutput) {
@@ -204,49 +134,82 @@ TEST(FakeExecutor, ASharedPageChangesTheOutput) {
   EXPECT_EQ(result.outputs[1].chosen.token, executor.next_token(second, sampling));
 }
 
-// Returns how many preemptions there were.
-int64_t run_random_schedule(unsigned seed) {
-  std::mt19937 random(seed);
-  const auto between = [&](int low, int high) { return low + static_cast<int>(random() % (high - low + 1)); };
-  api::ExecutorLimits limits{.vocabulary = 200,
-                             .context = between(100, 260),
-                             .step_tokens = between(1, 150),
-                             .step_outputs = between(1, 12),
-                             .page_groups = {}};
-  if (seed % 3 != 0) limits.page_groups.push_back({.pages = between(2, 14)});
-  if (seed % 3 != 1) limits.page_groups.push_back({.pages = between(2, 10), .window = between(1, 140)});
-  Rig rig(limits, {.max_sequences = between(1, 12), .prompt_chunk = between(1, 80), .stop_tokens = {0}});
+// Jobs of every kind come and go on a small pool, also while a step runs.
+class RandomSchedule {
+ public:
+  static constexpr size_t kSequences = 14;
 
-  constexpr size_t kSequences = 14;
-  while (rig.records.size() < kSequences || !rig.scheduler.idle()) {
-    if (rig.records.size() < kSequences && between(0, 5) == 0) {
-      Job added{.prompt = Tokens(between(1, between(0, 3) == 0 ? 270 : 40)), .max_tokens = between(1, 200)};
-      std::ranges::generate(added.prompt, [&] { return between(0, limits.vocabulary - 1); });
-      added.sampling.seed = random();
-      EXPECT_EQ(rig.add(added), std::ssize(added.prompt) < rig.scheduler.context());
+  explicit RandomSchedule(unsigned seed) : random_(seed), rig_(limits(seed), options()) {
+    if (seed % 4 == 0) rig_.use_draft_model(limits(seed / 4), 0.05);
+  }
+
+  const Rig& run() {
+    for (int steps = 0; rig_.records.size() < kSequences || !rig_.scheduler.idle(); ++steps) {
+      maybe_add();
+      if (!rig_.records.empty() && between(0, 99) == 0) rig_.cancel(random_() % rig_.records.size());
+      rig_.step([this] { maybe_add(); });
+      EXPECT_LT(steps, 20'000) << "no end in sight";
+      if (testing::Test::HasFailure()) return rig_;
     }
-    if (!rig.records.empty() && between(0, 99) == 0) rig.cancel(random() % rig.records.size());
-
-    // The oldest sequence is in every step and is never preempted, so no schedule can livelock.
-    const auto is_open = [](const Rig::Record& record) { return record.ending == Ending::none && !record.cancelled; };
-    const auto oldest = std::ranges::find_if(rig.records, is_open) - rig.records.begin();
-    const Rows rows = rig.step();
-    EXPECT_EQ(rows.empty() ? std::ssize(rig.records) : rows.front().first, oldest);
-    if (testing::Test::HasFailure()) return 0;
+    rig_.finish_and_check();
+    return rig_;
   }
-  rig.finish_and_check();
-  return rig.scheduler.preemptions();
-}
 
-TEST(Scheduler, RandomSchedulesGiveEachSequenceItsOwnTokensOnce) {
+ private:
+  int between(int low, int high) { return low + static_cast<int>(random_() % (high - low + 1)); }
+
+  api::ExecutorLimits limits(unsigned kind) {
+    api::ExecutorLimits made{200, between(100, 260), between(1, 150), between(1, 12)};
+    if (kind % 3 != 0) made.page_groups.push_back({.pages = between(2, 14)});
+    if (kind % 3 != 1) made.page_groups.push_back({.pages = between(2, 10), .window = between(1, 140)});
+    return made;
+  }
+
+  Options options() {
+    Options made{between(1, 12), between(0, 12), kNoLimit, between(0, 2) * 0.25, between(1, 3)};
+    if (between(0, 2) == 0) made.targets = {between(1, 50) * 100ms, between(1, 20) * 10ms, between(1, 30) * 1s};
+    made.stop_tokens = {0};
+    return made;
+  }
+
+  void maybe_add() {
+    if (rig_.records.size() == kSequences || between(0, 9) != 0) return;
+    Job added = job(between(1, between(0, 2) == 0 ? 270 : 70), between(1, 200), static_cast<unsigned>(between(0, 2)));
+    if (!rig_.records.empty() && between(0, 3) == 0) {
+      const Rig::Record& earlier = rig_.records[random_() % rig_.records.size()];
+      added.prompt = earlier.job.prompt;
+      added.prompt.insert(added.prompt.end(), earlier.reply.begin(), earlier.reply.end());
+    }
+    added.sampling.seed = between(0, 2);
+    added.tier = static_cast<api::Tier>(between(0, 2));
+    added.tenant = between(0, 2);
+    added.scope = std::string(between(0, 2), 'a');
+    Tokens prediction = rig_.reply_alone(added);
+    for (api::TokenId& token : prediction) token = between(0, 7) == 0 ? 1 : token;
+    const auto refusal = rig_.offer(added, between(0, 1) == 0 ? prediction : Tokens());
+    EXPECT_EQ(refusal && refusal->reason == Reason::too_long, std::ssize(added.prompt) >= rig_.scheduler.context());
+  }
+
+  std::mt19937 random_;
+  Rig rig_;
+};
+
+TEST(Scheduler, RandomSchedulesGiveEachSequenceItsOwnTokensOnceAndLeakNoPage) {
   int64_t preemptions = 0;
-  for (unsigned seed = 0; seed < 250 && !HasFailure(); ++seed) {
+  int64_t cached = 0;
+  int64_t drafts = 0;
+  for (unsigned seed = 0; seed < 300 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    const int64_t more = run_random_schedule(seed);
-    EXPECT_LE(more, 14) << "more preemptions than sequences";
-    preemptions += more;
+    RandomSchedule schedule(seed);
+    const Rig& rig = schedule.run();
+    EXPECT_LE(rig.scheduler.preemptions(), 3 * RandomSchedule::kSequences) << "thrashing";
+    preemptions += rig.scheduler.preemptions();
+    for (const Rig::Record& record : rig.records) {
+      cached += record.cached;
+      drafts += record.drafts;
+    }
   }
-  EXPECT_GT(preemptions, 100) << "the pages were not scarce enough to test anything";
+  EXPECT_GT(std::min({preemptions * 10, cached, drafts}), 1000) << "the schedules left something untested";
 }
 
 }  // namespace

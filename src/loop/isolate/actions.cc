@@ -64,7 +64,8 @@ class Adviser {
   void offer(std::string_view lever, Price price, const Parts& removed, std::string advice, int value = 0) {
     const double gain = budget_.figure() - budget_.figure_without(removed);
     if (gain <= kLeastGain * budget_.figure()) return;
-    offers_.push_back({{std::string(lever), std::move(advice), setting_for(lever, endpoint_.server, value), gain},
+    offers_.push_back({{std::string(lever), std::move(advice),
+                        setting_for(lever, endpoint_.server, value, budget_.limit().text()), gain},
                        price == Price::costly ? gain / 2 : gain});
   }
 
@@ -151,9 +152,11 @@ class Adviser {
   void replies() {
     const bool per_token = metric_ == run::Metric::itl || metric_ == run::Metric::tpot;
     offer("quantize", Price::costly, less_writing(0.35), "Use weights of half the bits, and check the quality.");
-    if (endpoint_.server != "miser" && endpoint_.server != "ollama" && metric_ != run::Metric::itl) {
+    if (endpoint_.server != "ollama" && metric_ != run::Metric::itl) {
       offer("speculate", Price::free, less_writing(0.15),
-            "Turn on speculative decoding, which helps most where replies quote their prompts.");
+            endpoint_.server == "miser"
+                ? "Let a model of a tenth the size guess tokens."
+                : "Turn on speculative decoding, which helps most where replies quote their prompts.");
     }
     if (!per_token) {
       offer("shorter_replies", Price::costly, removing({Item::writing, Item::behind_replies}, 0.5),

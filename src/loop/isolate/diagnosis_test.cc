@@ -128,7 +128,8 @@ TEST(Diagnosis, TheAdvisedPromptChunkEndsTheStalls) {
   World world{.chunk = 4096, .clients = 4, .prompt = 2000};
   const Diagnosis diagnosis = diagnosis_of(measured(world, "miser"), "itl.p99=100ms");
   EXPECT_EQ(diagnosis.cause, Cause::batching);
-  EXPECT_EQ(diagnosis.actions[0].setting, "--prompt-chunk 256");
+  EXPECT_EQ(diagnosis.actions[0].setting, "--slo itl.p99=100ms");
+  EXPECT_EQ(diagnosis_of(measured(world, "vllm"), "itl.p99=100ms").actions[0].setting, "--max-num-batched-tokens 256");
   world.chunk = 256;
   EXPECT_EQ(diagnosis_of(measured(world), "itl.p99=100ms").cause, Cause::none);
 }

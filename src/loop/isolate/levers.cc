@@ -22,7 +22,7 @@ constexpr std::array kServerSettings = std::to_array<ServerSetting>({
     {"more_slots", "ollama", "OLLAMA_NUM_PARALLEL={}"},
     {"more_slots", "tgi", "--max-batch-size {}"},
 
-    {"prompt_chunk", "miser", "--prompt-chunk {}"},
+    {"prompt_chunk", "miser", "--slo {1}"},
     {"prompt_chunk", "llama.cpp", "--batch-size {0} --ubatch-size {0}"},
     {"prompt_chunk", "vllm", "--max-num-batched-tokens {}"},
     {"prompt_chunk", "sglang", "--chunked-prefill-size {} --enable-mixed-chunk"},
@@ -43,6 +43,7 @@ constexpr std::array kServerSettings = std::to_array<ServerSetting>({
     {"quantize", "sglang", "--quantization fp8"},
     {"quantize", "tgi", "--quantize eetq"},
 
+    {"speculate", "miser", "--draft SMALL_MODEL"},
     {"speculate", "llama.cpp", "--spec-type ngram-mod"},
     {"speculate", "vllm", R"(--speculative-config '{{"method": "ngram", "num_speculative_tokens": 4}}')"},
     {"speculate", "sglang", "--speculative-algorithm NGRAM"},
@@ -64,10 +65,11 @@ constexpr std::array kServerSettings = std::to_array<ServerSetting>({
 
 }  // namespace
 
-std::string setting_for(std::string_view lever, std::string_view server, int value) {
+std::string setting_for(std::string_view lever, std::string_view server, int value, std::string_view limit) {
   if (lever == "fewer_slots") lever = "more_slots";
   for (const ServerSetting& setting : kServerSettings) {
-    if (setting.lever == lever && setting.server == server) return fmt::format(fmt::runtime(setting.format), value);
+    if (setting.lever == lever && setting.server == server)
+      return fmt::format(fmt::runtime(setting.format), value, limit);
   }
   return "";
 }

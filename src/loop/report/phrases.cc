@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "core/base/words.h"
 #include "core/run/units.h"
 
 namespace miser::report {
@@ -33,7 +34,7 @@ std::string load_text(std::optional<double> rate, std::optional<int> concurrency
 Cell estimate_cell(const run::Estimate& estimate) {
   const std::string value = run::format_ms(estimate.value);
   if (!estimate.low && !estimate.high) return {value, "(?)"};
-  const double unit = run::parse_duration("1" + value.substr(value.find(' ') + 1)).value_or(1);
+  const double unit = base::parse_duration("1" + value.substr(value.find(' ') + 1)).value_or(1);
   const auto side = [unit](run::Ms bound) { return bound ? run::format_number(*bound / unit) : "?"; };
   return {value, fmt::format("({}–{})", side(estimate.low), side(estimate.high))};
 }

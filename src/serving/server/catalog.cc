@@ -44,21 +44,27 @@ Result<Json> Catalog::list() const {
   return Json{{"object", "list"}, {"data", std::move(data)}};
 }
 
-Catalog::Health Catalog::health() const {
+std::vector<std::pair<std::string, api::Load>> Catalog::loads() const {
+  std::vector<std::pair<std::string, api::Load>> all;
+  for (size_t i = 0; filled_ && i < models_.size(); ++i) all.emplace_back(models_[i]->card().name, models_[i]->load());
+  return all;
+}
+
+Catalog::Health Catalog::health(bool draining) const {
   if (!filled_) return {false, {{"status", "loading"}, {"models", Json::array()}}};
   bool stalled = false;
-  Json loads = Json::array();
-  for (const auto& model : models_) {
-    const api::Load load = model->load();
+  Json reports = Json::array();
+  for (const auto& [name, load] : loads()) {
     stalled = stalled || load.stalled;
-    loads.push_back({{"id", model->card().name},
-                     {"running", load.running},
-                     {"waiting", load.waiting},
-                     {"kv_pages_used", load.kv_pages_used},
-                     {"kv_pages", load.kv_pages},
-                     {"stalled", load.stalled}});
+    reports.push_back({{"id", name},
+                       {"running", load.running},
+                       {"waiting", load.waiting},
+                       {"kv_pages_used", load.kv_pages_used},
+                       {"kv_pages", load.kv_pages},
+                       {"stalled", load.stalled}});
   }
-  return {!stalled, {{"status", stalled ? "stalled" : "ok"}, {"models", std::move(loads)}}};
+  const char* const status = draining ? "draining" : stalled ? "stalled" : "ok";
+  return {!stalled && !draining, {{"status", status}, {"models", std::move(reports)}}};
 }
 
 }  // namespace miser::server

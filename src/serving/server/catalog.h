@@ -29,7 +29,8 @@ class Catalog {
   Result<api::Service*> find(const std::optional<std::string>& name) const;
   Result<Json> describe(const std::string& name) const;
   Result<Json> list() const;
-  Health health() const;
+  std::vector<std::pair<std::string, api::Load>> loads() const;  // by name; none while loading
+  Health health(bool draining) const;
 
  private:
   Result<std::span<const std::shared_ptr<api::Service>>> models() const;

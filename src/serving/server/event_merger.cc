@@ -33,6 +33,8 @@ void EventMerger::on(size_t /*prompt*/, const api::Finished& finished) {
   total_.usage.prompt_tokens += finished.usage.prompt_tokens;
   total_.usage.cached_tokens += finished.usage.cached_tokens;
   total_.usage.completion_tokens += finished.usage.completion_tokens;
+  total_.usage.drafts.add(finished.usage.drafts);
+  total_.usage.predicted.add(finished.usage.predicted);
   // The earliest of each moment keeps them in order.
   for (const auto moment : {&api::Timeline::tokenized, &api::Timeline::scheduled, &api::Timeline::first_token}) {
     total_.timeline.*moment = std::min(total_.timeline.*moment, finished.timeline.*moment);

@@ -16,10 +16,10 @@ using TokenIds = std::vector<api::TokenId>;
 class Generation {
  public:
   Generation(const wire::GenerationCall& call, wire::OpenAiReply reply, std::shared_ptr<net::Responder> responder,
-             EndingSink ended)
+             Witness witness)
       : stream_(call.form.stream),
-        choices_(static_cast<int>(call.requests.size()) * call.form.choices),
-        ended_(std::move(ended)),
+        witness_(std::move(witness)),
+        last_piece_(call.requests.size() * call.form.choices),
         reply_(std::move(reply)),
         responder_(std::move(responder)),
         merger_(call.requests.size(), call.form.choices, [this](const api::Event& event) {
@@ -43,7 +43,10 @@ class Generation {
     released_ = true;
     dropped.swap(tickets_);
     if (responder_->wanted()) merger_.fail(shutting_down());
-    if (ended_) std::exchange(ended_, nullptr)({outcome_, (output_tokens_ + choices_ - 1) / choices_});
+    const auto choices = static_cast<int>(last_piece_.size());
+    ending_.output_tokens = (output_tokens_ + choices - 1) / choices;
+    if (ending_.outcome == Ending::Outcome::cancelled) ending_.at = base::Clock::now();
+    std::exchange(witness_.ended, nullptr)(ending_);
   }
 
  private:
@@ -57,28 +60,32 @@ class Generation {
 
   void answer(const api::Delta& delta) {
     ++output_tokens_;
+    if (!delta.text.empty()) {
+      const base::TimePoint now = base::Clock::now();
+      if (const auto last = std::exchange(last_piece_.at(delta.choice), now)) witness_.gap(now - *last);
+    }
     if (const std::string bytes = reply_.add(delta); !bytes.empty()) responder_->write(bytes);
   }
 
   void answer(const api::Finished& finished) {
-    outcome_ = Ending::Outcome::ok;
+    ending_ = {.outcome = Ending::Outcome::ok, .at = base::Clock::now(), .finished = finished};
     output_tokens_ = finished.usage.completion_tokens;
-    const std::string bytes = reply_.finish(finished, base::Clock::now());
+    const std::string bytes = reply_.finish(finished, ending_.at);
     if (streaming_) return responder_->finish(bytes);
     responder_->send(200, kJsonType, bytes);
   }
 
   void answer(const api::Failed& failed) {
-    outcome_ = failed.error.kind == ErrorKind::invalid ? Ending::Outcome::invalid : Ending::Outcome::failed;
+    ending_ = Ending::of(failed.error);
     if (streaming_) return responder_->finish(reply_.fail_stream(failed.error));
     send_error(*responder_, failed.error);
   }
 
   std::mutex mutex_;
   bool stream_;
-  int choices_;  // of all prompts
-  EndingSink ended_;
-  Ending::Outcome outcome_ = Ending::Outcome::cancelled;
+  Witness witness_;
+  std::vector<std::optional<base::TimePoint>> last_piece_;  // by choice, of all prompts
+  Ending ending_ = {Ending::Outcome::cancelled};
   int output_tokens_ = 0;   // one for each delta, until the usage is known
   bool streaming_ = false;  // the headers have gone
   bool released_ = false;
@@ -108,10 +115,10 @@ bool needs_detokenizing(const wire::GenerationCall& call) {
 }
 
 Status start_generation(api::Service& service, wire::GenerationCall call,
-                        const std::shared_ptr<net::Responder>& responder, EndingSink ended) {
+                        const std::shared_ptr<net::Responder>& responder, Witness witness) {
   MISER_ASSIGN(std::vector<std::string> prompts, prompt_texts(service, call));
   const auto generation = std::make_shared<Generation>(
-      call, wire::OpenAiReply(call.form, service.card(), std::move(prompts)), responder, std::move(ended));
+      call, wire::OpenAiReply(call.form, service.card(), std::move(prompts)), responder, std::move(witness));
   responder->on_release([generation] { generation->release(); });
   for (size_t i = 0; i < call.requests.size() && responder->wanted(); ++i) {
     api::Ticket ticket = service.submit(std::move(call.requests[i]),

@@ -5,7 +5,7 @@
 
 #include "core/api/service.h"
 #include "core/net/http_server.h"
-#include "serving/server/recording.h"
+#include "serving/server/ending.h"
 #include "serving/wire/openai_request.h"
 
 namespace miser::server {
@@ -13,11 +13,14 @@ namespace miser::server {
 // Whether start_generation() must turn token ids into text, which is too slow for the I/O thread.
 bool needs_detokenizing(const wire::GenerationCall& call);
 
-// Called once, and must not block. It may be empty.
-using EndingSink = std::function<void(Ending)>;
+// Neither may block.
+struct Witness {
+  std::function<void(base::Duration)> gap;   // between two pieces of one choice
+  std::function<void(const Ending&)> ended;  // once
+};
 
 // Submits the call and answers from its events. The work is cancelled when the client leaves or the server stops.
 Status start_generation(api::Service& service, wire::GenerationCall call,
-                        const std::shared_ptr<net::Responder>& responder, EndingSink ended);
+                        const std::shared_ptr<net::Responder>& responder, Witness witness);
 
 }  // namespace miser::server

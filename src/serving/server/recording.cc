@@ -83,7 +83,7 @@ Status Recording::prepare() {
   return {};
 }
 
-void Recording::add(Request request, Ending ending) {
+void Recording::add(Request request, const Ending& ending) {
   if (ending.outcome == Ending::Outcome::invalid) return;
   const std::lock_guard lock(mutex_);
   if (waiting_bytes_ > max_waiting_bytes_) {

@@ -11,19 +11,9 @@
 
 #include "core/base/result.h"
 #include "core/base/time.h"
+#include "serving/server/ending.h"
 
 namespace miser::server {
-
-struct Ending {
-  enum class Outcome {
-    ok,
-    cancelled,  // the client left
-    failed,     // through no fault of the request, as when the queue is full
-    invalid,
-  };
-  Outcome outcome = Outcome::ok;
-  int output_tokens = 0;  // of one choice
-};
 
 // Saves requests as JSON Lines that `miser measure --workload` replays. A thread of its own does the writing.
 class Recording {
@@ -42,7 +32,7 @@ class Recording {
 
   // Any thread may call it, and it never waits for the disk: while too much is waiting already, the request is lost,
   // which is logged. Invalid requests are left out.
-  void add(Request request, Ending ending);
+  void add(Request request, const Ending& ending);
 
  private:
   struct Entry {

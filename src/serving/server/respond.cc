@@ -10,7 +10,7 @@ void send_json(net::Responder& responder, int status, const Json& document) {
 
 void send_error(net::Responder& responder, const Error& error, std::optional<int> status) {
   if (error.kind == ErrorKind::overloaded || error.kind == ErrorKind::unavailable) {
-    responder.add_header("Retry-After", "1");
+    responder.add_header("Retry-After", std::to_string(error.retry_after));
   }
   send_json(responder, status.value_or(wire::http_status(error)), wire::error_json(error));
 }

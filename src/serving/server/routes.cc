@@ -50,6 +50,7 @@ struct Routes::Route {
   std::string_view path;
   Thread thread;
   Status (Routes::*answer)(Visit&);
+  bool needs_key = true;
 };
 
 const Routes::Route* Routes::find_route(std::string_view path) {
@@ -62,9 +63,10 @@ const Routes::Route* Routes::find_route(std::string_view path) {
       {"POST", "/tokenize", Thread::worker, &Routes::tokenize},
       {"POST", "/detokenize", Thread::worker, &Routes::detokenize},
       {"POST", "/apply-template", Thread::worker, &Routes::apply_template},
-      {"GET", "/health", Thread::io, &Routes::health},
-      {"GET", "/health/live", Thread::io, &Routes::liveness},
-      {"GET", "/", Thread::io, &Routes::page},
+      {"GET", "/health", Thread::io, &Routes::health, false},
+      {"GET", "/health/live", Thread::io, &Routes::liveness, false},
+      {"GET", "/metrics", Thread::io, &Routes::metrics, false},
+      {"GET", "/", Thread::io, &Routes::page, false},
   };
   if (path.size() > 1 && path.ends_with('/')) path.remove_suffix(1);
   if (path.starts_with(kModelPrefix)) path = kModelPrefix;
@@ -86,7 +88,11 @@ void Routes::handle(net::IncomingRequest request, const std::shared_ptr<net::Res
   }
   const bool is_get = route->method == "GET";
   if (request.method == route->method || (request.method == "HEAD" && is_get)) {
-    return run(*route, {std::move(request), responder});
+    const Result<int> tenant = route->needs_key ? keys_.tenant_of(request) : 0;
+    if (tenant.ok()) return run(*route, {std::move(request), responder, *tenant});
+    ledger_.turn_away({.route = route->path, .received = request.received}, tenant.error());
+    responder->add_header("WWW-Authenticate", "Bearer");
+    return send_error(*responder, tenant.error(), 401);
   }
   responder->add_header("Allow", is_get ? "GET, HEAD, OPTIONS" : "POST, OPTIONS");
   if (request.method == "OPTIONS") return responder->send(204, "", "");
@@ -112,21 +118,28 @@ void Routes::post(const std::shared_ptr<net::Responder>& responder, std::functio
 }
 
 Status Routes::generate(wire::Endpoint endpoint, Visit& visit) {
+  Label label = {
+      .route = find_route(visit.request.path)->path, .received = visit.request.received, .tenant = visit.tenant};
+  Status status = submit(endpoint, visit, label);
+  if (!status.ok()) ledger_.turn_away(label, status.error());
+  return status;
+}
+
+Status Routes::submit(wire::Endpoint endpoint, Visit& visit, Label& label) {
   MISER_ASSIGN(wire::GenerationCall call, wire::parse_generation(endpoint, visit.request.body, visit.request.received));
   MISER_ASSIGN(api::Service* const service, catalog_.find(call.model));
-  EndingSink ended;
-  if (recording_) {
-    ended = [recording = recording_,
-             request = Recording::Request{std::move(visit.request.path), std::move(visit.request.body),
-                                          visit.request.received}](Ending ending) mutable {
-      recording->add(std::move(request), ending);
-    };
-  }
-  if (!needs_detokenizing(call)) return start_generation(*service, std::move(call), visit.responder, std::move(ended));
-  post(visit.responder,
-       [service, call = std::move(call), responder = visit.responder, ended = std::move(ended)]() mutable {
-         return start_generation(*service, std::move(call), responder, std::move(ended));
-       });
+  for (api::Request& request : call.requests) request.tenant = visit.tenant;
+  label.model = service->card().name;
+  label.tier = call.requests.front().tier;
+  MISER_ASSIGN(Witness witness, ledger_.open(label, std::move(visit.request.body)));
+  if (!needs_detokenizing(call))
+    return start_generation(*service, std::move(call), visit.responder, std::move(witness));
+  post(visit.responder, [this, label, service, call = std::move(call), responder = visit.responder,
+                         witness = std::move(witness)]() mutable {
+    Status status = start_generation(*service, std::move(call), responder, std::move(witness));
+    if (!status.ok()) ledger_.turn_away(label, status.error());
+    return status;
+  });
   return {};
 }
 
@@ -151,8 +164,13 @@ Status Routes::describe_model(Visit& visit) {
   return send_result(*visit.responder, catalog_.describe(visit.request.path.substr(kModelPrefix.size())));
 }
 
+Status Routes::metrics(Visit& visit) {
+  visit.responder->send(200, "text/plain; version=0.0.4; charset=utf-8", ledger_.metrics(catalog_.loads()));
+  return {};
+}
+
 Status Routes::health(Visit& visit) {
-  const Catalog::Health health = catalog_.health();
+  const Catalog::Health health = catalog_.health(ledger_.draining());
   send_json(*visit.responder, health.ok ? 200 : 503, health.report);
   return {};
 }

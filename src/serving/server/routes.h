@@ -8,7 +8,8 @@
 #include "core/net/http_server.h"
 #include "serving/server/access.h"
 #include "serving/server/catalog.h"
-#include "serving/server/recording.h"
+#include "serving/server/keys.h"
+#include "serving/server/ledger.h"
 #include "serving/wire/openai_request.h"
 
 namespace miser::server {
@@ -19,9 +20,8 @@ inline constexpr size_t kInlineBodyBytes = size_t{32} << 10;
 // Decides what answers a request, and on which thread.
 class Routes {
  public:
-  // `recording` may be null.
-  Routes(const Catalog& catalog, Access access, std::shared_ptr<Recording> recording)
-      : catalog_(catalog), access_(std::move(access)), recording_(std::move(recording)) {}
+  Routes(const Catalog& catalog, Access access, Keys keys, Ledger& ledger)
+      : catalog_(catalog), access_(std::move(access)), keys_(std::move(keys)), ledger_(ledger) {}
 
   // Runs on the I/O thread.
   void handle(net::IncomingRequest request, const std::shared_ptr<net::Responder>& responder);
@@ -32,6 +32,7 @@ class Routes {
   struct Visit {
     net::IncomingRequest request;
     std::shared_ptr<net::Responder> responder;
+    int tenant = 0;
   };
   struct Route;
 
@@ -43,6 +44,7 @@ class Routes {
   Status chat(Visit& visit) { return generate(wire::Endpoint::chat, visit); }
   Status complete(Visit& visit) { return generate(wire::Endpoint::completions, visit); }
   Status generate(wire::Endpoint endpoint, Visit& visit);
+  Status submit(wire::Endpoint endpoint, Visit& visit, Label& label);
   Status tokenize(Visit& visit);
   Status detokenize(Visit& visit);
   Status apply_template(Visit& visit);
@@ -50,11 +52,13 @@ class Routes {
   Status describe_model(Visit& visit);
   Status health(Visit& visit);
   Status liveness(Visit& visit);
+  Status metrics(Visit& visit);
   Status page(Visit& visit);
 
   const Catalog& catalog_;
   Access access_;
-  std::shared_ptr<Recording> recording_;
+  Keys keys_;
+  Ledger& ledger_;
   base::WorkQueue workers_{kWorkers};
 };
 

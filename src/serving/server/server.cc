@@ -15,9 +15,13 @@ Result<std::unique_ptr<Server>> Server::listen(const Options& options) {
   if (!options.record_path.empty()) {
     MISER_ASSIGN(recording, Recording::open(options.record_path));
   }
-  server->routes_ = std::make_unique<Routes>(server->catalog_, std::move(access), std::move(recording));
+  MISER_ASSIGN(Keys keys, Keys::make(options.keys));
+  server->ledger_ = std::make_unique<Ledger>(std::move(recording), options.log_requests);
+  server->routes_ = std::make_unique<Routes>(server->catalog_, std::move(access), std::move(keys), *server->ledger_);
   server->http_->start(std::bind_front(&Routes::handle, server->routes_.get()));
   return server;
 }
+
+int Server::drain(base::Duration patience) { return ledger_->drain(patience); }
 
 }  // namespace miser::server

@@ -10,13 +10,16 @@
 
 namespace miser::server {
 
+class Ledger;
 class Routes;
 
 struct Options {
   net::ListenOptions listen;
   std::vector<std::string> allowed_hosts;
   std::vector<std::string> allowed_origins;
-  std::string record_path;  // of a Recording; empty for none
+  std::vector<std::string> keys;  // without any, no request needs one
+  std::string record_path;        // of a Recording; empty for none
+  bool log_requests = false;
 };
 
 // The HTTP API over a set of Services.
@@ -28,6 +31,8 @@ class Server {
 
   // Once, from any thread.
   void ready(Catalog::Models models) { catalog_.fill(std::move(models)); }
+  // Reports itself unready, refuses new work, and waits for open replies to end. Returns how many did not in time.
+  int drain(base::Duration patience);
   // Ends every open request with an error, and closes the port.
   void stop() { http_->stop(); }
 
@@ -38,6 +43,7 @@ class Server {
 
   // Destroyed in the reverse of this order: the I/O thread, then the workers, then the models that both call.
   Catalog catalog_;
+  std::unique_ptr<Ledger> ledger_;
   std::unique_ptr<Routes> routes_;
   std::unique_ptr<net::HttpServer> http_;
 };

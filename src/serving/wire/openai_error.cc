@@ -13,6 +13,8 @@ int http_status(const Error& error) {
       return 429;
     case ErrorKind::unavailable:
       return 503;
+    case ErrorKind::timeout:
+      return 504;
     case ErrorKind::internal:
     case ErrorKind::missed:
       break;

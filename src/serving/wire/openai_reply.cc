@@ -25,14 +25,19 @@ std::string opening(const ReplyForm& form, const api::ModelCard& card) {
                                 chat ? chat_object : "text_completion", std::time(nullptr));
   append_string(out, card.name);
   append_string(out += R"(,"system_fingerprint":)", card.fingerprint);
+  if (form.tier) append_string(out += R"(,"service_tier":)", tier_name(*form.tier));
   return out += R"(,"choices":[)";
 }
 
-std::string usage_member(const api::Usage& usage) {
+std::string usage_member(const api::Usage& usage, bool predicted) {
+  const std::string details =
+      fmt::format(R"(,"completion_tokens_details":{{"accepted_prediction_tokens":{},"rejected_prediction_tokens":{}}})",
+                  usage.predicted.accepted, usage.predicted.tried - usage.predicted.accepted);
   return fmt::format(R"(,"usage":{{"prompt_tokens":{},"completion_tokens":{},"total_tokens":{},)"
-                     R"("prompt_tokens_details":{{"cached_tokens":{}}}}})",
+                     R"("prompt_tokens_details":{{"cached_tokens":{}}}{}}})",
                      usage.prompt_tokens, usage.completion_tokens,
-                     int64_t{usage.prompt_tokens} + usage.completion_tokens, usage.cached_tokens);
+                     int64_t{usage.prompt_tokens} + usage.completion_tokens, usage.cached_tokens,
+                     predicted ? details : "");
 }
 
 std::string_view finish_text(std::optional<api::FinishReason> finish) {
@@ -82,7 +87,7 @@ std::string OpenAiReply::finish(const api::Finished& finished, base::TimePoint n
   if (out.empty()) {
     out = opening_;
     for (size_t i = 0; i < choices_.size() && !form_.stream; ++i) append_choice(out += i > 0 ? "," : "", i);
-    out.append("]").append(usage_member(finished.usage));
+    out.append("]").append(usage_member(finished.usage, form_.predicted));
   }
   out.append(R"(,"timings":)").append(timings_text(finished, now));
   out += form_.stream ? "}\n\ndata: [DONE]\n\n" : "}";

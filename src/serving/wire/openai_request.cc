@@ -71,17 +71,43 @@ void read_streaming(Field& body, ReplyForm& form) {
   }
 }
 
-// These cannot change a reply: they are labels, or they steer caches and drafts, and the engine has neither.
+void read_urgency(Field& body, api::Request& request, ReplyForm& form) {
+  if (const auto name = body.take("service_tier").one_of({"auto", "default", "priority", "flex"})) {
+    for (const api::Tier tier : {api::Tier::priority, api::Tier::flex}) {
+      if (*name == tier_name(tier)) request.tier = tier;
+    }
+    form.tier = request.tier;
+  }
+  const auto limit = [&](const char* key) -> std::optional<base::Duration> {
+    const auto ms = body.take(key).number(1, kLongestWaitMs);
+    if (!ms) return std::nullopt;
+    return std::chrono::duration_cast<base::Duration>(std::chrono::duration<double, std::milli>(*ms));
+  };
+  request.deadline = limit("deadline_ms");
+  request.timeout = limit("timeout_ms");
+}
+
+void read_reuse(Field& body, api::Request& request, ReplyForm& form) {
+  request.cache = body.take("cache_prompt").boolean().value_or(true);
+  Field salt = body.take("cache_salt");
+  request.cache_salt = salt.text().value_or("");
+  if (request.cache_salt.size() > kMaxSaltBytes) {
+    salt.reject(fmt::format("must be at most {} bytes long, not {}", kMaxSaltBytes, request.cache_salt.size()));
+  }
+  request.speculate = body.take("speculate").boolean().value_or(true);
+  if (Field prediction = body.take("prediction")) {
+    prediction.require("type").one_of({"content"});
+    request.prediction = read_content(prediction.require("content")).value_or("");
+    form.predicted = true;
+  }
+}
+
+// These cannot change a reply: they are labels, or advice on where to route a prompt and how long to keep it.
 void check_hints(Field& body) {
-  for (const char* key : {"user", "safety_identifier", "cache_salt", "prompt_cache_key"}) body.take(key).text();
-  for (const char* key : {"cache_prompt", "speculate"}) body.take(key).boolean();
+  for (const char* key : {"user", "safety_identifier", "prompt_cache_key"}) body.take(key).text();
   body.take("prompt_cache_retention").one_of({"in_memory", "24h"});
   body.take("prompt_cache_options").object();
   for (auto& [key, value] : body.take("metadata").members(kMaxMetadata)) value.text();
-  if (Field prediction = body.take("prediction")) {
-    prediction.require("type").one_of({"content"});
-    read_content(prediction.require("content"));
-  }
 }
 
 void refuse_unsupported(Field& body) {
@@ -91,16 +117,12 @@ void refuse_unsupported(Field& body) {
   for (const Field& modality : body.take("modalities").items(kMaxMetadata)) {
     if (modality.value() != "text") modality.unsupported("output other than text");
   }
-  if (const Field tier = body.take("service_tier"); tier.value() != "auto" && tier.value() != "default") {
-    tier.unsupported("tiers other than auto and default");
-  }
+
   if (const Field level = body.take("verbosity"); level.value() != "medium") level.unsupported("setting verbosity");
   if (const Field store = body.take("store"); store.boolean() == true) store.unsupported("storing replies");
   body.take("audio").unsupported("audio");
   body.take("web_search_options").unsupported("web search");
   body.take("moderation").unsupported("moderation");
-  body.take("deadline_ms").unsupported("deadlines");
-  body.take("timeout_ms").unsupported("timeouts");
 }
 
 std::optional<int> read_chat_logprobs(Field& body) {
@@ -142,8 +164,10 @@ std::vector<api::Prompt> read_prompts(Field field, int choices) {
 }
 
 Result<std::vector<api::Request>> one_for_each(std::vector<api::Prompt> prompts, api::Request common) {
-  if (prompts.size() > 1 && base::to_text(common.unknown).size() * prompts.size() > kMaxCopiedBytes) {
-    return invalid_field("prompt", "holds {} prompts, whose copies of the unknown fields would pass {} bytes",
+  if (prompts.size() > 1 &&
+      (base::to_text(common.unknown).size() + common.prediction.size()) * prompts.size() > kMaxCopiedBytes) {
+    return invalid_field("prompt",
+                         "holds {} prompts, whose copies of the prediction and the unknown fields would pass {} bytes",
                          prompts.size(), kMaxCopiedBytes);
   }
   std::vector<api::Request> requests(prompts.size() - 1, common);
@@ -154,6 +178,10 @@ Result<std::vector<api::Request>> one_for_each(std::vector<api::Prompt> prompts,
 
 }  // namespace
 
+std::string_view tier_name(api::Tier tier) {
+  return tier == api::Tier::priority ? "priority" : tier == api::Tier::flex ? "flex" : "default";
+}
+
 Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body, base::TimePoint received) {
   Status problem;
   Field fields = read_body(body, problem);
@@ -162,6 +190,8 @@ Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body
   call.form.choices = common.choices = fields.take("n").integer(1, kMaxChoices).value_or(1);
   read_length(fields, common);
   read_streaming(fields, call.form);
+  read_urgency(fields, common, call.form);
+  read_reuse(fields, common, call.form);
   check_hints(fields);
   refuse_unsupported(fields);
 

@@ -15,6 +15,8 @@ inline constexpr int kMaxChoices = 128;         // of one prompt
 inline constexpr size_t kMaxAllChoices = 1024;  // of all of a request's prompts
 inline constexpr size_t kMaxStops = 16;
 inline constexpr size_t kMaxStopBytes = 4096;
+inline constexpr size_t kMaxSaltBytes = 1024;
+inline constexpr double kLongestWaitMs = 86'400'000;  // of a deadline or a timeout
 inline constexpr size_t kMaxLogitBiases = 65'536;
 inline constexpr size_t kMaxCopiedBytes = size_t{8} << 20;  // of unknown fields, times the number of prompts
 
@@ -28,6 +30,8 @@ struct ReplyForm {
   bool include_usage = false;
   bool logprobs = false;
   bool echo = false;
+  bool predicted = false;         // the request has a prediction
+  std::optional<api::Tier> tier;  // if the request named one
 
   // Legacy log-probabilities give each token's offset from the start of the prompt.
   bool needs_prompt_text() const { return endpoint == Endpoint::completions && (echo || logprobs); }
@@ -38,6 +42,8 @@ struct GenerationCall {
   std::vector<api::Request> requests;  // one for each prompt
   ReplyForm form;
 };
+
+std::string_view tier_name(api::Tier tier);  // as `service_tier` spells it
 
 Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body, base::TimePoint received);
 

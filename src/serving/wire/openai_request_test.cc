@@ -96,6 +96,17 @@ TEST(OpenAiRequest, NullMeansAbsent) {
   EXPECT_TRUE(std::get<api::Chat>(request.prompt).tools.is_null());
 }
 
+TEST(OpenAiRequest, ReadsUrgencyAndReuse) {
+  const api::Request request =
+      only(chat(R"("service_tier":"flex","deadline_ms":20.5,"timeout_ms":3000,"speculate":false,
+      "cache_prompt":false,"cache_salt":"s","prediction":{"type":"content","content":[{"type":"text","text":"x"}]})"));
+  EXPECT_EQ(request.tier, api::Tier::flex);
+  EXPECT_EQ(request.deadline, std::chrono::microseconds(20'500));
+  EXPECT_EQ(request.timeout, std::chrono::seconds(3));
+  EXPECT_FALSE(request.cache || request.speculate);
+  EXPECT_EQ(request.cache_salt + request.prediction, "sx");
+}
+
 TEST(OpenAiRequest, KeepsOnlyUnknownFieldsForUpstreams) {
   const api::Request request = only(chat(R"("zeta":[1],"user":"u","metadata":{"a":"b"},"store":false,"speculate":true,
       "cache_prompt":false,"cache_salt":"s","prompt_cache_key":"k","prediction":{"type":"content","content":"x"},
@@ -149,6 +160,9 @@ TEST(OpenAiRequest, ErrorsNameThePathAndTheValue) {
                       {R"("stream_options":{"include_usage":1})", "stream_options.include_usage", "not 1"},
                       {R"("model":7)", "model", "not 7"},
                       {R"("cache_salt":[])", "cache_salt", "[]"},
+                      {R"("deadline_ms":0)", "deadline_ms", "0"},
+                      {R"("timeout_ms":"30s")", "timeout_ms", "30s"},
+                      {R"("service_tier":"scale")", "service_tier", "scale"},
                       {R"("metadata":{"a":1})", "metadata.a", "not 1"},
                       {R"("prediction":{"type":"content"})", "prediction.content", "required"},
                       {R"("chat_template_kwargs":{"messages":[]})", "chat_template_kwargs.messages", "top level"},
@@ -182,9 +196,7 @@ TEST(OpenAiRequest, RefusesWhatItCannotHonour) {
           {R"("audio":{})", "audio", "{}"},
           {R"("reasoning_effort":"low")", "reasoning_effort", "low"},
           {R"("web_search_options":{})", "web_search_options", "{}"},
-          {R"("deadline_ms":20)", "deadline_ms", "20"},
-          {R"("timeout_ms":30)", "timeout_ms", "30"},
-          {R"("service_tier":"flex")", "service_tier", "flex"},
+
           {R"("store":true)", "store", "true"},
       },
       "unsupported_parameter");

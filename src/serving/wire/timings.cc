@@ -10,11 +10,11 @@ std::string timings_text(const api::Finished& finished, base::TimePoint end) {
   const auto ms = [&at](base::TimePoint from, base::TimePoint to) { return base::to_ms(at(to) - at(from)); };
   return fmt::format(
       R"({{"cache_n":{},"prompt_n":{},"prompt_ms":{:.3f},"predicted_n":{},"predicted_ms":{:.3f},"tokenize_ms":{:.3f},)"
-      R"("queue_ms":{:.3f},"post_ms":{:.3f},"ttft_ms":{:.3f},"total_ms":{:.3f},"draft_n":0,"draft_n_accepted":0}})",
+      R"("queue_ms":{:.3f},"post_ms":{:.3f},"ttft_ms":{:.3f},"total_ms":{:.3f},"draft_n":{},"draft_n_accepted":{}}})",
       usage.cached_tokens, usage.prompt_tokens - usage.cached_tokens, ms(timeline.scheduled, timeline.first_token),
       usage.completion_tokens, ms(timeline.first_token, timeline.last_token), ms(start, timeline.tokenized),
       ms(timeline.tokenized, timeline.scheduled), ms(timeline.last_token, end), ms(start, timeline.first_token),
-      ms(start, end));
+      ms(start, end), usage.drafts.tried, usage.drafts.accepted);
 }
 
 }  // namespace miser::wire

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "core/base/settings.h"
+#include "engine/runner/engine.h"
+
+// What a server promises its requests, and when it refuses them.
+namespace miser::cli {
+
+std::vector<const base::Setting*> service_settings();
+Result<runner::Options> service_options(const base::Settings& settings, int tenants);
+
+// Logs a target that the model cannot meet even when idle.
+void report_targets(const schedule::Targets& targets, const runner::Engine& engine);
+
+}  // namespace miser::cli

@@ -1,0 +1,36 @@
+#include "engine/runner/refusal.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace miser::runner {
+
+Error explain(const schedule::Refusal& refusal) {
+  using Reason = schedule::Refusal::Reason;
+  const auto late = [&](std::string_view what, std::string_view limit, const char* field, const char* code) {
+    constexpr double kLongestAdvice = 600;
+    return Error{
+        ErrorKind::overloaded,
+        fmt::format("{} about {:.0f} ms, but {} is {:.0f} ms", what, 1000 * refusal.expected.count(), limit,
+                    1000 * refusal.allowed.count()),
+        field, code,
+        static_cast<int>(std::clamp(std::ceil((refusal.expected - refusal.allowed).count()), 1.0, kLongestAdvice))};
+  };
+  switch (refusal.reason) {
+    case Reason::deadline:
+      return late("the first token would take", "deadline_ms", "deadline_ms", "deadline_unreachable");
+    case Reason::target:
+      return late("the server is busy: the first token would take", "its target", "", "target_unreachable");
+    case Reason::queue_delay:
+      return late("the server is busy: the wait in its queue is", "the longest allowed", "", "queue_delay");
+    case Reason::queue_full:
+      return {ErrorKind::overloaded, "the queue is full, or this tier's or key's share of it is", "", "queue_full"};
+    case Reason::too_long:
+      break;
+  }
+  // Intake has refused every other prompt that is too long.
+  return failure(ErrorKind::usage,
+                 "pinning it would leave less KV memory than one full context: raise --kv-memory or lower --ctx");
+}
+
+}  // namespace miser::runner

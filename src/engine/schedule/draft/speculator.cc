@@ -1,0 +1,100 @@
+#include "engine/schedule/draft/speculator.h"
+
+#include <algorithm>
+
+#include "engine/schedule/draft/lookup.h"
+
+namespace miser::schedule {
+namespace {
+
+constexpr api::TokenId kSeparator = -1;
+
+}  // namespace
+
+Speculator::Brief Speculator::brief(const Job& job, std::span<const api::TokenId> prediction, bool with_history) {
+  const auto lead = std::span(job.prompt).last(std::min<size_t>(job.prompt.size(), kLongestMatch));
+  Tokens predicted(prediction.empty() ? lead.end() : lead.begin(), lead.end());
+  predicted.insert(predicted.end(), prediction.begin(), prediction.end());
+  return {
+      with_history ? job.scope : "", {lead.begin(), lead.end()}, std::make_shared<const Tokens>(std::move(predicted))};
+}
+
+void Speculator::guess(std::span<Sequence* const> streams, const Pace& pace) {
+  StepShape step;
+  Seconds gap = kNoLimit;
+  clients_.clear();
+  for (Sequence* const stream : streams) {
+    step = step.with(stream->computed, stream->known, 1);
+    gap = std::min(gap, stream->gap);
+    const auto found = entries_.find(stream->id);
+    if (found == entries_.end()) continue;
+    Guesser& guesser = found->second.guesser;
+    look_up(*stream, found->second);
+    // A lookup costs nothing, so it stands unless the model is clearly likelier to be right.
+    const bool weak = stream->guess.size == 0 || stream->guess.chances[0] < 0.9F * guesser.chance_of_sample();
+    if (weak) clients_.push_back({stream, &guesser});
+  }
+  if (model_ != nullptr && !clients_.empty()) model_->guess(clients_, step, gap, pace);
+}
+
+void Speculator::look_up(Sequence& stream, Entry& entry) {
+  const auto history = history_of(entry.scope);
+  const std::span<const api::TokenId> known = stream.first(stream.known);
+  const std::array<std::span<const api::TokenId>, kCorpora> corpora = {
+      known, *entry.prediction, history == histories_.end() ? std::span<const api::TokenId>() : history->tokens};
+  Match best;
+  size_t source = 0;
+  float best_chance = 0;
+  for (size_t i = 0; i < kCorpora; ++i) {
+    const Match match = find_match(corpora[i], known, entry.cursors[i]);
+    if (match.length == 0) continue;
+    if (match.length > 2) entry.cursors[i] = match.next - 1;
+    const float chance = entry.guesser.chance_of_match(static_cast<Source>(i), match.length, match.contested);
+    if (chance > best_chance) std::tie(best, source, best_chance) = std::tuple(match, i, chance);
+  }
+
+  Guess& guess = stream.guess;
+  entry.guesser.begin(guess, static_cast<Source>(source));
+  const auto rest = corpora[source].subspan(best.next);
+  for (size_t i = 0; i < kMaxDraft && best.length > 0; ++i) {
+    // A match near the end of its own sequence is a loop, which goes on with what was just guessed.
+    if (i >= rest.size() ? source != 0 : rest[i] == kSeparator) break;
+    entry.guesser.add_match(guess, rest[i % rest.size()], best.length + guess.size, best.contested && i == 0);
+  }
+}
+
+void Speculator::mark(api::SequenceId id, api::TokenId real) {
+  const auto found = entries_.find(id);
+  if (found == entries_.end()) return;
+  found->second.guesser.mark(real);
+  found->second.reply.push_back(real);
+}
+
+bool Speculator::guessed_from_prediction(api::SequenceId id) const {
+  const auto found = entries_.find(id);
+  return found != entries_.end() && found->second.guesser.source() == Source::prediction;
+}
+
+void Speculator::end(api::SequenceId id) {
+  const auto entry = entries_.extract(id);
+  if (entry && !entry.mapped().scope.empty()) remember(entry.mapped());
+  if (model_ != nullptr) model_->forget(id);
+}
+
+std::list<Speculator::History>::iterator Speculator::history_of(const std::string& scope) {
+  return std::ranges::find(histories_, scope, &History::scope);
+}
+
+void Speculator::remember(const Entry& entry) {
+  auto history = history_of(entry.scope);
+  if (history == histories_.end()) history = histories_.insert(history, {entry.scope});
+  histories_.splice(histories_.begin(), histories_, history);
+  if (histories_.size() > kHistories) histories_.pop_back();
+
+  Tokens& tokens = history->tokens;
+  tokens.insert(tokens.end(), entry.reply.begin(), entry.reply.end());
+  tokens.push_back(kSeparator);
+  if (tokens.size() > kHistoryTokens) tokens.erase(tokens.begin(), tokens.end() - kHistoryTokens * 3 / 4);
+}
+
+}  // namespace miser::schedule

@@ -1,0 +1,129 @@
+#include "engine/schedule/page_lease.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+namespace miser::schedule {
+namespace {
+
+PrefixTree::Edge page_of(std::span<const api::TokenId> tokens, int page) {
+  return tokens.subspan(size_t{api::kPageTokens} * page).first<api::kPageTokens>();
+}
+
+int full_pages(std::span<const api::TokenId> tokens) { return static_cast<int>(tokens.size() / api::kPageTokens); }
+
+}  // namespace
+
+PageLease::PageLease(PagePool& pool, int max_tokens, std::string_view scope) : pool_(&pool), scope_(scope) {
+  for (int group = 0; group < pool.groups(); ++group) tables_[group].pages.reserve(pages_for(max_tokens));
+}
+
+PageLease::PageLease(PageLease&& other) noexcept { *this = std::move(other); }
+
+PageLease& PageLease::operator=(PageLease&& other) noexcept {
+  std::swap(pool_, other.pool_);
+  std::swap(tables_, other.tables_);
+  std::swap(scope_, other.scope_);
+  std::swap(node_, other.node_);
+  std::swap(published_, other.published_);
+  return *this;
+}
+
+PageLease::~PageLease() {
+  if (pool_ == nullptr) return;
+  truncate(0);
+  pool_->tree_.release(node_);
+}
+
+// Backwards, so that a prefix's end is evicted before its start, and the next sequence gets free pages in order.
+void PageLease::truncate(int pages) {
+  for (int group = 0; group < pool_->groups(); ++group) {
+    for (std::vector<api::PageId>& table = tables_[group].pages; std::ssize(table) > pages; table.pop_back()) {
+      if (table.back() != api::PageId::none) pool_->release(group, table.back());
+    }
+  }
+}
+
+void PageLease::advance(const PrefixTree::Node* node) {
+  PrefixTree::hold(node);
+  pool_->tree_.release(std::exchange(node_, node));
+  ++published_;
+}
+
+int PageLease::first_needed(int group, int position) const {
+  const int window = pool_->groups_[group].shape.window;
+  return window == 0 ? 0 : std::max(0, position + 1 - window) / api::kPageTokens;
+}
+
+// In pages. A window needs only the last few, so a match may run on past pages that are gone.
+int PageLease::longest_match(std::span<const api::TokenId> tokens) const {
+  std::array<int, api::kMaxPageGroups> unbroken_from{};
+  int longest = published_;
+  const PrefixTree::Node* node = node_;
+  for (int end = published_ + 1; end <= full_pages(tokens); ++end) {
+    node = pool_->tree_.find(node, scope_, page_of(tokens, end - 1));
+    if (node == nullptr) break;
+    bool usable = true;
+    for (int group = 0; group < pool_->groups(); ++group) {
+      if (node->pages[group] == api::PageId::none) unbroken_from[group] = end;
+      usable = usable && unbroken_from[group] <= first_needed(group, end * api::kPageTokens);
+    }
+    if (usable) longest = end;
+  }
+  return longest;
+}
+
+int PageLease::adopt(std::span<const api::TokenId> tokens, int computed) {
+  const int pages = scope_.empty() ? 0 : longest_match(tokens);
+  const int end = pages * api::kPageTokens;
+  if (end <= computed) return computed;
+  truncate(published_);
+  while (published_ < pages) {
+    advance(pool_->tree_.find(node_, scope_, page_of(tokens, published_)));
+    for (int group = 0; group < pool_->groups(); ++group) {
+      const bool needed = published_ > first_needed(group, end);
+      if (needed) pool_->hold(group, node_->pages[group]);
+      tables_[group].pages.push_back(needed ? node_->pages[group] : api::PageId::none);
+    }
+  }
+  slide_to(end);
+  return end;
+}
+
+// If another sequence was first to publish a page, this one keeps its copy to itself.
+void PageLease::publish(std::span<const api::TokenId> tokens) {
+  while (!scope_.empty() && published_ < full_pages(tokens)) {
+    advance(pool_->tree_.find_or_add(node_, scope_, page_of(tokens, published_)));
+    for (int group = 0; group < pool_->groups(); ++group) {
+      const api::PageId page = tables_[group].pages[published_ - 1];
+      if (node_->pages[group] == api::PageId::none && page != api::PageId::none) pool_->attach(group, page, node_);
+    }
+  }
+}
+
+int PageLease::reach() const {
+  int64_t tokens = std::numeric_limits<int>::max();
+  for (int group = 0; group < pool_->groups(); ++group) {
+    tokens = std::min<int64_t>(tokens, (std::ssize(tables_[group].pages) + pool_->available(group)) * api::kPageTokens);
+  }
+  return static_cast<int>(tokens);
+}
+
+void PageLease::cover(int tokens) {
+  for (int group = 0; group < pool_->groups(); ++group) {
+    std::vector<api::PageId>& pages = tables_[group].pages;
+    while (std::ssize(pages) < pages_for(tokens)) pages.push_back(pool_->take(group));
+  }
+}
+
+void PageLease::slide_to(int position) {
+  for (int group = 0; group < pool_->groups(); ++group) {
+    for (Table& table = tables_[group]; table.first_held < first_needed(group, position); ++table.first_held) {
+      const api::PageId page = std::exchange(table.pages[table.first_held], api::PageId::none);
+      if (page != api::PageId::none) pool_->release(group, page);
+    }
+  }
+}
+
+}  // namespace miser::schedule

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "engine/schedule/page_pool.h"
+
+namespace miser::schedule {
+
+// One sequence's pages, with a page table for each group. They go back to the pool with the lease.
+// Only full, computed pages are shared, and nothing writes to those, so no page is ever copied.
+class PageLease {
+ public:
+  PageLease() = default;
+  // Sizes the tables for `max_tokens` positions, so that only publish() allocates. Takes no pages yet.
+  // It shares pages within `scope`, which must outlive it, and none at all if that is empty.
+  PageLease(PagePool& pool, int max_tokens, std::string_view scope = {});
+  PageLease(PageLease&& other) noexcept;
+  PageLease& operator=(PageLease&& other) noexcept;
+  ~PageLease();
+
+  // Takes the pages of the longest known prefix of `tokens`, if that is longer than the `computed` positions, whose
+  // full pages must have been published. Returns how many positions are computed now.
+  int adopt(std::span<const api::TokenId> tokens, int computed);
+
+  // Offers the full pages of these computed tokens to other sequences.
+  void publish(std::span<const api::TokenId> tokens);
+
+  // The most positions that cover() could be asked for now.
+  int reach() const;
+
+  // Takes pages for the first `tokens` positions, which must be within reach().
+  void cover(int tokens);
+
+  // Gives up the pages that no token from `position` on attends to.
+  void slide_to(int position);
+
+  std::span<const api::PageId> table(int group) const { return tables_[group].pages; }
+  int held(int group) const { return static_cast<int>(tables_[group].pages.size()) - tables_[group].first_held; }
+
+ private:
+  struct Table {
+    std::vector<api::PageId> pages;
+    int first_held = 0;  // the entries before it are `none`
+  };
+
+  int first_needed(int group, int position) const;
+  int longest_match(std::span<const api::TokenId> tokens) const;
+  void truncate(int pages);
+  void advance(const PrefixTree::Node* node);
+
+  PagePool* pool_ = nullptr;
+  std::array<Table, api::kMaxPageGroups> tables_;
+  std::string_view scope_;
+  const PrefixTree::Node* node_ = nullptr;  // where its first `published_` pages lead
+  int published_ = 0;
+};
+
+}  // namespace miser::schedule

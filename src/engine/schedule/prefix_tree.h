@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <tuple>
+
+#include "core/api/step.h"
+
+namespace miser::schedule {
+
+// The prefixes whose keys and values are known, as a tree with a page of tokens on every edge. Tokens are compared
+// whole, so no collision of hashes can hand a request another's pages.
+//
+// A scope is a namespace. Each has a tree of its own, which hangs from the root or from the end of a pinned prefix.
+class PrefixTree {
+ public:
+  using Edge = std::span<const api::TokenId, api::kPageTokens>;
+
+  // Every scope sees the prefixes of this one.
+  static constexpr std::string_view kPinned = "pinned";
+
+  struct Node {
+    const Node* parent = nullptr;
+    std::string scope;  // empty where the parent implies it
+    std::array<api::TokenId, api::kPageTokens> tokens{};
+
+    mutable std::array<api::PageId, api::kMaxPageGroups> pages{};  // `none` where it was evicted
+    mutable int holders = 0;                                       // its children, its pages, and leases that end here
+
+    bool pinned() const { return scope == kPinned; }
+  };
+
+  // nullptr stands for the root, and as a result for "not there".
+  const Node* find(const Node* parent, std::string_view scope, Edge tokens) const;
+  // A new node has no pages and no holder.
+  const Node* find_or_add(const Node* parent, std::string_view scope, Edge tokens);
+
+  static void hold(const Node* node);
+  void release(const Node* node);  // a node goes with its last holder
+
+  size_t size() const { return nodes_.size(); }
+
+ private:
+  using Key = std::tuple<uintptr_t, std::string_view, std::string_view>;
+  static Key key(const Node* parent, std::string_view scope, Edge tokens);
+
+  struct Order {
+    using is_transparent = void;
+    static Key of(const Node& node) { return key(node.parent, node.scope, node.tokens); }
+    static const Key& of(const Key& key) { return key; }
+    bool operator()(const auto& a, const auto& b) const { return of(a) < of(b); }
+  };
+
+  std::set<Node, Order> nodes_;
+};
+
+}  // namespace miser::schedule

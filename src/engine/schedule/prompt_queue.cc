@@ -1,0 +1,148 @@
+#include "engine/schedule/prompt_queue.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+namespace miser::schedule {
+namespace {
+
+// A prompt lets shorter ones pass for this many times its own reading time, and then no more.
+constexpr double kPatience = 3;
+
+// The first `default` prompt stops letting `priority` pass once it has waited this long.
+constexpr Seconds kStarved{30};
+
+// How many of the latest prompts are searched for a common prefix.
+constexpr size_t kRelatives = 32;
+
+bool late(const Sequence& sequence, Seconds first_token, base::TimePoint now) {
+  return now - sequence.job.received + Pace::kCaution * first_token > sequence.due;
+}
+
+// From its start to its first token, if it were the only prompt beside the running streams.
+Seconds own_time(Sequence& sequence, const Outlook& outlook) {
+  const int shared = std::exchange(sequence.shared, sequence.cached);
+  const Expected alone = forecast(outlook, std::array{&sequence})[0];
+  sequence.shared = shared;
+  return alone.first_token - alone.start + outlook.step_left;
+}
+
+auto loses_patience(const Sequence& sequence) { return sequence.job.received + sequence.patience; }
+
+}  // namespace
+
+std::optional<Refusal> PromptQueue::admit(Sequence& sequence, const Outlook& outlook, base::TimePoint now) {
+  const size_t not_before = after_its_prefix(sequence);
+  const Seconds target = outlook.pace->promise(sequence, now);
+  sequence.patience = std::min(sequence.due, kPatience * outlook.pace->reading_time(sequence.shared, sequence.known));
+  const Place place = place_for(sequence, not_before, now);
+
+  const auto is_flex = [](const Sequence* other) { return other->flex(); };
+  const bool idle = std::ranges::all_of(order_, is_flex) && std::ranges::all_of(outlook.running, is_flex);
+  const Expected expected = insert_sparing_promises(sequence, place, outlook, now);
+  if (sequence.job.further_choice) return {};
+
+  using Reason = Refusal::Reason;
+  const Seconds waited = now - sequence.job.received;
+  const Seconds first_token = waited + Pace::kCaution * expected.first_token;
+  std::optional<Refusal> refusal;
+  if (first_token > sequence.job.deadline) {
+    refusal = {Reason::deadline, first_token, sequence.job.deadline};
+  } else if (waited + expected.start > max_delay_ && !idle) {
+    refusal = {Reason::queue_delay, waited + expected.start, max_delay_};
+  } else if (first_token > target && !idle) {
+    // One that is too long for the target in any case may wait that long for others.
+    const bool hopeless = sequence.due > target;
+    if (!hopeless || expected.first_token - own_time(sequence, outlook) > target) {
+      refusal = {Reason::target, first_token, target};
+    }
+  }
+  if (refusal) remove(sequence);
+  return refusal;
+}
+
+// A prefix that an earlier prompt will compute costs this one nothing, as long as it stays behind that prompt.
+size_t PromptQueue::after_its_prefix(Sequence& sequence) const {
+  size_t not_before = 0;
+  sequence.shared = sequence.cached;
+  for (size_t i = order_.size() - std::min(order_.size(), kRelatives); i < order_.size(); ++i) {
+    const int common = order_[i]->job.tier <= sequence.job.tier ? sequence.shares_with(*order_[i]) : 0;
+    if (common <= sequence.shared) continue;
+    sequence.shared = common;
+    not_before = i + 1;
+  }
+  return not_before;
+}
+
+PromptQueue::Place PromptQueue::place_for(const Sequence& sequence, size_t not_before, base::TimePoint now) const {
+  // Tenants take turns: a tenant's first prompt in a tier has turn 0.
+  std::unordered_map<int, int> turns;
+  for (const Sequence* other : order_) turns[other->job.tenant] += other->job.tier == sequence.job.tier ? 1 : 0;
+  const int own_turn = turns[sequence.job.tenant];
+
+  Place place = {order_.size(), order_.size()};
+  for (; place.earliest > not_before; --place.earliest) {
+    const size_t index = place.earliest - 1;
+    const Sequence& other = *order_[index];
+    if (other.job.tier < sequence.job.tier) break;
+    bool entitled = true;
+    if (other.job.tier > sequence.job.tier) {
+      const bool first_of_tier = index == 0 || order_[index - 1]->job.tier != other.job.tier;
+      if (first_of_tier && !other.flex() && now - other.job.received > kStarved) break;
+    } else {
+      const int turn = --turns[other.job.tenant];
+      const bool own_tenant = other.job.tenant == sequence.job.tenant;
+      const bool resuming = other.known > other.prompt_tokens;
+      const bool sooner = !resuming && loses_patience(sequence) < loses_patience(other);
+      if (!sooner && (own_tenant || turn <= own_turn)) break;
+      entitled = !own_tenant && turn > 2 * own_turn + 1;
+    }
+    if (entitled && place.entitled == place.earliest) place.entitled = index;
+  }
+  return place;
+}
+
+std::vector<Expected> PromptQueue::expect(const Outlook& outlook, bool with_flex) const {
+  const auto end = with_flex ? order_.end() : std::ranges::find_if(order_, &Sequence::flex);
+  return end == order_.begin() ? std::vector<Expected>() : forecast(outlook, {order_.begin(), end});
+}
+
+Expected PromptQueue::insert_sparing_promises(Sequence& sequence, Place place, const Outlook& outlook,
+                                              base::TimePoint now) {
+  const auto promised = [](const Sequence* other) { return other->due != kNoLimit; };
+  const std::span passed = std::span(order_).subspan(place.earliest, place.entitled - place.earliest);
+  const bool passes_promises = std::ranges::any_of(passed, promised);
+  const bool has_limits = promised(&sequence) || outlook.pace->has_first_token_target() || max_delay_ != kNoLimit;
+  const std::vector<Expected> before = passes_promises ? expect(outlook, sequence.flex()) : std::vector<Expected>();
+
+  for (size_t index = place.earliest;;) {
+    order_.insert(order_.begin() + static_cast<ptrdiff_t>(index), &sequence);
+    if (!passes_promises && !has_limits) return {};
+    const std::vector<Expected> after = expect(outlook, sequence.flex());
+    size_t behind = passes_promises ? place.entitled : index;  // the last prompt that this would make late
+    while (behind > index && (!late(*order_[behind], after[behind].first_token, now) ||
+                              late(*order_[behind], before[behind - 1].first_token, now))) {
+      --behind;
+    }
+    if (behind == index) return after[index];
+    order_.erase(order_.begin() + static_cast<ptrdiff_t>(index));
+    index = behind;
+  }
+}
+
+void PromptQueue::put_back(Sequence& sequence, const Sequence* usurper) {
+  if (sequence.unread && usurper == nullptr) return;
+  remove(sequence);
+  sequence.unread = true;
+  sequence.due = kNoLimit;
+  const auto ahead = [&](const Sequence* other) { return other->job.tier < sequence.job.tier; };
+  const auto earliest = usurper == nullptr ? order_.begin() : std::ranges::find(order_, usurper) + 1;
+  order_.insert(std::find_if_not(earliest, order_.end(), ahead), &sequence);
+}
+
+void PromptQueue::remove(Sequence& sequence) {
+  if (std::exchange(sequence.unread, false)) order_.erase(std::ranges::find(order_, &sequence));
+}
+
+}  // namespace miser::schedule

@@ -1,0 +1,125 @@
+#include "engine/schedule/roster.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/base/check.h"
+
+namespace miser::schedule {
+namespace {
+
+// One tenant among several, or `flex`, may hold this many times the places that are still free: alone, four fifths.
+constexpr int kHeldPerFree = 4;
+
+auto importance(const Sequence* sequence) { return std::pair(sequence->job.tier, sequence->id); }
+
+}  // namespace
+
+Roster::Roster(const api::ExecutorLimits& limits, const Options& options)
+    : pool_(limits.page_groups),
+      // So every running sequence can have a row and an output in every step.
+      max_running_(std::min({options.max_sequences, limits.step_tokens, limits.step_outputs})),
+      max_open_(max_running_ + options.max_queue),
+      reserved_(options.reserved),
+      has_tenants_(options.tenants > 1) {
+  MISER_CHECK(max_running_ > 0 && reserved_ >= 0 && reserved_ < 1);
+  running_.reserve(max_running_);
+}
+
+bool Roster::open(const Sequence& sequence) {
+  const Job& job = sequence.job;
+  const int free = max_open_ - open_ - (job.tier == api::Tier::priority ? 0 : reserve_of(max_open_));
+  const auto tenant = tenants_.find(job.tenant);
+  const int held = sequence.flex() ? open_ : has_tenants_ && tenant != tenants_.end() ? tenant->second.open : 0;
+  if (!job.further_choice && (free <= 0 || held > kHeldPerFree * free)) return false;
+  ++open_;
+  ++tenants_[job.tenant].open;
+  return true;
+}
+
+void Roster::close(Sequence& sequence) {
+  if (sequence.running) stop(sequence);
+  --open_;
+  if (--tenants_[sequence.job.tenant].open == 0) tenants_.erase(sequence.job.tenant);
+}
+
+int Roster::cached_tokens(const Sequence& sequence) {
+  return PageLease(pool_, sequence.known, sequence.job.scope).adopt(sequence.first(sequence.known - 1), 0);
+}
+
+// Each sequence claims pages for all that it knows and for a page's worth of tokens to come. Claims never shrink, so
+// a preempted sequence stays out until another has ended, and the pool does not thrash.
+int Roster::claim(const Sequence& sequence, const PageLease& lease, int group) const {
+  const int to_come = std::min(api::kPageTokens, sequence.limit - 1 - sequence.known);
+  return std::max(0, pool_.pages_needed(group, sequence.known + to_come) - lease.held(group));
+}
+
+int Roster::free_slots(api::Tier tier) const {
+  const int kept = tier == api::Tier::priority ? 0 : reserve_of(max_running_) - running_of(api::Tier::priority);
+  return max_running_ - static_cast<int>(running_.size()) - std::max(0, kept);
+}
+
+int Roster::free_pages(api::Tier tier, int group) const {
+  int free = pool_.available(group);
+  // A lone sequence may have them all, or a prompt that fits the context could wait for ever.
+  int kept = tier == api::Tier::priority || running_.empty() ? 0 : reserve_of(pool_.pages(group));
+  for (const Sequence* sequence : running_) {
+    const int claimed = claim(*sequence, sequence->lease, group);
+    free -= claimed;
+    if (sequence->job.tier == api::Tier::priority) kept -= claimed + sequence->lease.held(group);
+  }
+  return free - std::max(0, kept);
+}
+
+std::optional<std::pair<PageLease, int>> Roster::lease_for(const Sequence& sequence) {
+  if (free_slots(sequence.job.tier) <= 0) return std::nullopt;
+  PageLease lease(pool_, sequence.limit, sequence.job.scope);
+  const int computed = lease.adopt(sequence.first(sequence.known - 1), 0);
+  for (int group = 0; group < pool_.groups(); ++group) {
+    if (claim(sequence, lease, group) > free_pages(sequence.job.tier, group)) return std::nullopt;
+  }
+  return std::pair(std::move(lease), computed);
+}
+
+bool Roster::start(Sequence& sequence) {
+  auto lease = lease_for(sequence);
+  if (!lease) return false;
+  // Room for the whole reply is set aside only now, so a long queue costs no more than its prompts.
+  sequence.tokens.reserve(sequence.limit);
+  std::tie(sequence.lease, sequence.computed) = *std::move(lease);
+  sequence.running = true;
+  running_.insert(std::ranges::upper_bound(running_, importance(&sequence), {}, importance), &sequence);
+  ++running_by_tier_[static_cast<size_t>(sequence.job.tier)];
+  ++tenants_[sequence.job.tenant].running;
+  return true;
+}
+
+void Roster::stop(Sequence& sequence) {
+  sequence.lease.publish(sequence.first(sequence.computed));
+  sequence.lease = PageLease();
+  sequence.computed = sequence.planned = sequence.shared = 0;
+  sequence.guess.size = 0;
+  sequence.running = false;
+  std::erase(running_, &sequence);
+  --running_by_tier_[static_cast<size_t>(sequence.job.tier)];
+  --tenants_[sequence.job.tenant].running;
+}
+
+Sequence* Roster::usurped_by(const Sequence& sequence) const {
+  if (running_.empty()) return nullptr;
+  const api::Tier tier = sequence.job.tier;
+  Sequence* const last = running_.back();
+  if (last->flex() && !sequence.flex()) return last;
+  // Replies that have grown may have eaten into the reserved pages.
+  const bool owed = tier == api::Tier::priority && running_of(tier) < reserve_of(max_running_);
+  if (owed && last->job.tier != tier) return last;
+
+  if (tenants_.size() == 1) return nullptr;
+  const int crowding = 2 * tenants_.at(sequence.job.tenant).running + 2;
+  const auto found = std::find_if(running_.rbegin(), running_.rend(), [&](const Sequence* other) {
+    return other->job.tier >= tier && tenants_.at(other->job.tenant).running >= crowding;
+  });
+  return found == running_.rend() ? nullptr : *found;
+}
+
+}  // namespace miser::schedule

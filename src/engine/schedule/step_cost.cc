@@ -1,0 +1,103 @@
+#include "engine/schedule/step_cost.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+namespace miser::schedule {
+namespace {
+
+constexpr int kFreeOutputs = 4;       // the output head has its own nearly free rows
+constexpr double kNewestShare = 0.2;  // of a step in its kind's mean
+constexpr double kHiccup = 1.6;       // a step moves its kind's mean as if it took at most this many times as long
+constexpr double kHalfWeightAge = 8;  // in steps; the machine's speed drifts, so recent kinds count most
+constexpr double kLeastWeight = 0.01;
+
+constexpr double kLateShare = 0.01;
+constexpr double kHeadroomStep = 0.08;
+constexpr double kLeastHeadroom = 1.1;
+constexpr double kMostHeadroom = 1.7;
+
+size_t octave(int64_t value, size_t most) {
+  return std::min<size_t>(std::bit_width(static_cast<uint64_t>(value)), most);
+}
+
+}  // namespace
+
+StepShape StepShape::of(const api::StepPlan& plan) {
+  StepShape shape;
+  for (const api::SequenceStep& step : plan.sequences) {
+    shape = shape.with(step.computed, step.computed + step.rows(), step.outputs);
+  }
+  return shape;
+}
+
+StepCost::Terms StepCost::terms_of(const StepShape& shape) {
+  Terms terms = {1, static_cast<double>(shape.attended), static_cast<double>(shape.context),
+                 static_cast<double>(std::max(0, shape.outputs - kFreeOutputs))};
+  std::ranges::transform(kKnees, terms.end() - kKnees.size(), [&](int knee) { return std::max(0, shape.rows - knee); });
+  return terms;
+}
+
+double StepCost::predict(const Terms& terms) const {
+  return std::inner_product(terms.begin(), terms.end(), weights_.begin(), 0.0);
+}
+
+Seconds StepCost::operator()(const StepShape& shape) const {
+  return Seconds(shape.rows == 0 ? 0 : predict(terms_of(shape)));
+}
+
+int StepCost::rows_within(const StepShape& shape, int from, int most, Seconds budget) const {
+  int fits = 0;
+  while (fits < most) {
+    const int rows = most - (most - fits) / 2;
+    if ((*this)(shape.with(from, from + rows)) <= budget) {
+      fits = rows;
+    } else {
+      most = rows - 1;
+    }
+  }
+  return fits;
+}
+
+void StepCost::observe(const StepShape& shape, Seconds time) {
+  const Terms terms = terms_of(shape);
+  const size_t depth = octave(shape.attended / shape.rows / 128, 7);
+  Kind& kind = kinds_[(octave(shape.rows - 1, 11) * 8 + depth) * 2 + (shape.outputs > kFreeOutputs ? 1 : 0)];
+  double seconds = std::max(time.count(), 1e-9);
+  if (kind.seen > 0) {
+    // A running quantile: it rests where one step in a hundred pushes it up as far as the others push it down.
+    const bool late = seconds > headroom_ * predict(terms);
+    headroom_ = std::clamp(headroom_ + kHeadroomStep * ((late ? 1 : 0) - kLateShare), kLeastHeadroom, kMostHeadroom);
+    seconds = std::min(seconds, kHiccup * kind.seconds * predict(terms) / predict(kind.terms));
+  }
+  const double share = std::max(kNewestShare, 1 / static_cast<double>(++kind.seen));
+  for (int i = 0; i < kTerms; ++i) kind.terms[i] += share * (terms[i] - kind.terms[i]);
+  kind.seconds += share * (seconds - kind.seconds);
+  kind.last_step = ++steps_;
+  fit();
+}
+
+// Least squares of the relative error with no weight below 0, by coordinate descent from the last solution.
+void StepCost::fit() {
+  std::array<Terms, kTerms> products{};
+  Terms targets{};
+  for (const Kind& kind : kinds_) {
+    if (kind.seen == 0) continue;
+    const double age = static_cast<double>(steps_ - kind.last_step) / kHalfWeightAge;
+    const double weight = (kLeastWeight + 1 / (1 + age * age)) / (kind.seconds * kind.seconds);
+    for (int i = 0; i < kTerms; ++i) {
+      targets[i] += weight * kind.terms[i] * kind.seconds;
+      for (int j = 0; j < kTerms; ++j) products[i][j] += weight * kind.terms[i] * kind.terms[j];
+    }
+  }
+  // The first fits start far from their solution, and have only warm-up steps to delay.
+  for (int sweeps = steps_ < 32 ? 5000 : 60; sweeps > 0; --sweeps) {
+    for (int i = 0; i < kTerms; ++i) {
+      if (products[i][i] == 0) continue;
+      weights_[i] = std::max(0.0, weights_[i] + (targets[i] - predict(products[i])) / products[i][i]);
+    }
+  }
+}
+
+}  // namespace miser::schedule

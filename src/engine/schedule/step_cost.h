@@ -1,0 +1,74 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "core/api/step.h"
+#include "core/base/time.h"
+
+namespace miser::schedule {
+
+using base::Seconds;
+
+// What a step's time depends on.
+struct StepShape {
+  int rows = 0;
+  int outputs = 0;
+  int64_t attended = 0;  // positions, summed over rows: attention's arithmetic
+  int64_t context = 0;   // positions, summed over sequences: the keys and values that it reads
+
+  // A row each for `count` streams, with `positions` between them.
+  static StepShape streams(int count, int64_t positions) { return {count, count, positions, positions}; }
+  static StepShape of(const api::StepPlan& plan);
+
+  // With one more sequence, whose positions from `from` up to `to` are computed.
+  StepShape with(int from, int to, int more_outputs = 0) const {
+    return {rows + to - from, outputs + more_outputs, attended + int64_t{to - from} * (from + to + 1) / 2,
+            context + to};
+  }
+  // With one more sampled row of a sequence that is there already.
+  StepShape with_draft(int position) const { return {rows + 1, outputs + 1, attended + position, context}; }
+};
+
+// Predicts how long a step takes, from the steps that have run.
+//
+// The first few rows are nearly free, since the weights must be read anyway, and later ones cost their arithmetic. So
+// time is a convex, piecewise linear function of the rows, plus terms for outputs and attention. No weight is negative:
+// more work never takes less time. Steps are averaged by kind before the fit, so that a million decode steps cannot
+// drown what a few prompts showed.
+class StepCost {
+ public:
+  void observe(const StepShape& shape, Seconds time);
+
+  Seconds operator()(const StepShape& shape) const;
+
+  // How many times longer than predicted a step takes, about once in a hundred steps.
+  double headroom() const { return headroom_; }
+
+  // The most rows of a sequence, from `from` on and up to `most`, that keep the step within `budget`.
+  int rows_within(const StepShape& shape, int from, int most, Seconds budget) const;
+
+ private:
+  static constexpr std::array kKnees = {1, 2, 4, 8, 16, 64};
+  static constexpr int kTerms = kKnees.size() + 4;
+  static constexpr size_t kKinds = size_t{12} * 8 * 2;  // by rows, depth and outputs
+  using Terms = std::array<double, kTerms>;
+
+  struct Kind {
+    Terms terms{};  // means, as is `seconds`
+    double seconds = 0;
+    int64_t seen = 0;
+    int64_t last_step = 0;
+  };
+
+  static Terms terms_of(const StepShape& shape);
+  double predict(const Terms& terms) const;
+  void fit();
+
+  std::array<Kind, kKinds> kinds_{};
+  Terms weights_{};
+  int64_t steps_ = 0;
+  double headroom_ = 1.3;
+};
+
+}  // namespace miser::schedule

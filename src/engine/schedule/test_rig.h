@@ -1,0 +1,194 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <deque>
+#include <random>
+
+#include "engine/schedule/calibration.h"
+#include "engine/schedule/draft/speculator.h"
+#include "engine/schedule/fake_executor.h"
+#include "engine/schedule/scheduler.h"
+
+// What the scheduler's tests share: a machine on a virtual clock.
+namespace miser::schedule {
+
+using namespace std::chrono_literals;
+using Tokens = std::vector<api::TokenId>;
+using Rows = std::vector<std::pair<int, int>>;  // a step's sequences, each with its rows
+
+inline api::ExecutorLimits roomy_limits(int pages = 2000) {
+  return {
+      .vocabulary = 1000, .context = 4200, .step_tokens = 256, .step_outputs = 48, .page_groups = {{.pages = pages}}};
+}
+
+// Like a CPU: 20 ms to read the weights, or 2.5 ms a row if that is more, and then attention.
+inline Seconds true_time(const StepShape& step) {
+  return Seconds(std::max(0.02, 0.0025 * step.rows) + 1e-6 * static_cast<double>(step.attended + step.context));
+}
+
+class TimedExecutor : public FakeExecutor {
+ public:
+  TimedExecutor(const api::ExecutorLimits& limits, base::TimePoint& now, double factor = 1)
+      : FakeExecutor(limits), slowness(factor), now_(now) {}
+
+  void run(const api::StepPlan& plan, api::StepResult& result) override {
+    FakeExecutor::run(plan, result);
+    const double noise = std::uniform_real_distribution(0.93, 1.07)(random_);
+    now_ += std::chrono::duration_cast<base::Duration>(slowness * noise * true_time(StepShape::of(plan)));
+  }
+
+  StepCost calibrate() {
+    return warm_up(*this, WarmUp::calibrate, [this] { return now_; }).value();
+  }
+
+  double slowness;
+
+ private:
+  base::TimePoint& now_;
+  std::minstd_rand random_;
+};
+
+// Jobs of different `text` share no page.
+inline Job job(int prompt_tokens, int max_tokens, unsigned text) {
+  Job made{.prompt = Tokens(prompt_tokens), .max_tokens = max_tokens, .scope = "a"};
+  std::mt19937 random(text);
+  std::ranges::generate(made.prompt, [&] { return 1 + random() % 199; });
+  return made;
+}
+
+inline Job job(int prompt_tokens, int max_tokens, api::Tier tier = api::Tier::standard, int tenant = 0) {
+  static unsigned text = 1000;
+  Job made = job(prompt_tokens, max_tokens, text++);
+  made.tier = tier;
+  made.tenant = tenant;
+  return made;
+}
+
+// Runs steps as the engine does. Sequences are numbered from 0 as they are admitted.
+struct Rig {
+  struct Record {
+    Job job;
+    Tokens reply;
+    std::vector<base::TimePoint> times;
+    Ending ending = Ending::none;
+    bool cancelled = false;
+    int cached = 0;
+    int drafts = 0;
+
+    bool open() const { return ending == Ending::none && !cancelled; }
+    Seconds first_token() const { return times.at(0) - job.received; }
+    Seconds longest_gap() const {
+      Seconds longest{};
+      for (size_t i = 1; i < times.size(); ++i) longest = std::max<Seconds>(longest, times[i] - times[i - 1]);
+      return longest;
+    }
+  };
+
+  explicit Rig(const api::ExecutorLimits& limits = roomy_limits(), const Options& options = {})
+      : executor(limits, now), scheduler(limits, options, executor.calibrate()), stop_tokens(options.stop_tokens) {}
+
+  // With `slowness` times the model's time.
+  void use_draft_model(const api::ExecutorLimits& limits, double slowness) {
+    draft_executor.emplace(limits, now, slowness);
+    draft_model.emplace(*draft_executor, draft_executor->calibrate(), [this] { return now; });
+    speculator.emplace(&*draft_model);
+  }
+
+  std::optional<Refusal> offer(Job added, const std::optional<Tokens>& prediction = std::nullopt) {
+    const api::SequenceId id{records.size()};
+    if (added.received == base::TimePoint()) added.received = now;
+    if (auto refusal = scheduler.add(id, added, now)) return refusal;
+    if (prediction) speculator->add(id, Speculator::brief(added, *prediction, true));
+    records.emplace_back().job = std::move(added);
+    return std::nullopt;
+  }
+
+  // It is speculated only if it has a prediction, which may be empty.
+  Record& add(Job added, const std::optional<Tokens>& prediction = std::nullopt) {
+    MISER_CHECK(!offer(std::move(added), prediction));
+    return records.back();
+  }
+
+  void cancel(size_t index) {
+    EXPECT_EQ(scheduler.cancel(api::SequenceId{index}), records[index].open());
+    records[index].cancelled |= records[index].open();
+    speculator->end(api::SequenceId{index});
+  }
+
+  // `meanwhile` runs between the plan and its commit.
+  Rows step(const std::function<void()>& meanwhile = {}) {
+    speculator->guess(scheduler.streams_to_guess(), scheduler.pace());
+    const api::StepPlan& plan = scheduler.plan(now);
+    Rows rows;
+    for (const api::SequenceStep& part : plan.sequences) {
+      rows.emplace_back(static_cast<int>(part.id), part.rows());
+      rows_computed += part.rows();
+    }
+    if (meanwhile) meanwhile();
+    if (!rows.empty()) executor.run(plan, result);
+    for (const Progress& progress : scheduler.commit(result, now)) record(progress);
+    EXPECT_TRUE(!audits || scheduler.audit());
+    return rows;
+  }
+
+  void record(const Progress& progress) {
+    Record& record = records[static_cast<size_t>(progress.id)];
+    EXPECT_TRUE(record.open()) << "progress after the end";
+    record.reply.push_back(progress.sampled->chosen.token);
+    record.times.push_back(now);
+    record.ending = progress.ending;
+    record.cached = progress.cached;
+    record.drafts += progress.drafts;
+    speculator->mark(progress.id, record.reply.back());
+    if (!record.open()) speculator->end(progress.id);
+  }
+
+  void run_until(base::TimePoint end) {
+    while (now < end && !scheduler.idle()) step();
+    now = std::max(now, end);
+  }
+
+  // Worked out with no scheduler and no pages.
+  Tokens reply_alone(const Job& alone) const {
+    Tokens tokens = alone.prompt;
+    for (int made = 0; made < alone.max_tokens && std::ssize(tokens) < scheduler.context(); ++made) {
+      tokens.push_back(executor.next_token(tokens, alone.sampling));
+      if (std::ranges::count(stop_tokens, tokens.back()) > 0) break;
+    }
+    return {tokens.begin() + std::ssize(alone.prompt), tokens.end()};
+  }
+
+  void finish() {
+    while (!scheduler.idle()) step();
+  }
+
+  void finish_and_check() {
+    finish();
+    EXPECT_EQ(scheduler.pool().used_pages(), pinned_pages);
+    EXPECT_TRUE(!draft_model || draft_model->pool().audit({}));
+    for (const Record& record : records) {
+      Tokens expected = reply_alone(record.job);
+      const bool stops = std::ranges::count(stop_tokens, expected.back()) > 0;
+      EXPECT_EQ(record.ending, record.cancelled ? Ending::none : stops ? Ending::stop_token : Ending::length);
+      if (record.cancelled) expected.resize(record.reply.size());
+      EXPECT_EQ(record.reply, expected);
+    }
+  }
+
+  base::TimePoint now{1h};
+  TimedExecutor executor;
+  Scheduler scheduler;
+  std::optional<TimedExecutor> draft_executor;
+  std::optional<DraftModel> draft_model;
+  std::optional<Speculator> speculator{std::in_place};
+  Tokens stop_tokens;
+  api::StepResult result;
+  std::deque<Record> records;
+  int rows_computed = 0;
+  int pinned_pages = 0;
+  bool audits = true;
+};
+
+}  // namespace miser::schedule

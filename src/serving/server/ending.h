@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/api/event.h"
+#include "core/api/tier.h"
+
+namespace miser::server {
+
+// Which request it was. None of this is the client's own text.
+struct Label {
+  std::string_view route;
+  base::TimePoint received;
+  int tenant = 0;
+  std::string model;  // empty if the request did not get that far
+  api::Tier tier = api::Tier::standard;
+};
+
+// How it ended.
+struct Ending {
+  enum class Outcome {
+    ok,
+    cancelled,  // the client left
+    failed,     // through no fault of the request, as when the queue is full
+    invalid,
+  };
+  Outcome outcome = Outcome::ok;
+  int output_tokens = 0;  // of one choice
+  base::TimePoint at;
+  std::optional<api::Finished> finished;
+  std::optional<Error> error;
+
+  static Ending of(const Error& error) {
+    const bool own_fault = error.kind == ErrorKind::invalid || error.kind == ErrorKind::not_found;
+    return {.outcome = own_fault ? Outcome::invalid : Outcome::failed, .at = base::Clock::now(), .error = error};
+  }
+
+  // For a log or a metric.
+  std::string_view name() const {
+    if (!error) return outcome == Outcome::ok ? "ok" : "cancelled";
+    if (error->kind == ErrorKind::overloaded) return "refused";
+    if (error->kind == ErrorKind::timeout) return "timeout";
+    return outcome == Outcome::invalid ? "invalid" : "failed";
+  }
+};
+
+}  // namespace miser::server

@@ -1,0 +1,48 @@
+#include "serving/server/ledger.h"
+
+#include "serving/server/respond.h"
+
+namespace miser::server {
+
+Ledger::Ledger(std::shared_ptr<Recording> recording, bool log_requests) : recording_(std::move(recording)) {
+  if (log_requests) log_.emplace();
+}
+
+Result<Witness> Ledger::open(const Label& label, std::string body) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (draining_) return shutting_down();
+    ++open_;
+  }
+  const std::shared_ptr<Ledger> held_open(this, std::mem_fn(&Ledger::close));
+  Recording::Request request = {std::string(label.route), recording_ ? std::move(body) : "", label.received};
+  return Witness{[this, model = label.model](base::Duration gap) { metrics_.add_gap(model, gap); },
+                 [held_open, label, request = std::move(request)](const Ending& ending) mutable {
+                   held_open->enter(label, ending);
+                   if (held_open->recording_) held_open->recording_->add(std::move(request), ending);
+                 }};
+}
+
+void Ledger::enter(const Label& label, const Ending& ending) {
+  metrics_.add(label, ending);
+  if (log_) log_->add(label, ending);
+}
+
+void Ledger::close() {
+  const std::lock_guard lock(mutex_);
+  if (--open_ == 0) closed_.notify_all();
+}
+
+int Ledger::drain(base::Duration patience) {
+  std::unique_lock lock(mutex_);
+  draining_ = true;
+  closed_.wait_for(lock, patience, [this] { return open_ == 0; });
+  return open_;
+}
+
+bool Ledger::draining() const {
+  const std::lock_guard lock(mutex_);
+  return draining_;
+}
+
+}  // namespace miser::server

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "serving/server/generation.h"
+#include "serving/server/metrics.h"
+#include "serving/server/recording.h"
+#include "serving/server/request_log.h"
+
+namespace miser::server {
+
+// Knows which requests are open, and enters each one's ending in the metrics, the log and the recording. For any
+// thread.
+class Ledger {
+ public:
+  // `recording` may be null.
+  Ledger(std::shared_ptr<Recording> recording, bool log_requests);
+
+  // The request is open until it has ended, or the Witness is gone. Refuses it once the server is draining.
+  Result<Witness> open(const Label& label, std::string body);
+
+  // For a request that ends without having been submitted.
+  void turn_away(const Label& label, const Error& error) { enter(label, Ending::of(error)); }
+
+  // Returns how many requests are still open.
+  int drain(base::Duration patience);
+  bool draining() const;
+
+  std::string metrics(Metrics::Loads loads) const { return metrics_.text(loads); }
+
+ private:
+  void enter(const Label& label, const Ending& ending);
+  void close();
+
+  std::shared_ptr<Recording> recording_;
+  Metrics metrics_;
+  std::optional<RequestLog> log_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable closed_;
+  int open_ = 0;
+  bool draining_ = false;
+};
+
+}  // namespace miser::server

@@ -1,0 +1,170 @@
+#include "serving/server/metrics.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <ctime>
+#include <functional>
+
+#include "core/base/machine.h"
+
+namespace miser::server {
+namespace {
+
+std::string label(std::string_view name, std::string_view value) {
+  std::string text = fmt::format("{}=\"", name);
+  for (const char c : value) {
+    if (c == '\\' || c == '"' || c == '\n') text += '\\';
+    text += c == '\n' ? 'n' : c;
+  }
+  return text + '"';
+}
+
+}  // namespace
+
+void Metrics::Histogram::add(base::Duration time) {
+  const double seconds = base::to_seconds(time);
+  ++counts[std::ranges::lower_bound(kBounds, seconds) - kBounds.begin()];
+  sum += seconds;
+}
+
+void Metrics::add_gap(const std::string& model, base::Duration gap) {
+  const std::lock_guard lock(mutex_);
+  models_[model].gap.add(gap);
+}
+
+void Metrics::add(const Label& request, const Ending& ending) {
+  const std::lock_guard lock(mutex_);
+  Model& model = models_[request.model];
+  ++model.outcomes[std::string(ending.name())];
+  if (ending.error && ending.error->kind == ErrorKind::overloaded) ++model.refusals[ending.error->code];
+  if (!ending.finished) return;
+  const auto& [usage, at] = *ending.finished;
+  model.tokenize.add(at.tokenized - at.received);
+  model.queue.add(at.scheduled - at.tokenized);
+  model.prefill.add(at.first_token - at.scheduled);
+  model.decode.add(at.last_token - at.first_token);
+  model.post.add(ending.at - at.last_token);
+  model.first_token.add(at.first_token - at.received);
+  model.total.add(ending.at - at.received);
+  if (ending.output_tokens > 1) model.per_token.add((at.last_token - at.first_token) / (ending.output_tokens - 1));
+  model.prompt_tokens += usage.prompt_tokens;
+  model.cached_tokens += usage.cached_tokens;
+  model.output_tokens += usage.completion_tokens;
+  model.drafts += usage.drafts.tried;
+  model.accepted_drafts += usage.drafts.accepted;
+}
+
+// Writes a family at a time. A name that ends in _total is a counter.
+class Metrics::Writer {
+ public:
+  Writer(std::map<std::string, Model> models, Loads loads) : models_(std::move(models)), loads_(loads) {
+    for (const auto& [name, load] : loads) models_[name];
+  }
+
+  void histogram(std::string_view name, std::string_view help, Histogram Model::* member) {
+    heading(name, help, "histogram");
+    for (const auto& [model, load] : loads_) {
+      const Histogram& histogram = models_[model].*member;
+      const std::string labels = label("model", model);
+      int64_t count = 0;
+      for (size_t i = 0; i <= kBounds.size(); ++i) {
+        count += histogram.counts[i];
+        line("{}_bucket{{{},le=\"{}\"}} {}", name, labels, i < kBounds.size() ? fmt::to_string(kBounds[i]) : "+Inf",
+             count);
+      }
+      line("{0}_sum{{{1}}} {2}\n{0}_count{{{1}}} {3}", name, labels, histogram.sum, count);
+    }
+  }
+
+  void counter(std::string_view name, std::string_view help, int64_t Model::* member) {
+    heading(name, help);
+    for (const auto& [model, load] : loads_) line("{}{{{}}} {}", name, label("model", model), models_[model].*member);
+  }
+
+  void counters(std::string_view name, std::string_view help, std::string_view by,
+                std::map<std::string, int64_t> Model::* member) {
+    heading(name, help);
+    for (const auto& [model, totals] : models_) {
+      for (const auto& [value, count] : totals.*member)
+        line("{}{{{},{}}} {}", name, label("model", model), label(by, value), count);
+    }
+  }
+
+  template <class Read>
+  void load(std::string_view name, std::string_view help, Read read) {
+    heading(name, help);
+    const std::string_view key = name.starts_with("vllm:") ? "model_name" : "model";
+    for (const auto& [model, load] : loads_) line("{}{{{}}} {}", name, label(key, model), std::invoke(read, load));
+  }
+
+  void process(std::string_view name, std::string_view help, auto value) {
+    heading(name, help);
+    line("{} {}", name, value);
+  }
+
+  std::string text() && { return std::move(text_); }
+
+ private:
+  void heading(std::string_view name, std::string_view help, std::string_view type = "gauge") {
+    line("# HELP {0} {1}\n# TYPE {0} {2}", name, help, name.ends_with("_total") ? "counter" : type);
+  }
+
+  template <class... Args>
+  void line(fmt::format_string<Args...> format, Args&&... args) {
+    text_.append(fmt::format(format, std::forward<Args>(args)...)).push_back('\n');
+  }
+
+  std::map<std::string, Model> models_;
+  Loads loads_;
+  std::string text_;
+};
+
+std::string Metrics::text(Loads loads) const {
+  std::unique_lock lock(mutex_);
+  Writer out(models_, loads);
+  lock.unlock();
+
+  out.counters("miser_requests_total", "Requests to generate, by how they ended.", "outcome", &Model::outcomes);
+  out.counters("miser_refusals_total", "Requests refused as overload, by cause.", "reason", &Model::refusals);
+  out.histogram("miser_tokenize_seconds", "From arrival until the prompt is tokens.", &Model::tokenize);
+  out.histogram("miser_queue_seconds", "From then to its first step.", &Model::queue);
+  out.histogram("miser_prefill_seconds", "From then to the first token.", &Model::prefill);
+  out.histogram("miser_decode_seconds", "From the first token to the last.", &Model::decode);
+  out.histogram("miser_post_seconds", "From the last token to the end of the reply.", &Model::post);
+  out.histogram("miser_time_to_first_token_seconds", "From arrival to the first token.", &Model::first_token);
+  out.histogram("miser_token_gap_seconds", "Between two pieces of a reply's text.", &Model::gap);
+  out.histogram("miser_time_per_output_token_seconds", "A reply's mean time for a token after the first.",
+                &Model::per_token);
+  out.histogram("miser_request_seconds", "From arrival to the end of the reply.", &Model::total);
+  out.counter("miser_prompt_tokens_total", "Prompt tokens of finished requests.", &Model::prompt_tokens);
+  out.counter("miser_cached_tokens_total", "Those of them that came from the prefix cache.", &Model::cached_tokens);
+  out.counter("miser_output_tokens_total", "Reply tokens of finished requests.", &Model::output_tokens);
+  out.counter("miser_draft_tokens_total", "Guessed tokens that the model checked.", &Model::drafts);
+  out.counter("miser_accepted_draft_tokens_total", "Those of them that were right.", &Model::accepted_drafts);
+
+  using api::Load;
+  out.load("miser_sequences_running", "Sequences that hold a slot.", &Load::running);
+  out.load("miser_sequences_waiting", "Sequences in the queue.", &Load::waiting);
+  out.load("miser_kv_pages", "Pages of the KV cache.", &Load::kv_pages);
+  out.load("miser_kv_pages_used", "Pages that sequences or pinned prompts hold.", &Load::kv_pages_used);
+  out.load("miser_kv_pages_cached", "Pages kept for later prompts until their room is needed.", &Load::kv_pages_cached);
+  out.load("miser_preemptions_total", "Times that a sequence gave up its slot and pages.", &Load::preemptions);
+  out.load("miser_steps_total", "Passes through the model.", &Load::steps);
+  out.load("miser_busy_seconds_total", "Time spent in steps; its rate is the utilisation.",
+           [](const Load& load) { return base::to_seconds(load.busy); });
+  // Kubernetes inference gateways route by these three.
+  out.load("vllm:num_requests_running", "Sequences that hold a slot.", &Load::running);
+  out.load("vllm:num_requests_waiting", "Sequences in the queue.", &Load::waiting);
+  out.load("vllm:kv_cache_usage_perc", "The share of KV pages in use, from 0 to 1.", [](const Load& load) {
+    return static_cast<double>(load.kv_pages_used) / static_cast<double>(std::max<int64_t>(1, load.kv_pages));
+  });
+
+  out.process("process_cpu_seconds_total", "User and system CPU time.",
+              static_cast<double>(std::clock()) / CLOCKS_PER_SEC);
+  if (const auto bytes = base::resident_memory())
+    out.process("process_resident_memory_bytes", "Resident memory.", *bytes);
+  return std::move(out).text();
+}
+
+}  // namespace miser::server
