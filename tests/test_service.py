@@ -209,6 +209,8 @@ def test_sigterm_drains_streams_until_the_time_is_up(miser, smollm, tmp_path):
 def test_a_bad_setting_stops_the_start_with_one_line(miser, smollm, tmp_path, flags, content, naming):
     (tmp_path / "file.jsonl").write_text(content)
     flags = [flag.replace("FILE", str(tmp_path / "file.jsonl")) for flag in flags]
-    done = subprocess.run([miser, "serve", smollm, "--port=0", *flags], capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run(
+        [miser, "serve", smollm, "--port=0", *flags], capture_output=True, text=True, timeout=PATIENCE
+    )
     assert done.returncode in (1, 2)
     assert naming in done.stderr.splitlines()[-1]

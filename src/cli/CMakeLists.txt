@@ -15,8 +15,8 @@ endforeach()
 
 add_executable(miser main.cc)
 target_compile_definitions(miser_cli PUBLIC MISER_VERSION="${PROJECT_VERSION}")
-# It runs once, and optimising CLI11 is slow.
-target_compile_options(miser PRIVATE -O0)
+# Optimising CLI11 is slow. At -O0, though, the linker would give every room this file's copies of inline functions.
+target_compile_options(miser PRIVATE -O1)
 target_link_libraries(miser PRIVATE miser_cli CLI11::CLI11)
 
 if(MISER_TESTS AND tests)

@@ -1,5 +1,3 @@
-#include <sys/resource.h>
-
 #include <csignal>
 #include <cstdlib>
 #include <future>
@@ -12,6 +10,7 @@
 #include "cli/service_settings.h"
 #include "cli/warm_prompts.h"
 #include "core/base/log.h"
+#include "core/base/machine.h"
 #include "serving/server/keys.h"
 #include "serving/server/server.h"
 
@@ -146,14 +145,6 @@ class StopSignals {
   sigset_t signals_{};
 };
 
-// The usual soft limit of 1,024 is kept low only for programs that call select().
-void allow_many_connections() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 Result<std::vector<std::string>> api_keys(const Settings& settings) {
   std::vector<std::string> keys = settings.list(kApiKeys);
   if (!settings.has(kApiKeyFile)) return keys;
@@ -199,7 +190,7 @@ Result<server::Catalog::Models> load_all(std::vector<std::string> models, const 
 
 Status serve(const std::vector<std::string>& models, const Settings& settings) {
   const StopSignals signals;
-  allow_many_connections();
+  base::make_room_for_connections();
   MISER_ASSIGN(const std::vector<std::string> keys, api_keys(settings));
   MISER_ASSIGN(const runner::Options service, service_options(settings, static_cast<int>(keys.size())));
   MISER_ASSIGN(const auto server, server::Server::listen(server_options(settings, keys)));
