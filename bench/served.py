@@ -47,7 +47,8 @@ class Served:
         chat = isinstance(prompt, str)
         body = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
         path = "/v1/chat/completions" if chat else "/v1/completions"
-        sent, arrivals, text, timings = time.perf_counter(), [], "", {}
+        timings: dict[str, float] = {}
+        sent, arrivals, text = time.perf_counter(), [], ""
         with closing(self.post(path, {**body, "stream": True, "temperature": 0, **fields}, key)) as connection:
             response = connection.getresponse()
             if response.status != 200:

@@ -155,7 +155,8 @@ def test_a_quantised_file_runs_as_it_is(driver, original, tmp_path):
 
 def test_the_context_is_the_models_own_or_what_memory_holds(driver, original):
     roomy = driver.describe(original, max_sequences=3)
-    assert (roomy["context"], roomy["page_groups"], roomy["notes"]) == (512, [{"pages": 48, "window": 0}], [])
+    # Sixteen pages for each of three running contexts and eight cached ones.
+    assert (roomy["context"], roomy["page_groups"], roomy["notes"]) == (512, [{"pages": 176, "window": 0}], [])
     tight = driver.describe(original, kv_memory=6 * PAGE_BYTES - 1)
     assert (tight["context"], tight["page_groups"][0]["pages"]) == (160, 5)
     assert "the context is 160 of the model's 512 tokens" in tight["notes"][0]
@@ -173,9 +174,9 @@ def test_sliding_layers_get_pages_for_their_window_only(driver, tmp_path):
     folder = generate_model(
         tmp_path / "model", "qwen2", use_sliding_window=True, sliding_window=40, max_window_layers=1
     )
-    # A step of 64 tokens and the 39 before them can touch five pages.
+    # A step of 64 tokens and the 39 before them can touch five pages. Two contexts run, and eight are cached.
     groups = driver.describe(folder, chunk=64, max_sequences=2)["page_groups"]
-    assert groups == [{"pages": 32, "window": 0}, {"pages": 10, "window": 40}]
+    assert groups == [{"pages": 160, "window": 0}, {"pages": 50, "window": 40}]
 
 
 @pytest.mark.parametrize(("kind", "context"), [("yarn", 2048), ("dynamic", 512)])

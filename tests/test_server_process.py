@@ -139,17 +139,13 @@ def test_running_out_of_descriptors_is_survived(ordinary):
 
 
 def test_preemption_changes_no_token(ordinary, miser, smollm, tmp_path):
-    fields = {"n": 2, "max_tokens": 70, "temperature": 1, "seed": 5, "ignore_eos": True, "logprobs": True}
+    fields = {"n": 2, "max_tokens": 120, "temperature": 1, "seed": 5, "ignore_eos": True, "logprobs": True}
     roomy = [choice.logprobs.content for choice in ordinary.chat(**fields).choices]
-    with serving([miser, "serve", f"{MODEL}={smollm}", "--kv-memory=4320KiB"], tmp_path) as server:
-        # Each sequence starts in two pages and ends in four.
+    with serving([miser, "serve", f"{MODEL}={smollm}", "--kv-memory=4320KiB", "--no-speculate"], tmp_path) as server:
+        # The choices share one page, and each ends with four more.
         assert server.load()["kv_pages"] == 6
-        tight, preempted = [[], []], False
-        for chunk in server.chat(stream=True, **fields):
-            tight[chunk.choices[0].index] += chunk.choices[0].logprobs.content
-            preempted = preempted or (all(tight) and server.load()["waiting"] > 0)
-    assert preempted
-    assert tight == roomy and len(tight[0]) == 70
+        assert [choice.logprobs.content for choice in server.chat(**fields).choices] == roomy
+        assert f'miser_preemptions_total{{model="{MODEL}"}} 1\n' in server.send("/metrics").text
 
 
 def test_a_signal_ends_open_streams_with_an_error(miser, smollm, tmp_path):

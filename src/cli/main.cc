@@ -85,7 +85,10 @@ Result<Settings> resolve_settings(const Command& command, const Settings::Given&
   MISER_ASSIGN(const Settings file, Settings::resolve(std::array{&kConfig}, flags, ""));
   if (file.has(kConfig) && file.text(kConfig).empty()) return failure(ErrorKind::usage, "--config needs a file's name");
   std::vector<const Setting*> others;
-  for (const Command& other : commands()) std::ranges::copy(keys_of(other), std::back_inserter(others));
+  // Not all commands share a file, or a server would pass over `model` and `timeout`, which are a client's.
+  for (const Command& other : commands()) {
+    if (reads_models(other) == reads_models(command)) std::ranges::copy(keys_of(other), std::back_inserter(others));
+  }
   return Settings::resolve(keys_of(command), flags, file.has(kConfig) ? file.text(kConfig) : "", others);
 }
 

@@ -34,8 +34,9 @@ port: 9000
 kv_memory: 4GiB
 ```
 
-- One file can serve several commands: each reads its own keys and passes over those of the others. A key that no
-  command has, or a repeated one, is an error. The file is one YAML document of at most 1 MiB, and paths in it are
+- The commands that load a model can share a file, and so can those that measure: each reads its own keys and passes
+  over the others'. Any other key, or a repeated one, is an error.
+  The file is one YAML document of at most 1 MiB, and paths in it are
   relative to the working directory.
 - A list repeats its flag, and separates its items with commas in a variable.
 - Sizes take `KB`, `MB`, `GB` and `TB` (powers of 1,000) or `KiB`, `MiB`, `GiB` and `TiB` (powers of 1,024, also

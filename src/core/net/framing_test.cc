@@ -17,26 +17,9 @@ Texts events_of(const Texts& pieces) {
 }
 
 TEST(SseFramer, ReadsTheWholeGrammarSplitAtEveryTwoBytes) {
-  const Texts lines = {
-      "\xEF\xBB\xBF"
-      "data: one",
-      "",
-      ": comment",
-      "",
-      "event: add",
-      "id: 7",
-      "retry: 5",
-      "data:two",
-      "data",
-      "data:  é: ",
-      "",
-      "event: no data",
-      "",
-      "",
-      "datum: x",
-      "data:",
-      "",
-      "data: last"};
+  const Texts lines = {"\uFEFFdata: one", "",      ": comment",  "",          "event: add",     "id: 7", "retry: 5",
+                       "data:two",        "data",  "data:  é: ", "",          "event: no data", "",      "",
+                       "datum: x",        "data:", "",           "data: last"};
   const Texts expected = {"|one", "add|two\n\n é: ", "|", "|last"};
   for (const char* ending : {"\n", "\r", "\r\n"}) {
     std::string text;

@@ -206,6 +206,7 @@ Diagnosis diagnose(const run::Run& run, const run::Slo& slo) {
   const int phase = phase_to_judge(run, slo);
   Trial trial = try_records(attribution, phase, run::records_of(run, phase), slo);
   std::optional<Trial> cold = trial.verdict.met == true ? try_cold(attribution, trial, slo) : std::nullopt;
+  const bool is_cold = cold.has_value();
   if (cold) trial = *std::move(cold);
 
   Diagnosis diagnosis{.phase = phase, .target_met = trial.verdict.met};
@@ -224,7 +225,7 @@ Diagnosis diagnose(const run::Run& run, const run::Slo& slo) {
   }
 
   const Finding finding{attribution, trial.records, trial.verdict, budget, diagnosis};
-  diagnosis.evidence = evidence_of(trial, finding, cold.has_value());
+  diagnosis.evidence = evidence_of(trial, finding, is_cold);
   if (diagnosis.cause != Cause::none) diagnosis.actions = actions_for(finding);
   Doubts doubts = doubts_about(finding);
   diagnosis.doubts = std::move(doubts.sentences);
