@@ -16,8 +16,10 @@ constexpr Seconds kStarved{30};
 // How many of the latest prompts are searched for a common prefix.
 constexpr size_t kRelatives = 32;
 
-bool late(const Sequence& sequence, Seconds first_token, base::TimePoint now) {
-  return now - sequence.job.received + Pace::kCaution * first_token > sequence.due;
+// Whether being passed would put a promise at risk that can still be kept.
+bool endangered(const Sequence& sequence, Expected before, Expected after, base::TimePoint now) {
+  const Seconds left = sequence.due - (now - sequence.job.received);
+  return before.first_token <= left && Pace::kCaution * after.first_token > left;
 }
 
 // From its start to its first token, if it were the only prompt beside the running streams.
@@ -121,10 +123,7 @@ Expected PromptQueue::insert_sparing_promises(Sequence& sequence, Place place, c
     if (!passes_promises && !has_limits) return {};
     const std::vector<Expected> after = expect(outlook, sequence.flex());
     size_t behind = passes_promises ? place.entitled : index;  // the last prompt that this would make late
-    while (behind > index && (!late(*order_[behind], after[behind].first_token, now) ||
-                              late(*order_[behind], before[behind - 1].first_token, now))) {
-      --behind;
-    }
+    while (behind > index && !endangered(*order_[behind], before[behind - 1], after[behind], now)) --behind;
     if (behind == index) return after[index];
     order_.erase(order_.begin() + static_cast<ptrdiff_t>(index));
     index = behind;

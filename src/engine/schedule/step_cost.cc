@@ -13,7 +13,7 @@ constexpr double kHiccup = 1.6;       // a step moves its kind's mean as if it t
 constexpr double kHalfWeightAge = 8;  // in steps; the machine's speed drifts, so recent kinds count most
 constexpr double kLeastWeight = 0.01;
 
-constexpr double kLateShare = 0.01;
+constexpr double kLateShare = 0.002;  // a reply has dozens of gaps, and one late step spoils it
 constexpr double kHeadroomStep = 0.08;
 constexpr double kLeastHeadroom = 1.1;
 constexpr double kMostHeadroom = 1.7;
@@ -66,7 +66,7 @@ void StepCost::observe(const StepShape& shape, Seconds time) {
   Kind& kind = kinds_[(octave(shape.rows - 1, 11) * 8 + depth) * 2 + (shape.outputs > kFreeOutputs ? 1 : 0)];
   double seconds = std::max(time.count(), 1e-9);
   if (kind.seen > 0) {
-    // A running quantile: it rests where one step in a hundred pushes it up as far as the others push it down.
+    // A running quantile: it rests where the few late steps push it up as far as the others push it down.
     const bool late = seconds > headroom_ * predict(terms);
     headroom_ = std::clamp(headroom_ + kHeadroomStep * ((late ? 1 : 0) - kLateShare), kLeastHeadroom, kMostHeadroom);
     seconds = std::min(seconds, kHiccup * kind.seconds * predict(terms) / predict(kind.terms));

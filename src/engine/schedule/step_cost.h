@@ -42,7 +42,7 @@ class StepCost {
 
   Seconds operator()(const StepShape& shape) const;
 
-  // How many times longer than predicted a step takes, about once in a hundred steps.
+  // How many times longer than predicted a step takes, about once in 500 steps.
   double headroom() const { return headroom_; }
 
   // The most rows of a sequence, from `from` on and up to `most`, that keep the step within `budget`.
@@ -68,7 +68,7 @@ class StepCost {
   std::array<Kind, kKinds> kinds_{};
   Terms weights_{};
   int64_t steps_ = 0;
-  double headroom_ = 1.3;
+  double headroom_ = 1.4;
 };
 
 }  // namespace miser::schedule

@@ -9,6 +9,10 @@
 namespace miser::compute {
 namespace {
 
+constexpr int64_t kHugePageBytes = 2 << 20;
+constexpr int64_t kKvStagger =
+    316 << 12;  // a huge page over the golden ratio, which spreads any number of layers evenly
+
 // Records a step's ops, and runs them all in one parallel region when it is finished.
 class CpuBackend final : public Backend {
  public:
@@ -43,7 +47,12 @@ class CpuBackend final : public Backend {
   Result<KvLayer> create_kv(const KvShape& shape) override {
     KvCache cache = {shape, KvCache::head_page(shape),
                      shape.type == KvType::q8 ? &isa_.kernels->kv_q8 : &isa_.kernels->kv_f16};
-    MISER_ASSIGN(cache.data, kv_memory_.allocate<std::byte>(cache.page_bytes() * shape.pages));
+    // Layers grow in step. If they began alike within a huge page, the system would have to clear a new one for each of
+    // them in the same step, and every stream would stall.
+    const int64_t stagger = std::ssize(caches_) * kKvStagger % kHugePageBytes;
+    MISER_ASSIGN(cache.data, kv_memory_.allocate<std::byte>(round_up(cache.page_bytes() * shape.pages, kHugePageBytes) +
+                                                            kHugePageBytes));
+    cache.data += stagger;
     if (cache.head.head_size > widest_head_.head_size) widest_head_ = cache.head;
     MISER_TRY(reserve_scratch());
     return add<KvLayer>(caches_, cache);
