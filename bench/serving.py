@@ -64,34 +64,37 @@ def overload(args: argparse.Namespace) -> None:
     def measure(url: str, *flags: object) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             workload = ["--workload=chat", "--prompt-tokens=60-160", "--output-tokens=32", "--turns=1"]
+            # Sampled nonsense has characters of several tokens, whose chunks come several steps apart.
+            workload.append('--extra-body={"temperature": 0}')
             command = [args.miser, "measure", url, *workload, "--shared-prefix=0", "--json", "-o", f"{folder}/run.json"]
             done = subprocess.run([str(word) for word in (*command, *flags)], capture_output=True, text=True)
         if not done.stdout:
             raise RuntimeError(done.stderr)
         return json.loads(done.stdout)
 
-    def is_good(record: Any) -> bool:
-        """Stricter than the target: not even one gap may be too long."""
+    def misses(record: Any) -> tuple[bool, bool]:
+        """Of the first token, and of any gap: stricter than the target, which allows one gap in a hundred."""
         times = record["chunks_ms"]
-        if record["outcome"] != "ok" or times[0] - record["planned_ms"] > args.ttft_ms:
-            return False
-        return all(b - a <= args.gap_ms for a, b in pairwise(times))
+        late = record["outcome"] != "ok" or times[0] - record["planned_ms"] > args.ttft_ms
+        return late, any(b - a > args.gap_ms for a, b in pairwise(times))
 
     with served(args.miser, args.model) as server:
         capacity = measure(server.url, "--concurrency=8", "--duration=15s")["summary"]["throughput_rps"]
     print(f"Eight clients with no target get {capacity:.2f} requests a second.\n")
-    print("| offered | goodput | admitted | of those, within the target | refusal p50 | p99 |\n|" + " --: |" * 6)
+    print("| offered | goodput | admitted | within the target | late | with a long gap | refusal p50 | p99 |")
+    print("|" + " --: |" * 8)
     with served(args.miser, args.model, f"--slo={args.slo}") as server:
-        for times in (0.5, 1, 2, 3):
+        for times in (0.5, 1, 3):
             run = measure(server.url, f"--rate={times * capacity}", f"--duration={args.seconds}s", f"--slo={args.slo}")
             records = [record for record in run["requests"] if record["phase"] == run["main_phase"]]
             refusals = sorted(r["ended_ms"] - r["planned_ms"] for r in records if r["outcome"] == "refused")
-            admitted = len(records) - len(refusals)
-            good = sum(map(is_good, records))
+            missed = [misses(record) for record in records if record["outcome"] != "refused"]
+            admitted, good = len(missed), missed.count((False, False))
+            late, stalled = map(sum, zip(*missed, strict=True))
             waits = [f"{refusals[int(p * len(refusals))]:.1f} ms" if refusals else "" for p in (0.5, 0.99)]
             print(
                 f"| {times * capacity:.2f}/s | {good / args.seconds:.2f}/s | {admitted} of {len(records)} | "
-                f"{good / admitted:.0%} | {' | '.join(waits)} |",
+                f"{good / admitted:.0%} | {late} | {stalled} | {' | '.join(waits)} |",
                 flush=True,
             )
 
