@@ -159,6 +159,15 @@ def speculation(args: argparse.Namespace) -> None:
             report_speed_up(f"mt_bench, {streams} streams", pairs)
 
 
+def documents(args: argparse.Namespace) -> None:
+    """Two rows of `speculation`, alone, since they need many prompts."""
+    prompts = read_prompts(args.prompts)
+    print(SPEED_UP_HEADER)
+    with served(args.miser, args.model) as server:
+        for category in ("summarization", "rag"):
+            report_speed_up(category, [in_turns(server, [text]) for text in spread_over(prompts[category], args.count)])
+
+
 def draft(args: argparse.Namespace) -> None:
     prompts = read_prompts(args.prompts)
     print(SPEED_UP_HEADER)
@@ -169,7 +178,7 @@ def draft(args: argparse.Namespace) -> None:
 
 
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
-    part.__name__: part for part in (gaps, overload, prefix, speculation, draft)
+    part.__name__: part for part in (gaps, overload, prefix, speculation, documents, draft)
 }
 
 
