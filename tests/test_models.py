@@ -174,10 +174,11 @@ ARRANGEMENTS = [
     ("name", "quant", "kv"),
     [
         ("llama-odd-sizes", "none", "f16"),
+        ("llama-odd-sizes", "none", "q16"),
         ("llama-tied-bf16", "none", "f16"),
-        ("qwen2", "q8_0", "f16"),
+        ("qwen2", "q8_0", "q16"),
         ("qwen3-alternating-windows", "q4_0", "q8"),
-        ("mistral-window", "q5_k", "f16"),
+        ("mistral-window", "q5_k", "q16"),
         ("wide", "q4_k", "q8"),
     ],
 )

@@ -141,7 +141,7 @@ def test_running_out_of_descriptors_is_survived(ordinary):
 def test_preemption_changes_no_token(ordinary, miser, smollm, tmp_path):
     fields = {"n": 2, "max_tokens": 120, "temperature": 1, "seed": 5, "ignore_eos": True, "logprobs": True}
     roomy = [choice.logprobs.content for choice in ordinary.chat(**fields).choices]
-    with serving([miser, "serve", f"{MODEL}={smollm}", "--kv-memory=4320KiB", "--no-speculate"], tmp_path) as server:
+    with serving([miser, "serve", f"{MODEL}={smollm}", "--kv-memory=4500KiB", "--no-speculate"], tmp_path) as server:
         # The choices share one page, and each ends with four more.
         assert server.load()["kv_pages"] == 6
         assert [choice.logprobs.content for choice in server.chat(**fields).choices] == roomy

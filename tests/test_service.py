@@ -121,7 +121,7 @@ def test_scarce_pages_and_a_draft_model_change_no_token(server, miser, smollm, t
 
     asked = [(f"{n}. {STORY}", {**sampling, "max_tokens": 110}) for n in range(2) for sampling in SAMPLINGS]
     alone = [tokens(scored(server, text, cache_prompt=False, speculate=False, **fields)) for text, fields in asked]
-    command = [miser, "serve", f"{MODEL}={smollm}", f"--draft={draft}", "--kv-memory=5760KiB"]
+    command = [miser, "serve", f"{MODEL}={smollm}", f"--draft={draft}", "--kv-memory=6000KiB"]
     with serving(command, tmp_path) as tight, ThreadPoolExecutor(len(asked)) as pool:
         assert list(pool.map(lambda each: tokens(scored(tight, each[0], **each[1])), asked)) == alone
         assert not re.search(r"^miser_preemptions_total\S+ 0$", tight.send("/metrics").text, re.MULTILINE)

@@ -31,9 +31,9 @@ constexpr Setting kKv{
     .name = "kv",
     .kind = Kind::choice,
     .unit = "TYPE",
-    .preset = "f16",
-    .choices = "f16|q8",
-    .help = "The precision of the KV cache.",
+    .preset = "auto",
+    .choices = "auto|f16|q16|q8",
+    .help = "The precision of the KV cache. auto is whichever of f16 and q16 is faster with the instruction set.",
 };
 constexpr Setting kContext{
     .name = "ctx",
@@ -146,7 +146,7 @@ Result<std::unique_ptr<compute::Backend>> make_backend(const Settings& settings)
 model::Options model_options(const Settings& settings) {
   model::Options options;
   options.quant = weights::type_named(settings.text(kQuant));  // "none" names no type
-  options.kv = settings.text(kKv) == "q8" ? compute::KvType::q8 : compute::KvType::f16;
+  options.kv = compute::kv_type_named(settings.text(kKv));
   if (settings.has(kContext)) options.context = count(settings, kContext);
   if (settings.has(kKvMemory)) options.kv_memory = settings.integer(kKvMemory);
   options.step_tokens = count(settings, kStepTokens);

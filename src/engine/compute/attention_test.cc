@@ -94,6 +94,9 @@ TEST_P(Attend, MatchesTheReference) {
     const auto expected = run(*make_reference_backend(), shape, rows, 100);
     // Both round keys to 11 bits, and now and then to different sides.
     EXPECT_LT(relative_error(run(*cpu(), shape, rows, 100), expected), 0x1p-10) << shape.head_size;
+    // As fine, but its roundings are not the reference's, so the errors of both count.
+    shape.type = KvType::q16;
+    EXPECT_LT(relative_error(run(*cpu(), shape, rows, 100), expected), 0x1p-9) << shape.head_size;
     // Rounding a vector whose peak is 3 deviations to 127 steps costs 0.7%, for keys and for values. Allow 4 times
     // that.
     shape.type = KvType::q8;
@@ -109,9 +112,35 @@ TEST_P(Attend, HugeScoresDoNotOverflow) {
   EXPECT_LT(relative_error(run(*cpu(), shape, rows, 64), run(*make_reference_backend(), shape, rows, 64)), 0x1p-10);
 }
 
+// Equal keys and values make every word as large as it can be, and every product positive.
+TEST_P(Attend, IntegerSumsDoNotOverflow) {
+  for (const float size : {1e-6F, 1.0F, 1e9F}) {
+    for (const float query : {0.0F, 1.0F}) {
+      Floats row(3 * size_t{128}, size);
+      std::fill_n(row.begin(), 128, query);
+      const std::vector expected(600, Floats(128, size));
+      for (const KvType type : {KvType::q16, KvType::q8}) {
+        const Shape shape = {.query_heads = 1, .kv_heads = 1, .head_size = 128, .tokens = 600, .type = type};
+        EXPECT_LT(relative_error(run(*cpu(), shape, std::vector(600, row), 100), expected), 0x1p-10) << size;
+      }
+    }
+  }
+}
+
+TEST_P(Attend, ANanInAKeyOrValueShows) {
+  for (const KvType type : {KvType::f16, KvType::q16, KvType::q8}) {
+    for (const int at : {32, 64}) {
+      const Shape shape = {.query_heads = 1, .kv_heads = 1, .head_size = 32, .tokens = 300, .type = type};
+      auto rows = inputs(shape);
+      rows[40][at] = NAN;
+      EXPECT_TRUE(std::isnan(run(*cpu(), shape, rows, 100).back()[0])) << name_of(type) << " at " << at;
+    }
+  }
+}
+
 TEST_P(Attend, IsTheSameInAnyChunksAndOnAnyThreads) {
   for (Shape shape : kShapes) {
-    for (const KvType type : {KvType::f16, KvType::q8}) {
+    for (const KvType type : {KvType::f16, KvType::q16, KvType::q8}) {
       shape.type = type;
       const auto rows = inputs(shape);
       const auto whole = run(*cpu(1), shape, rows, shape.tokens);

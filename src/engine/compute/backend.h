@@ -27,7 +27,18 @@ struct WeightSource {
   weights::TensorType type = weights::TensorType::f32;
 };
 
-enum class KvType { f16, q8 };
+enum class KvType { f16, q16, q8 };
+
+constexpr std::string_view name_of(KvType type) {
+  return type == KvType::f16 ? "f16" : type == KvType::q16 ? "q16" : "q8";
+}
+
+constexpr std::optional<KvType> kv_type_named(std::string_view name) {
+  for (const KvType type : {KvType::f16, KvType::q16, KvType::q8}) {
+    if (name == name_of(type)) return type;
+  }
+  return std::nullopt;
+}
 
 struct KvShape {
   int kv_heads = 0;
@@ -88,6 +99,8 @@ class Backend {
   virtual Result<Buffer> create_buffer(int max_rows, int width) = 0;
   // Memory is committed as pages are first written.
   virtual Result<KvLayer> create_kv(const KvShape& shape) = 0;
+  // The fastest type of 16 bits.
+  virtual KvType default_kv() const = 0;
   virtual int64_t kv_page_bytes(const KvShape& shape) const = 0;
 
   // `plan` must outlive the step.

@@ -90,16 +90,17 @@ Status Model::build(const weights::Checkpoint& checkpoint, const Options& option
 
   decoder_ = std::make_unique<Decoder>(*backend_);
   MISER_TRY(decoder_->load(config, *parameters));
-  const int64_t page_bytes = backend_->kv_page_bytes({config.kv_heads, config.head_size, options.kv});
+  const compute::KvType kv = options.kv.value_or(backend_->default_kv());
+  const int64_t page_bytes = backend_->kv_page_bytes({config.kv_heads, config.head_size, kv});
   MISER_ASSIGN(const KvBudget budget,
                budget_kv(group_layers(config, page_bytes), config.context, options, base::available_memory()));
   limits_ = {*vocabulary, budget.context, options.step_tokens, std::min(options.step_outputs, options.step_tokens),
              budget.groups};
-  MISER_TRY(decoder_->create_state(config, limits_, options.kv));
+  MISER_TRY(decoder_->create_state(config, limits_, kv));
 
   description_.family = config.family;
-  description_.numerics = fmt::format("{} weights, {} KV, {}", list_types(parameters->matrices()),
-                                      options.kv == compute::KvType::f16 ? "f16" : "q8", backend_->name());
+  description_.numerics =
+      fmt::format("{} weights, {} KV, {}", list_types(parameters->matrices()), compute::name_of(kv), backend_->name());
   description_.parameters = parameters->count;
   description_.kv_bytes_per_position = page_bytes * std::ssize(config.layers) / api::kPageTokens;
   for (const auto& notes : {config.notes, parameters->notes, budget.notes}) {

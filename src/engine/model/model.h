@@ -16,8 +16,8 @@ namespace miser::model {
 
 struct Options {
   std::optional<weights::TensorType> quant;  // for unquantised matrices; without it they run as stored
-  compute::KvType kv = compute::KvType::f16;
-  std::optional<int> context;        // without it, the model's own or as much as the KV memory holds
+  std::optional<compute::KvType> kv;         // without it, the back end's default
+  std::optional<int> context;                // without it, the model's own or as much as the KV memory holds
   std::optional<int64_t> kv_memory;  // bytes; without it, `kv_share` of what is available once the weights are loaded
   double kv_share = 0.5;
   int max_sequences = 64;  // no more pages are set aside than this many full contexts use, and a few for the cache

@@ -5,7 +5,7 @@
 //
 //   backend=reference   or an instruction set        chunk=64   tokens of the sequence in one step
 //   threads=1                                        others=0   unrelated sequences that share its steps
-//   quant=none, kv=f16                               shuffle=0  a seed for the order of page ids
+//   quant=none, kv=auto                              shuffle=0  a seed for the order of page ids
 //   ctx, kv-memory, max-sequences, vocabulary        skip=0     tokens at the start whose logits are not asked for
 
 #include <algorithm>
@@ -161,7 +161,8 @@ Status run(const std::string& path, const Arguments& arguments) {
   model::Options options;
   options.quant = weights::type_named(arguments.text("quant", "none"));
   MISER_CHECK(options.quant || arguments.text("quant", "none") == "none");
-  options.kv = arguments.text("kv") == "q8" ? compute::KvType::q8 : compute::KvType::f16;
+  options.kv = compute::kv_type_named(arguments.text("kv", "auto"));
+  MISER_CHECK(options.kv || arguments.text("kv", "auto") == "auto");
   options.context = arguments.count("ctx");
   options.kv_memory = arguments.count("kv-memory");
   options.vocabulary = arguments.count("vocabulary");

@@ -46,7 +46,9 @@ class CpuBackend final : public Backend {
 
   Result<KvLayer> create_kv(const KvShape& shape) override {
     KvCache cache = {shape, KvCache::head_page(shape),
-                     shape.type == KvType::q8 ? &isa_.kernels->kv_q8 : &isa_.kernels->kv_f16};
+                     shape.type == KvType::q8    ? &isa_.kernels->kv_q8
+                     : shape.type == KvType::q16 ? &isa_.kernels->kv_q16
+                                                 : &isa_.kernels->kv_f16};
     // Layers grow in step. If they began alike within a huge page, the system would have to clear a new one for each of
     // them in the same step, and every stream would stall.
     const int64_t stagger = std::ssize(caches_) * kKvStagger % kHugePageBytes;
@@ -57,6 +59,8 @@ class CpuBackend final : public Backend {
     MISER_TRY(reserve_scratch());
     return add<KvLayer>(caches_, cache);
   }
+
+  KvType default_kv() const override { return isa_.kernels->fast_words ? KvType::q16 : KvType::f16; }
 
   int64_t kv_page_bytes(const KvShape& shape) const override {
     return KvCache::head_page(shape).bytes * shape.kv_heads;

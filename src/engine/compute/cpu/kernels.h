@@ -73,8 +73,9 @@ struct PanelStore {
   int64_t stride;
 };
 
-// One head's part of a KV page holds keys as [dimension][position], then values as [32 dimensions][position][32], and
-// for 8-bit codes then a float scale for each position's key and one for its value. So in both a lane is an output.
+// One head's part of a KV page holds keys as [dimension][position], then values as [32 dimensions][position][32]. So in
+// both a lane is an output. Integers lie two to a lane, a key's dimensions and the values' positions in pairs, and are
+// followed by a float scale for each position's key and one for its value.
 inline constexpr int kValueChunk = 32;
 static_assert(kValueChunk == api::kPageTokens, "one tile serves keys and values");
 
@@ -89,6 +90,12 @@ struct HeadPage {
 // The softmax is taken over fixed runs of absolute positions, which are then merged in order. So its roundings do not
 // depend on how a step or its threads divide the work.
 inline constexpr int kSegment = 256;
+inline constexpr int kSegmentPages = kSegment / api::kPageTokens;
+
+// One head's part of the pages of a segment. Where no query looks, another page stands in.
+struct SegmentPages {
+  const std::byte* at[kSegmentPages];
+};
 
 // A query's softmax over some positions: this header, and at kPartialSumAt a weighted sum of values, [padded_size].
 struct Partial {
@@ -105,18 +112,18 @@ struct Query {
 // Queries of one sequence that share a KV head, against one segment. Merges the results into `partials`.
 struct SegmentAttention {
   HeadPage shape;
-  const std::byte* head;  // in page 0
-  int64_t page_bytes;
-  const api::PageId* pages;
+  SegmentPages pages;
+  SegmentPages upcoming;  // what the thread will probably read next
   int segment;
   int count;
   const Query* queries;  // by ascending position
-  const float* vectors;  // [query][head_size], scaled
+  const float* vectors;  // [query][head_size], from KvKernels::prepare
   std::byte* partials;   // [query]
 };
 
 struct KvKernels {
   void (*store)(const HeadPage& shape, const float* key, const float* value, int slot, std::byte* page);
+  void (*prepare)(const float* query, int size, float scale, float* out);
   void (*attend)(const SegmentAttention& job);
 };
 
@@ -128,6 +135,7 @@ inline constexpr int kTypeCount = kLayoutCount + 3;
 struct Kernels {
   int lanes;
   int code_bytes;
+  bool fast_words;  // it multiplies 16-bit integers faster than floats
   TypeKernels types[kTypeCount];
   void (*store_panel)(const PanelStore& store);
 
@@ -138,6 +146,7 @@ struct Kernels {
   // An orthogonal transform that spreads a head's outliers over its dimensions.
   void (*spread)(float* head, int size);
   KvKernels kv_f16;
+  KvKernels kv_q16;
   KvKernels kv_q8;
   void (*merge)(const std::byte* partial, int padded_size, std::byte* into);
 

@@ -3,8 +3,8 @@
 namespace miser::compute {
 
 HeadPage KvCache::head_page(const KvShape& shape) {
-  const bool scaled = shape.type == KvType::q8;
-  const int64_t line = int64_t{api::kPageTokens} * (scaled ? 1 : 2);
+  const bool scaled = shape.type != KvType::f16;
+  const int64_t line = int64_t{api::kPageTokens} * (shape.type == KvType::q8 ? 1 : 2);
   HeadPage page = {shape.head_size, static_cast<int>(round_up(shape.head_size, kValueChunk))};
   page.values_at = round_up(page.head_size * line, 64);
   page.scales_at = page.values_at + page.padded_size * line;

@@ -47,11 +47,13 @@ void PagedAttention::run(const AttentionOp& op, Member& member) {
   Worker& worker = workers_[member.index()];
   plan(op, worker);
   const int heads = op.cache->shape.kv_heads;
-  member.share(heads * worker.tasks, [&](int64_t item) {
+  const int64_t items = heads * worker.tasks;
+  const auto task_of = [&](int64_t item) {
     const int64_t task = item % worker.tasks;
     const Span& span = *(std::ranges::upper_bound(worker.spans, task, {}, &Span::first_task) - 1);
-    attend(op, span, static_cast<int>(item / worker.tasks), task - span.first_task, worker);
-  });
+    return Task{span, static_cast<int>(item / worker.tasks), static_cast<int>(task - span.first_task)};
+  };
+  member.share(items, [&](int64_t item) { attend(op, task_of(item), task_of(std::min(item + 1, items - 1)), worker); });
   if (worker.partials == 0) return;
   const int64_t spans = std::ssize(worker.spans);
   member.share(heads * spans, [&](int64_t item) {
@@ -92,12 +94,27 @@ std::byte* PagedAttention::split_partials(const AttentionOp& op, const Span& spa
   return split_.data() + index * partial_bytes(op.cache->head);
 }
 
-void PagedAttention::attend(const AttentionOp& op, const Span& span, int head, int64_t part, Worker& worker) const {
+SegmentPages PagedAttention::pages_of(const AttentionOp& op, const Task& task, int segment) {
+  const KvCache& cache = *op.cache;
+  const Row& row = op.rows[task.span.first_row];
+  const int first = op.sees(row.position).first / api::kPageTokens;
+  const int last = op.rows[task.span.first_row + task.span.rows - 1].position / api::kPageTokens;
+  SegmentPages pages;
+  for (int i = 0; i < kSegmentPages; ++i) {
+    const api::PageId page =
+        row.sequence->pages[cache.shape.group][std::clamp(segment * kSegmentPages + i, first, last)];
+    pages.at[i] = cache.data + static_cast<int64_t>(page) * cache.page_bytes() + task.head * cache.head.bytes;
+  }
+  return pages;
+}
+
+void PagedAttention::attend(const AttentionOp& op, const Task& task, const Task& next, Worker& worker) const {
+  const auto& [span, head, part] = task;
   const KvCache& cache = *op.cache;
   const int size = cache.shape.head_size;
   const int group = group_of(op);
   const int64_t stride = partial_bytes(cache.head);
-  const int first_segment = span.first_segment + static_cast<int>(part);
+  const int first_segment = span.first_segment + part;
   const int end_segment = first_segment + (span.split ? 1 : span.segments);
 
   // Only a group of more than kTaskQueries heads takes several rounds.
@@ -106,17 +123,17 @@ void PagedAttention::attend(const AttentionOp& op, const Span& span, int head, i
     std::array<Query, kTaskQueries> queries;
     for (int i = 0; i < count; ++i) {
       queries[i] = op.sees(op.rows[span.first_row + (first + i) / group].position);
-      const float* const query = head_of(op.qkv, op, span.first_row, head, first + i);
-      std::transform(query, query + size, worker.vectors.data() + int64_t{i} * size,
-                     [scale = op.scale](float value) { return value * scale; });
+      cache.kernels->prepare(head_of(op.qkv, op, span.first_row, head, first + i), size, op.scale,
+                             worker.vectors.data() + int64_t{i} * size);
     }
     std::byte* const partials =
         span.split ? split_partials(op, span, head, part, worker) + first * stride : worker.results.data();
     clear(partials, count, cache.head);
     for (int segment = first_segment; segment < end_segment; ++segment) {
-      cache.kernels->attend({cache.head, cache.data + head * cache.head.bytes, cache.page_bytes(),
-                             op.rows[span.first_row].sequence->pages[cache.shape.group].data(), segment, count,
-                             queries.data(), worker.vectors.data(), partials});
+      const SegmentPages upcoming = segment + 1 < end_segment ? pages_of(op, task, segment + 1)
+                                                              : pages_of(op, next, next.span.first_segment + next.part);
+      cache.kernels->attend({cache.head, pages_of(op, task, segment), upcoming, segment, count, queries.data(),
+                             worker.vectors.data(), partials});
     }
     for (int i = 0; i < count && !span.split; ++i) {
       write_result(partials + i * stride, size, head_of(op.out, op, span.first_row, head, first + i));

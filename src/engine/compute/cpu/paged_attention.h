@@ -40,6 +40,12 @@ class PagedAttention {
     int64_t first_partial = 0;  // likewise, if split
   };
 
+  struct Task {
+    const Span& span;
+    int head;
+    int part;  // of a split span
+  };
+
   // Every thread makes the same plan, which is cheaper than waiting for one to share it.
   struct alignas(64) Worker {
     std::vector<Span> spans;
@@ -50,7 +56,8 @@ class PagedAttention {
   };
 
   void plan(const AttentionOp& op, Worker& worker) const;
-  void attend(const AttentionOp& op, const Span& span, int head, int64_t part, Worker& worker) const;
+  static SegmentPages pages_of(const AttentionOp& op, const Task& task, int segment);
+  void attend(const AttentionOp& op, const Task& task, const Task& next, Worker& worker) const;
   void merge(const AttentionOp& op, const Span& span, int head, Worker& worker) const;
   std::byte* split_partials(const AttentionOp& op, const Span& span, int head, int64_t part,
                             const Worker& worker) const;

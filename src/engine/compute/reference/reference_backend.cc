@@ -66,6 +66,8 @@ class ReferenceBackend final : public Backend {
     return last<KvLayer>(caches_);
   }
 
+  KvType default_kv() const override { return KvType::f16; }
+
   int64_t kv_page_bytes(const KvShape& shape) const override {
     return int64_t{api::kPageTokens} * 2 * shape.kv_heads * shape.head_size * int64_t{sizeof(float)};
   }

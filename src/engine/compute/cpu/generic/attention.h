@@ -1,57 +1,8 @@
 #pragma once
 
-#include "engine/compute/cpu/generic/float_tile.h"
-#include "engine/compute/cpu/generic/math.h"
+#include "engine/compute/cpu/generic/kv_elements.h"
 
 namespace miser::compute::MISER_ISA {
-
-inline constexpr int kPage = api::kPageTokens;
-
-template <class Element>
-inline constexpr bool kScaled = sizeof(typename Element::Stored) == 1;
-
-// Calls put(first dimension, elements) for each vector of a head, and returns the scale of the elements.
-template <class Element, class Put>
-MISER_INLINE float narrow_head(const float* head, int size, const Put& put) {
-  float range = 127;
-  if constexpr (kScaled<Element>) {
-    Int largest = {};
-    for (int d = 0; d < size; d += kLanes) largest = larger(largest, magnitude(load_first(head + d, size - d)));
-    range = larger(1e-30F, as<float>(largest_lane(largest)));
-  }
-  for (int d = 0; d < size; d += kLanes) {
-    typename Element::Stored elements[kLanes];
-    if constexpr (kScaled<Element>) {
-      store_i8(elements, round_to_int(load_first(head + d, size - d) * (127 / range)));
-    } else {
-      store_f16(elements, load_first(head + d, size - d));
-    }
-    put(d, elements);
-  }
-  return range / 127;
-}
-
-template <class Element>
-void store_kv(const HeadPage& shape, const float* key, const float* value, int slot, std::byte* page) {
-  using Stored = typename Element::Stored;
-  auto* const keys = reinterpret_cast<Stored*>(page) + slot;
-  auto* const values = reinterpret_cast<Stored*>(page + shape.values_at) + slot * kValueChunk;
-  const int size = shape.head_size;
-  const float key_scale = narrow_head<Element>(key, size, [&](int d, const Stored(&elements)[kLanes]) {
-    MISER_UNROLL
-    for (int i = 0; i < kLanes; ++i) {
-      if (d + i < size) keys[(d + i) * kPage] = elements[i];
-    }
-  });
-  const float value_scale = narrow_head<Element>(value, size, [&](int d, const Stored(&elements)[kLanes]) {
-    __builtin_memcpy(values + d / kValueChunk * kValueChunk * kPage + d % kValueChunk, elements, sizeof elements);
-  });
-  if constexpr (kScaled<Element>) {
-    auto* const scales = reinterpret_cast<float*>(page + shape.scales_at);
-    scales[slot] = key_scale;
-    scales[kPage + slot] = value_scale;
-  }
-}
 
 // The factors by which two softmaxes' sums combine.
 struct Blend {
@@ -85,7 +36,7 @@ inline void merge(const std::byte* partial, int padded_size, std::byte* into) {
   }
 }
 
-// Turns the scores from `begin` to `end`, both on vector bounds, into weights: 0 outside the query's positions.
+// Turns the scores from `begin` to `end`, both on page bounds, into weights: 0 outside the query's positions.
 MISER_INLINE Partial soften(float* scores, int begin, int end, Query query) {
   if (query.last < begin || query.first >= end) return {};
   const auto mask = [&](int at) {
@@ -127,7 +78,6 @@ class AttentionTile {
   [[gnu::noinline]] void run() {
     if (begin_ >= end_) return;
     score();
-    if constexpr (kScaled<Element>) scale_scores(0);
     for (int row = 0; row < Rows; ++row) {
       const Query query = job_.queries[first_query_ + row];
       const Partial found =
@@ -135,13 +85,15 @@ class AttentionTile {
       sees_[row] = found.total != 0;
       if (sees_[row]) blends_[row] = blend(found, *reinterpret_cast<Partial*>(partial(row)));
     }
-    if constexpr (kScaled<Element>) scale_scores(kPage);
+    if constexpr (kScaled<Element>) narrow_weights();
     gather_values();
   }
 
  private:
-  static constexpr int kElementBytes = sizeof(typename Element::Stored);
-  static constexpr int kChunkBytes = kValueChunk * kPage * kElementBytes;
+  using Sum = typename Element::Sum;
+  static constexpr int kTerms = kLaneTerms<Element>;
+  static constexpr int kLaneBytes = kTerms * sizeof(typename Element::Stored);
+  static constexpr int kChunkBytes = kValueChunk * kPage / kTerms * kLaneBytes;
   // As much of a line as the registers hold.
   static constexpr int kVectors = [] {
     int vectors = kPage / kLanes;
@@ -150,8 +102,31 @@ class AttentionTile {
   }();
   static constexpr int kWidth = kVectors * kLanes;
 
-  MISER_INLINE const std::byte* page(int index) const {
-    return job_.head + static_cast<int64_t>(job_.pages[origin_ / kPage + index]) * job_.page_bytes;
+  // A low tile waits for memory, which a core reads faster in several streams.
+  static constexpr int kStreams = Rows <= 4 ? 4 : 1;
+
+  MISER_INLINE const std::byte* page(int index) const { return job_.pages.at[index]; }
+
+  // What to ask for during the pass at `lane` over `size` bytes. The last tile fetches the upcoming pages, each from
+  // end to end. The others bring their `next` bytes from the second-level cache.
+  MISER_INLINE Ahead<kStreams> ahead(const std::byte* next, int64_t size, int lane) {
+    const int64_t bytes = size * kWidth / kPage;
+    next += size * lane / kPage;
+    Ahead<kStreams> found;
+    const bool upcoming = first_query_ + Rows == job_.count && fetched_pages_ < kSegmentPages;
+    MISER_UNROLL
+    for (int i = 0; i < kStreams; ++i) {
+      found.at[i] = upcoming ? job_.upcoming.at[fetched_pages_ + i] + fetched_bytes_ : next + i * bytes / kStreams;
+    }
+    if (upcoming && (fetched_bytes_ += bytes / kStreams) >= job_.shape.scales_at) {
+      for (int i = 0; i < kStreams; ++i, ++fetched_pages_) {
+        for (int64_t at = job_.shape.scales_at; at < job_.shape.bytes; at += 64) {
+          __builtin_prefetch(job_.upcoming.at[fetched_pages_] + at);
+        }
+      }
+      fetched_bytes_ = 0;
+    }
+    return found;
   }
 
   MISER_INLINE std::byte* partial(int row) const {
@@ -160,48 +135,97 @@ class AttentionTile {
 
   MISER_INLINE void score() {
     const int size = job_.shape.head_size;
+    const float* const queries = job_.vectors + first_query_ * size;
     for (int index = first_page_; index < end_page_; ++index) {
-      const std::byte* ahead = index + 1 < end_page_ ? page(index + 1) : page(first_page_) + job_.shape.values_at;
+      const std::byte* next = index + 1 < end_page_ ? page(index + 1) : page(first_page_) + job_.shape.values_at;
       for (int slot = 0; slot < kPage; slot += kWidth) {
-        Float sums[Rows][kVectors] = {};
-        float_tile<Element, kPage>(job_.vectors + first_query_ * size, size, page(index) + slot * kElementBytes, size,
-                                   ahead, sums);
-        store_tile(&scores_[0][index * kPage + slot], kSegment, sums);
+        Sum sums[Rows][kVectors] = {};
+        line_tile<Element, kPage * kTerms>(queries, size, page(index) + slot * kLaneBytes, size / kTerms,
+                                           ahead(next, job_.shape.values_at, slot), sums);
+        MISER_UNROLL
+        for (int i = 0; i < Rows * kVectors; ++i) {
+          const int row = i / kVectors;
+          const int at = slot + i % kVectors * kLanes;
+          float* const to = &scores_[row][index * kPage + at];
+          if constexpr (kScaled<Element>) {
+            store(to, to_float(sums[row][i % kVectors]) * scales(index, at) * queries[row * size + size / 2]);
+          } else {
+            store(to, sums[row][i % kVectors]);
+          }
+        }
       }
     }
   }
 
-  // By the keys' scales (`which` is 0) or the values' (kPage).
-  MISER_INLINE void scale_scores(int which) {
+  // Those of the keys, and from kPage on those of the values.
+  MISER_INLINE Float scales(int index, int at) const {
+    return load<Float>(page(index) + job_.shape.scales_at + at * sizeof(float));
+  }
+
+  // Turns the weights, times the values' scales, into words in the first half of their row.
+  MISER_INLINE void narrow_weights() {
+    // Less would round to 0, and its square could be a slow subnormal. An unseen position's scale may be anything.
+    constexpr float kLeastWeight = 1e-10F;
+    Float squares[Rows] = {};
     for (int at = first_page_ * kPage; at < end_page_ * kPage; at += kLanes) {
-      const auto scales = load<Float>(page(at / kPage) + job_.shape.scales_at + (which + at % kPage) * sizeof(float));
-      for (auto& row : scores_) store(row + at, load<Float>(row + at) * scales);
+      const Float scale = scales(at / kPage, kPage + at % kPage);
+      MISER_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        const auto weights = load<Float>(scores_[row] + at);
+        const Float scaled = weights < kLeastWeight ? Float{} : weights * scale;
+        store(scores_[row] + at, scaled);
+        squares[row] = multiply_add(scaled, scaled, squares[row]);
+      }
+    }
+    float inverses[Rows];
+    MISER_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const float length = length_of(squares[row]);
+      units_[row] = length * (1 / kWordLength);
+      inverses[row] = kWordLength / length;
+    }
+    for (int at = first_page_ * kPage; at < end_page_ * kPage; at += 2 * kLanes) {
+      MISER_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        const float* const from = scores_[row] + at;
+        store(scores_[row] + at / 2, to_words(round_to_int(load<Float>(from) * inverses[row]),
+                                              round_to_int(load<Float>(from + kLanes) * inverses[row])));
+      }
     }
   }
 
   MISER_INLINE void gather_values() {
     for (int d = 0; d < job_.shape.padded_size; d += kWidth) {
       const int64_t chunk = job_.shape.values_at + d / kValueChunk * kChunkBytes;
-      Float sums[Rows][kVectors] = {};
+      Sum sums[Rows][kVectors] = {};
       for (int index = first_page_; index < end_page_; ++index) {
-        const int from = larger(begin_, index * kPage);
-        const int to = smaller(end_, (index + 1) * kPage);
-        const std::byte* ahead =
+        const int from = larger(begin_, index * kPage) / kTerms;
+        const int to = (smaller(end_, (index + 1) * kPage) + kTerms - 1) / kTerms;
+        const std::byte* next =
             index + 1 < end_page_ ? page(index + 1) + chunk : page(first_page_) + chunk + kChunkBytes;
-        const std::byte* lines = page(index) + chunk + (from % kPage * kValueChunk + d % kValueChunk) * kElementBytes;
-        float_tile<Element, kValueChunk>(&scores_[0][from], kSegment, lines, to - from, ahead, sums);
+        const std::byte* lines =
+            page(index) + chunk + (from % (kPage / kTerms) * kValueChunk + d % kValueChunk) * kLaneBytes;
+        line_tile<Element, kValueChunk * kTerms>(&scores_[0][from], kSegment, lines, to - from,
+                                                 ahead(next, kChunkBytes, d % kValueChunk), sums);
       }
       MISER_UNROLL
       for (int row = 0; row < Rows; ++row) {
         if (!sees_[row]) continue;
         auto* const into = reinterpret_cast<float*>(partial(row) + kPartialSumAt) + d;
         MISER_UNROLL
-        for (int v = 0; v < kVectors; ++v) blends_[row].apply(into + v * kLanes, sums[row][v]);
+        for (int v = 0; v < kVectors; ++v) {
+          if constexpr (kScaled<Element>) {
+            blends_[row].apply(into + v * kLanes, to_float(sums[row][v]) * units_[row]);
+          } else {
+            blends_[row].apply(into + v * kLanes, sums[row][v]);
+          }
+        }
       }
     }
   }
 
   alignas(64) float scores_[Rows][kSegment];
+  float units_[Rows];  // of the weights as words
   Blend blends_[Rows];
   bool sees_[Rows];
   const SegmentAttention& job_;
@@ -211,6 +235,8 @@ class AttentionTile {
   int end_;
   int first_page_;
   int end_page_;
+  int fetched_pages_ = 0;
+  int64_t fetched_bytes_ = 0;  // of each of the next kStreams
 };
 
 template <class Element>

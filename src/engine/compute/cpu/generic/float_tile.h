@@ -17,6 +17,7 @@ struct F32 {
 
 struct F16 {
   using Stored = uint16_t;
+  using Sum = Float;
   MISER_INLINE static int place(int row) { return row; }
   MISER_INLINE static Float read(const std::byte* line, int v) { return load_f16(line + v * 2 * kLanes); }
 };
@@ -30,26 +31,38 @@ struct Bf16 {
   }
 };
 
-struct I8 {
-  using Stored = int8_t;
-  MISER_INLINE static Float read(const std::byte* line, int v) { return to_float(load_i8(line + v * kLanes)); }
+MISER_INLINE Float add_product(Float sum, const float* a, Float line) { return multiply_add(splat(*a), line, sum); }
+// Two 16-bit words stand in the place of each float.
+MISER_INLINE Int add_product(Int sum, const float* a, Bits line) {
+  return add_word_dot(sum, load<uint32_t>(a) + Bits{}, line);
+}
+
+// Where to ask for memory that is needed later.
+template <int Streams>
+struct Ahead {
+  const std::byte* at[Streams];
 };
 
-// sums[row][v] += a[row][k] * lines[k][v] for k below `depth`, while asking for as many lines at `ahead`.
-template <class Element, int LineElements, int Rows, int Vectors>
-MISER_INLINE void float_tile(const float* a, int64_t stride, const std::byte* lines, int depth, const std::byte* ahead,
-                             Float (&sums)[Rows][Vectors]) {
+// sums[row][v] += a[row][k] * lines[k][v] for k below `depth`, while asking for as many bytes as it reads from `ahead`.
+template <class Element, int LineElements, int Streams, class Sum, int Rows, int Vectors>
+MISER_INLINE void line_tile(const float* a, int64_t stride, const std::byte* lines, int depth, Ahead<Streams> ahead,
+                            Sum (&sums)[Rows][Vectors]) {
   constexpr int kLineBytes = LineElements * sizeof(typename Element::Stored);
+  constexpr int kShare = Vectors * kLanes * sizeof(typename Element::Stored) * (__is_same(Sum, Int) ? 2 : 1) / Streams;
 #pragma GCC unroll 2
-  for (int k = 0; k < depth; ++k, lines += kLineBytes, ahead += kLineBytes) {
+  for (int k = 0; k < depth; ++k, lines += kLineBytes) {
     MISER_UNROLL
-    for (int byte = 0; byte < kLineBytes; byte += 64) __builtin_prefetch(ahead + byte);
+    for (const std::byte*& at : ahead.at) {
+      MISER_UNROLL
+      for (int byte = 0; byte < kShare; byte += 64) __builtin_prefetch(at + byte);
+      at += kShare;
+    }
     // The shorter side stays in registers while the longer passes.
     MISER_UNROLL
     for (int i = 0; i < Rows * Vectors; ++i) {
       const int row = Rows < Vectors ? i % Rows : i / Vectors;
       const int v = Rows < Vectors ? i / Rows : i % Vectors;
-      sums[row][v] = multiply_add(splat(a[row * stride + k]), Element::read(lines, v), sums[row][v]);
+      sums[row][v] = add_product(sums[row][v], a + row * stride + k, Element::read(lines, v));
     }
   }
 }
@@ -109,8 +122,8 @@ void multiply_floats(const PanelProduct& product) {
     // A lone tile waits for memory, and looks a little ahead. The last of several fetches the next panel.
     const bool fetch_next = first > 0 && first + Rows == product.tokens;
     Float sums[Rows][2] = {};
-    float_tile<Element, kPanelRows>(product.floats + first * product.stride, product.stride, lines, product.panel.cols,
-                                    fetch_next ? first_line<Element>(product.panel, 1) : lines + 2048, sums);
+    line_tile<Element, kPanelRows>(product.floats + first * product.stride, product.stride, lines, product.panel.cols,
+                                   Ahead<1>{fetch_next ? first_line<Element>(product.panel, 1) : lines + 2048}, sums);
     store_tile(product.sums + first * kPanelRows, kPanelRows, sums);
   });
 }

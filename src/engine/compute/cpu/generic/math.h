@@ -32,6 +32,11 @@ MISER_INLINE void store_first(float* to, int count, Float value) {
   }
 }
 
+MISER_INLINE void store_i16(void* to, Int value) {
+  const Bits words = to_words(value, value);
+  __builtin_memcpy(to, &words, sizeof words / 2);
+}
+
 // A block of activations, unless the instruction set has a better way.
 template <int Vectors>
 MISER_INLINE void store_block(int8_t* to, const Int (&codes)[Vectors]) {

@@ -7,11 +7,14 @@
 //   kFloatRows                  the height of the float tile
 //   kSignedWeights              whether add_dot takes signed weights; else they are unsigned
 //   kPairsSaturate              whether it first adds two products in 16 bits
+//   kFastWords                  whether add_word_dot does more multiply-adds a second than multiply_add
+//   add_word_dot(sum, a, b)     adds to each lane the dot product of its two signed 16-bit words in a and in b
+//   to_words(low, high)         the lanes of two vectors, in order, as 16-bit words
 //   add_dot(sum, w, x)          adds to each lane the dot product of its four bytes in w and (signed) in x
 //   block_dot(w, x, out)        out[token][vector] = the sum over steps of w(vector, step) times the token's codes
 //   look_up(table, indices)     each byte through a table of 16
 //   conceal(vector)             keeps the compiler from reasoning about a value
-//   multiply_add, round_to_int, largest_lane, lane_sum, load_f16, store_f16, load_i8, store_i8
+//   multiply_add, round_to_int, largest_lane, lane_sum, load_f16, store_f16, load_i8, load_i8_as_words, store_i8
 
 #include <utility>
 
@@ -44,6 +47,7 @@ consteval Kernels make_table(std::integer_sequence<int, Index...> /*layouts*/) {
   return {
       .lanes = kLanes,
       .code_bytes = kCodeBytes,
+      .fast_words = kFastWords,
       .types = {for_codes<kLayouts[Index]>()..., for_floats<F32>(weights::TensorType::f32),
                 for_floats<F16>(weights::TensorType::f16), for_floats<Bf16>(weights::TensorType::bf16)},
       .store_panel = store_panel,
@@ -51,8 +55,9 @@ consteval Kernels make_table(std::integer_sequence<int, Index...> /*layouts*/) {
       .rms_norm = rms_norm,
       .rotate = rotate,
       .spread = spread,
-      .kv_f16 = {store_kv<F16>, attend<F16>},
-      .kv_q8 = {store_kv<I8>, attend<I8>},
+      .kv_f16 = {store_kv<F16>, prepare_query<F16>, attend<F16>},
+      .kv_q16 = {store_kv<Q16>, prepare_query<Q16>, attend<Q16>},
+      .kv_q8 = {store_kv<Q8>, prepare_query<Q8>, attend<Q8>},
       .merge = merge,
       .run_maxima = run_maxima,
       .run_masses = run_masses,

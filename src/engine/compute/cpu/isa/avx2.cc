@@ -19,6 +19,13 @@ MISER_INLINE Int add_dot(Int sum, Bits weights, Bits activations) {
   return sum + widen(pair_dots(weights, activations));
 }
 
+MISER_INLINE Int add_word_dot(Int sum, Bits a, Bits b) {
+  // As one statement, since g++ would do several products ahead and run out of registers.
+  Int product;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "xm"(b));
+  return sum;
+}
+
 // Narrow codes leave room to add several steps in 16 bits before widening: 2 * 15 * 127 fits eight times.
 template <int CodeBits, int Steps, int Tokens, int Vectors, class Weights>
 MISER_INLINE void block_dot(const Weights& weights, const int8_t* activations, Int (&out)[Tokens][Vectors]) {

@@ -19,6 +19,7 @@ inline constexpr int kTileTokens = 4;  // eight chains hide a latency of four cy
 inline constexpr int kFloatRows = 8;
 inline constexpr bool kSignedWeights = false;
 inline constexpr bool kPairsSaturate = false;
+inline constexpr bool kFastWords = true;
 
 template <class T>
 MISER_INLINE void conceal(T& value) {
@@ -32,6 +33,17 @@ MISER_INLINE Int add_dot(Int sum, Bits weights, Bits activations) {
   return sum;
 }
 
+MISER_INLINE Int add_word_dot(Int sum, Bits a, Bits b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+MISER_INLINE Bits to_words(Int low, Int high) {
+  const __m512i words = _mm512_packs_epi32(as<__m512i>(low), as<__m512i>(high));
+  return as<Bits>(_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), words));
+}
+
+MISER_INLINE Bits load_i8_as_words(const void* from) { return as<Bits>(_mm512_cvtepi8_epi16(load<__m256i>(from))); }
 MISER_INLINE Float multiply_add(Float a, Float b, Float c) { return _mm512_fmadd_ps(a, b, c); }
 MISER_INLINE Int round_to_int(Float value) { return as<Int>(_mm512_cvtps_epi32(value)); }
 MISER_INLINE float largest_lane(Float value) { return _mm512_reduce_max_ps(value); }

@@ -12,6 +12,11 @@ MISER_INLINE Int add_dot(Int sum, Bits weights, Bits activations) {
   return sum;
 }
 
+MISER_INLINE Int add_word_dot(Int sum, Bits a, Bits b) {
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+
 }  // namespace miser::compute::avx_vnni
 
 #include "engine/compute/cpu/generic/wide_dot.h"

@@ -14,6 +14,7 @@ inline constexpr int kTileTokens = 2;
 inline constexpr int kFloatRows = 6;
 inline constexpr bool kSignedWeights = true;
 inline constexpr bool kPairsSaturate = false;
+inline constexpr bool kFastWords = false;
 
 template <class T>
 MISER_INLINE void conceal(T& value) {
@@ -43,6 +44,14 @@ MISER_INLINE void block_dot(const Weights& weights, const int8_t* activations, I
   }
 }
 
+MISER_INLINE Int add_word_dot(Int sum, Bits a, Bits b) {
+  const auto x = as<int16x8_t>(a);
+  const auto y = as<int16x8_t>(b);
+  return sum + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+
+MISER_INLINE Bits to_words(Int low, Int high) { return as<Bits>(vqmovn_high_s32(vqmovn_s32(low), high)); }
+MISER_INLINE Bits load_i8_as_words(const void* from) { return as<Bits>(vmovl_s8(load<int8x8_t>(from))); }
 MISER_INLINE Float multiply_add(Float a, Float b, Float c) { return vfmaq_f32(c, a, b); }
 MISER_INLINE Int round_to_int(Float value) { return vcvtnq_s32_f32(value); }
 MISER_INLINE float largest_lane(Float value) { return vmaxvq_f32(value); }

@@ -14,6 +14,7 @@ inline constexpr int kTileTokens = 1;
 inline constexpr int kFloatRows = 4;
 inline constexpr bool kSignedWeights = false;
 inline constexpr bool kPairsSaturate = false;
+inline constexpr bool kFastWords = false;
 
 using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
 using Words = uint16_t __attribute__((vector_size(kVectorBytes)));
@@ -39,6 +40,22 @@ MISER_INLINE Int add_dot(Int sum, Bits weights, Bits activations) {
   add(as<Words>(weights) & 0xff, as<Words>(activations) << 8);
   add(as<Words>(weights) >> 8, as<Words>(activations));
   return sum;
+}
+
+// Unsigned, since the words of a NaN are arbitrary and their sums may wrap.
+MISER_INLINE Int add_word_dot(Int sum, Bits a, Bits b) {
+  const auto high_products = [](Bits x, Bits y) { return as<Bits>((as<Int>(x) >> 16) * (as<Int>(y) >> 16)); };
+  return as<Int>(as<Bits>(sum) + high_products(a, b) + high_products(a << 16, b << 16));
+}
+
+MISER_INLINE Bits to_words(Int low, Int high) {
+  return (as<Bits>(Int{low[0], low[2], high[0], high[2]}) & 0xffff) | as<Bits>(Int{low[1], low[3], high[1], high[3]})
+                                                                          << 16;
+}
+
+MISER_INLINE Bits load_i8_as_words(const void* from) {
+  using Eight = int8_t __attribute__((vector_size(2 * kLanes)));
+  return as<Bits>(__builtin_convertvector(load<Eight>(from), SignedWords));
 }
 
 MISER_INLINE Float multiply_add(Float a, Float b, Float c) { return a * b + c; }

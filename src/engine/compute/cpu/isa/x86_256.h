@@ -14,6 +14,7 @@ inline constexpr int kTileVectors = 1;
 inline constexpr int kTileTokens = 4;
 inline constexpr int kFloatRows = 6;
 inline constexpr bool kSignedWeights = false;
+inline constexpr bool kFastWords = true;
 
 template <class T>
 MISER_INLINE void conceal(T& value) {
@@ -27,6 +28,12 @@ MISER_INLINE void store_f16(void* to, Float value) { store(to, _mm256_cvtps_ph(v
 
 MISER_INLINE Int load_i8(const void* from) {
   return as<Int>(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+}
+
+MISER_INLINE Bits load_i8_as_words(const void* from) { return as<Bits>(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
+
+MISER_INLINE Bits to_words(Int low, Int high) {
+  return as<Bits>(_mm256_permute4x64_epi64(_mm256_packs_epi32(as<__m256i>(low), as<__m256i>(high)), 0xd8));
 }
 
 MISER_INLINE void store_i8(void* to, Int value) {
