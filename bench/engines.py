@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-DECODE_TOKENS = 32
+WARM_UP_TOKENS = 16
 LAUNCH = "launch"
 PEAK_MEMORY = "peak-memory"
 
@@ -57,8 +57,20 @@ def run(*command: object) -> Finished:
     return Finished(text, seconds, usage.ru_maxrss * 1024)
 
 
+def is_large(model: Path) -> bool:
+    return model.stat().st_size > 300e6
+
+
+def decode_tokens(model: Path) -> int:
+    return 16 if is_large(model) else 48
+
+
 def last_json(output: str) -> str:
     return next(line for line in reversed(output.splitlines()) if line.startswith("{"))
+
+
+def listed(numbers: list[int]) -> str:
+    return ",".join(map(str, numbers))
 
 
 class Engine(Protocol):
@@ -79,7 +91,7 @@ class Miser:
 
     def speeds(self, model: Path, cases: list[Case], threads: int) -> Figures:
         names = ",".join(case.name for case in cases)
-        options = ["--threads", threads, "--rounds", 1, "--decode-tokens", DECODE_TOKENS, "--json"]
+        options = ["--threads", threads, "--rounds", 1, "--decode-tokens", decode_tokens(model), "--json"]
         report = json.loads(last_json(run(self.program, "bench", model, "--cases", names, *options).output))
         figures = {row["name"]: row["tokens_per_s"] for row in report["cases"]}
         for case, row in zip(cases, report["cases"], strict=True):
@@ -104,38 +116,44 @@ class LlamaCpp:
     bench_flags: tuple[str, ...]
     batched_flags: tuple[str, ...]
     no_warm_up: tuple[str, ...]
-    repacks: bool = True
 
     def bench(self, model: Path, threads: int, *flags: object) -> Finished:
-        common = ["-m", model, "-t", threads, "-r", 1, "-o", "json", *self.bench_flags]
+        common = ["-m", model, "-t", threads, "-r", 1, "-o", "json", *self.bench_flags, *self.no_warm_up]
         return run(self.folder / "llama-bench", *common, *flags)
 
-    def batched(self, model: Path, threads: int, depth: int, streams: int) -> tuple[float, float]:
-        """The speeds of reading the prompts and of decoding after them."""
-        shape = ["-c", streams * (depth + DECODE_TOKENS + 256), "-npp", depth, "-ntg", DECODE_TOKENS, "-npl", streams]
+    def batched(self, model: Path, threads: int, cases: list[Case]) -> Figures:
+        """Decode cases of one depth. A single stream's prompt is timed on the way."""
+        depth, tokens, streams = max(cases[0].depth, 1), decode_tokens(model), [case.streams for case in cases]
+        shape = ["-c", max(streams) * (depth + tokens + 256), "-npp", depth, "-ntg", tokens, "-npl", listed(streams)]
         common = ["-m", model, "-t", threads, "-tb", threads, *self.batched_flags]
         output = run(self.folder / "llama-batched-bench", *common, *shape).output
-        cells = re.findall(r"\|((?: *[\d.]+ \|){10})", output)[-1].split("|")
-        return float(cells[5]), float(cells[7])
+        figures: Figures = {}
+        for case, row in zip(cases, re.findall(r"\|((?: *[\d.]+ \|){10})", output), strict=True):
+            cells = row.split("|")
+            figures[case.name] = float(cells[7])
+            if case.streams == 1:
+                figures[f"prefill-{depth}"] = float(cells[5])
+        return figures
+
+    def single(self, model: Path, threads: int, cases: list[Case]) -> Figures:
+        """Cases that start empty, after a short prompt: llama-bench's own warm-up would run each of them twice."""
+        prefills, decodes = [case for case in cases if case.prefill], [case for case in cases if not case.prefill]
+        prompts = listed([WARM_UP_TOKENS, *(case.prefill for case in prefills)])
+        output = self.bench(model, threads, "-p", prompts, "-n", decode_tokens(model) if decodes else 0).output
+        speeds = re.findall(r'"avg_ts": ([\d.]+)', output)[1:]
+        return {case.name: float(speed) for case, speed in zip(prefills + decodes, speeds, strict=True)}
 
     def speeds(self, model: Path, cases: list[Case], threads: int) -> Figures:
         figures: Figures = {}
-        for case in cases:
-            if case.depth or case.streams > 1:
-                prefill, figures[case.name] = self.batched(model, threads, max(case.depth, 1), case.streams)
-                if case.streams == 1:
-                    figures[f"prefill-{case.depth}"] = prefill
-        # llama-bench warms up with a whole run, so it gets only what was not timed on the way above.
-        for case in cases:
-            if case.name not in figures:
-                output = self.bench(
-                    model, threads, "-p", case.prefill, "-n", 0 if case.prefill else DECODE_TOKENS
-                ).output
-                figures[case.name] = float(re.findall(r'"avg_ts": ([\d.]+)', output)[0])
-        return figures
+        batched = [case for case in cases if case.depth or case.streams > 1]
+        for depth in {case.depth for case in batched}:
+            figures |= self.batched(model, threads, [case for case in batched if case.depth == depth])
+        rest = [case for case in cases if case.name not in figures]
+        return figures | (self.single(model, threads, rest) if rest else {})
 
     def launch(self, model: Path, threads: int) -> Finished | None:
-        return self.bench(model, threads, "-p", 0, "-n", 1, *self.no_warm_up) if self.repacks else None
+        launched = self.bench(model, threads, "-p", 0, "-n", 1, "-v")
+        return launched if re.search(r"CPU_REPACK model buffer|Repacked \d+ tensors", launched.output) else None
 
 
 def llama_cpp(folder: Path) -> list[Engine]:
@@ -144,7 +162,7 @@ def llama_cpp(folder: Path) -> list[Engine]:
 
 def ik_llama_cpp(folder: Path) -> list[Engine]:
     return [
-        LlamaCpp("ik_llama.cpp", folder, ("-fa", "1"), ("-fa", "on"), ("-w", "0"), repacks=False),
+        LlamaCpp("ik_llama.cpp", folder, ("-fa", "1"), ("-fa", "on"), ("-w", "0")),
         LlamaCpp("ik_llama.cpp -rtr", folder, ("-fa", "1", "-rtr", "1"), ("-fa", "on", "-rtr"), ("-w", "0")),
     ]
 
@@ -156,10 +174,12 @@ class OpenVino:
 
     def speeds(self, model: Path, cases: list[Case], threads: int) -> Figures:
         wanted = {
-            case.name: [case.prefill or max(case.depth, 1), 1 if case.prefill else DECODE_TOKENS + 1]
+            case.name: [case.prefill or max(case.depth, 1), 1 if case.prefill else decode_tokens(model) + 1]
             for case in cases
             if case.streams == 1
         }
+        if not wanted:
+            return {}
         script = Path(__file__).absolute().with_name("openvino_peer.py")
         try:
             return dict(json.loads(last_json(run(self.python, script, model, threads, json.dumps(wanted)).output)))
