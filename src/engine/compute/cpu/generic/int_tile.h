@@ -172,6 +172,8 @@ void multiply_codes(const PanelProduct& product) {
   static_assert(kTileTokens == 1 || kTileTokens == 2 || kTileTokens == 4);
   if (product.tokens == 1) return multiply_few<L, 1>(product);
   if (kTileVectors == 1 && kTileTokens > 2 && product.tokens == 2) return multiply_few<L, 2>(product);
+  if (kTileVectors == 1 && kTileTokens > 2 && product.tokens == 3) return multiply_few<L, 3>(product);
+  if (kTileVectors == 1 && kTileTokens > 2 && product.tokens == 4) return multiply_few<L, 4>(product);
   multiply_many<L>(product);
 }
 
