@@ -14,7 +14,7 @@ from statistics import median, mode
 
 from engines import LAUNCH, PEAK_MEMORY, Case, Engine, Figures, Miser, OpenVino, ik_llama_cpp, is_large, llama_cpp
 
-CASES = "prefill-32,prefill-512,prefill-4096,decode,decode-at-4096,decode-4-streams,decode-16-streams,launch"
+CASES = "prefill-32,prefill-512,prefill-4096,decode-at-4096,decode,decode-4-streams-at-8,decode-16-streams-at-8,launch"
 
 LONG_TOKENS = 2048
 NEAR_BEST = 0.85

@@ -98,7 +98,7 @@ struct BlockScales {
           float* const at = sums + t * kPanelRows + v * kLanes;
           const Float dot = to_float(dots[t][v]);
           if constexpr (L.affine) {
-            store(at, multiply_add(dot * scale, scales[sub][v], multiply_add(term, offsets[v], load<Float>(at))));
+            store(at, multiply_add(term, offsets[v], multiply_add(dot * scale, scales[sub][v], load<Float>(at))));
           } else {
             store(at, multiply_add(multiply_add(dot, scale, term), scales[sub][v], load<Float>(at)));
           }
@@ -171,9 +171,11 @@ template <Layout L>
 void multiply_codes(const PanelProduct& product) {
   static_assert(kTileTokens == 1 || kTileTokens == 2 || kTileTokens == 4);
   if (product.tokens == 1) return multiply_few<L, 1>(product);
-  if (kTileVectors == 1 && kTileTokens > 2 && product.tokens == 2) return multiply_few<L, 2>(product);
-  if (kTileVectors == 1 && kTileTokens > 2 && product.tokens == 3) return multiply_few<L, 3>(product);
-  if (kTileVectors == 1 && kTileTokens > 2 && product.tokens == 4) return multiply_few<L, 4>(product);
+  if constexpr (kTileVectors == 1 && kTileTokens == 4) {
+    if (product.tokens == 2) return multiply_few<L, 2>(product);
+    if (product.tokens == 3) return multiply_few<L, 3>(product);
+    if (product.tokens == 4) return multiply_few<L, 4>(product);
+  }
   multiply_many<L>(product);
 }
 
