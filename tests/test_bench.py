@@ -58,14 +58,13 @@ def test_a_comparison_takes_the_median_of_each_rounds_ratio_to_its_best_peer():
     )
 
 
-def test_only_peers_near_the_best_repeat_a_long_case():
-    names = ["prefill-512", "prefill-4096", "decode-at-4096", "launch"]
-    speeds = {"miser": (90, 9), "a": (10, 1), "b": (9, 5), "c": (7, 3)}
-    first = {engine: {"prefill-4096": p, "decode-at-4096": d} for engine, (p, d) in speeds.items()}
+def test_only_peers_near_the_best_repeat_a_case():
+    names = ["prefill-512", "decode", "launch"]
+    first = {
+        "miser": {"prefill-512": 90, "decode": 9, "launch": 0.1},
+        "a": {"prefill-512": 10, "decode": 1, "launch": 2},
+        "b": {"prefill-512": 9, "decode": 5, "launch": 1},
+        "c": {"prefill-512": 7, "decode": 3},
+    }
     assert compare.cases_for("c", names, []) == names
-    assert [compare.cases_for(engine, names, [first]) for engine in speeds] == [
-        names,
-        ["prefill-512", "prefill-4096", "launch"],
-        names,
-        ["prefill-512", "launch"],
-    ]
+    assert [compare.cases_for(engine, names, [first]) for engine in first] == [names, ["prefill-512"], names, []]
