@@ -74,13 +74,14 @@ class BlockCursor {
     header_ += block_ == 0 ? kHeaderBytes : 0;
   }
 
+  template <Cache Level>
   MISER_INLINE void prefetch(int distance) const {
-    __builtin_prefetch(header_ + block_ * (kHeaderBytes / kGroupBlocks) + distance);
+    fetch<Level>(header_ + block_ * (kHeaderBytes / kGroupBlocks) + smaller(distance, kHeaderAhead));
     MISER_UNROLL
     for (int stream = 0; stream < 4; ++stream) {
       MISER_UNROLL
       for (int line = 0; line < kHalfBytes[stream / 2]; line += 64) {
-        __builtin_prefetch(planes_[stream / 2] + stream % 2 * vector_stride_[stream / 2] + line + distance);
+        fetch<Level>(planes_[stream / 2] + stream % 2 * vector_stride_[stream / 2] + line + distance);
       }
     }
   }
@@ -124,6 +125,7 @@ class BlockCursor {
 
  private:
   static constexpr int kHeaderBytes = L.header_bytes() * kPanelRows;
+  static constexpr int kHeaderAhead = 768;  // the headers' stream moves slowly
   static constexpr int kFirstPlanes = (kPlanes + 1) / 2;
   static constexpr int kHalfBytes[2] = {kFirstPlanes * kVectorBytes, (kPlanes - kFirstPlanes) * kVectorBytes};
 

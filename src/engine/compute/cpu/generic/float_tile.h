@@ -54,7 +54,7 @@ MISER_INLINE void line_tile(const float* a, int64_t stride, const std::byte* lin
     MISER_UNROLL
     for (const std::byte*& at : ahead.at) {
       MISER_UNROLL
-      for (int byte = 0; byte < kShare; byte += 64) __builtin_prefetch(at + byte);
+      for (int byte = 0; byte < kShare; byte += 64) fetch<(Streams > 1 ? kStreamCache : Cache::first)>(at + byte);
       at += kShare;
     }
     // The shorter side stays in registers while the longer passes.

@@ -11,8 +11,9 @@
 
 namespace miser::compute::MISER_ISA {
 
-// How far ahead of its use a weight is asked for, in each stream.
-inline constexpr int kPrefetchBytes = 640;
+// How far ahead of its use a weight is asked for, in each stream, for the first-level cache and for the second.
+inline constexpr int kNearBytes = 640;
+inline constexpr int kFarBytes = 3072;
 
 // Where a dot product first adds two products in 16 bits, unsigned 8-bit codes would saturate if two neighbouring
 // activations summed to more than 128. The scale then allows for such sums too, which costs a fraction of a bit.
@@ -119,7 +120,8 @@ MISER_INLINE void for_each_block(const PanelProduct& product, int tokens, const 
   BlockCursor<L> block(product.panel);
 #pragma GCC unroll 1
   for (int cols = product.panel.cols; cols > 0; cols -= kBlock, block.advance(), in = after(in, tokens)) {
-    block.prefetch(kPrefetchBytes);
+    if constexpr (kStreamCache == Cache::second) block.template prefetch<Cache::second>(kFarBytes);
+    if (kStreamCache == Cache::first || tokens > 16) block.template prefetch<Cache::first>(kNearBytes);
     add(block, in);
   }
 }

@@ -5,6 +5,7 @@
 //   kRegisters                  vector registers
 //   kTileVectors, kTileTokens   how many of a panel's vectors the integer tile holds, and tokens it takes at once
 //   kFloatRows                  the height of the float tile
+//   kStreamCache                the cache through which a core reads memory fastest
 //   kSignedWeights              whether add_dot takes signed weights; else they are unsigned
 //   kPairsSaturate              whether it first adds two products in 16 bits
 //   kFastWords                  whether add_word_dot does more multiply-adds a second than multiply_add

@@ -51,6 +51,14 @@ MISER_INLINE Bits step_activations(const int8_t* codes, int step) {
   return Rotated ? load<Bits>(codes + 4 * step) : load<uint32_t>(codes + 4 * step) + Bits{};
 }
 
+// The cache that a prefetch fills, as __builtin_prefetch numbers them.
+enum class Cache { second = 2, first = 3 };
+
+template <Cache Level>
+MISER_INLINE void fetch(const void* from) {
+  __builtin_prefetch(from, 0, static_cast<int>(Level));
+}
+
 MISER_INLINE Float splat(float value) { return value - Float{}; }
 MISER_INLINE Float to_float(Int value) { return __builtin_convertvector(value, Float); }
 

@@ -17,6 +17,7 @@ inline constexpr int kRegisters = 32;
 inline constexpr int kTileVectors = 2;
 inline constexpr int kTileTokens = 4;  // eight chains hide a latency of four cycles on two pipes
 inline constexpr int kFloatRows = 8;
+inline constexpr Cache kStreamCache = Cache::second;
 inline constexpr bool kSignedWeights = false;
 inline constexpr bool kPairsSaturate = false;
 inline constexpr bool kFastWords = true;

@@ -12,6 +12,7 @@ inline constexpr int kRegisters = 32;
 inline constexpr int kTileVectors = 2;
 inline constexpr int kTileTokens = 2;
 inline constexpr int kFloatRows = 6;
+inline constexpr Cache kStreamCache = Cache::first;
 inline constexpr bool kSignedWeights = true;
 inline constexpr bool kPairsSaturate = false;
 inline constexpr bool kFastWords = false;

@@ -12,6 +12,7 @@ inline constexpr int kRegisters = 16;
 inline constexpr int kTileVectors = 1;
 inline constexpr int kTileTokens = 1;
 inline constexpr int kFloatRows = 4;
+inline constexpr Cache kStreamCache = Cache::first;
 inline constexpr bool kSignedWeights = false;
 inline constexpr bool kPairsSaturate = false;
 inline constexpr bool kFastWords = false;

@@ -13,6 +13,7 @@ inline constexpr int kRegisters = 16;
 inline constexpr int kTileVectors = 1;
 inline constexpr int kTileTokens = 4;
 inline constexpr int kFloatRows = 6;
+inline constexpr Cache kStreamCache = Cache::first;
 inline constexpr bool kSignedWeights = false;
 inline constexpr bool kFastWords = true;
 
