@@ -202,6 +202,10 @@ Result<std::string> request_body(const Target& target, const Dialect& dialect, c
     if (!filled.ok()) return filled.error().within("the template, once filled in");
     body = *std::move(filled);
   } else {
+    // The run would name one model, and its requests another.
+    if (extra.contains("model") && !extra["model"].is_null()) {
+      return invalid("the extra body names a model; name it with --model");
+    }
     body = openai_body(target, dialect, call, std::move(asking));
   }
   if (!extra.empty()) body.merge_patch(extra);

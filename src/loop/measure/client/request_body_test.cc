@@ -97,6 +97,7 @@ TEST(Target, MistakesAreNamed) {
            {{.url = url, .key = "a\r\nb"}, "line break"},
            {{.url = url, .headers = {"A: b", "secret"}}, "header 2 is not"},
            {{.url = url, .extra_body = "[]"}, "must be a JSON object"},
+           {{.url = url, .extra_body = R"({"model":"other"})"}, "name it with --model"},
            {{.url = url, .text_pointer = "/a"}, "for a custom endpoint"},
            {{.url = url, .api = Api::custom, .body_template = "{}", .text_pointer = "a.b"}, "not a JSON pointer"},
            {with_api(Api::custom), "needs a template"},
