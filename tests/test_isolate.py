@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 from isolating import isolate, strip
+from running_server import serving
 from slow_endpoint import SlowEndpoint, listening
 
 SMALL = ["--prompt-tokens=40-120", "--output-tokens=8-16", "--requests=12", "--cold-requests=2", "--idle-pause=0"]
@@ -61,6 +62,20 @@ def test_the_document_has_shares_levers_and_the_parts_of_the_prompt(runs):
     assert prompt["history"] > prompt["system"] > 0
     assert prompt["repeated"] == pytest.approx(prompt["system"], rel=0.3)
     assert prompt["cached"] == 0
+
+
+@pytest.mark.parametrize(
+    ("limit", "levers"),
+    [
+        ("--max-queue=1", ["longer_queue", "add_replica"]),
+        ("--max-queue-delay=1ms", ["add_replica"]),
+        ("--slo=ttft.p95=1ms", ["add_replica"]),
+    ],
+)
+def test_a_longer_queue_is_advised_only_when_misers_is_full(miser, smollm, tmp_path, limit, levers):
+    with serving([miser, "serve", smollm, "--max-sequences=1", limit], tmp_path) as server:
+        diagnosis = asyncio.run(isolate(miser, f"http://127.0.0.1:{server.port}", *SMALL, "--concurrency=12"))
+    assert (diagnosis["cause"], [action["lever"] for action in diagnosis["actions"]]) == ("errors", levers)
 
 
 def test_the_text_names_the_stage_and_another_target_changes_the_verdict(miser, runs):

@@ -203,6 +203,12 @@ class Adviser {
   std::vector<Offer> offers_;
 };
 
+// miser refuses a request that would be late however long its queue may grow, and says so in these words.
+bool refused_as_late(const run::Record* record) {
+  return record->error.find("the first token would take") != std::string::npos ||
+         record->error.find("the wait in its queue is") != std::string::npos;
+}
+
 std::vector<Action> actions_on_errors(const Finding& finding) {
   std::vector<Action> actions;
   const auto add = [&](const std::string& lever, const char* advice) {
@@ -212,7 +218,7 @@ std::vector<Action> actions_on_errors(const Finding& finding) {
   };
   for (const run::Records& kind : failures_by_kind(finding.records)) {
     const run::Outcome outcome = kind.front()->outcome;
-    if (outcome == run::Outcome::refused) {
+    if (outcome == run::Outcome::refused && !std::ranges::all_of(kind, refused_as_late)) {
       add("longer_queue", "Raise the server's queue length or rate limit, if waiting is better than a refusal.");
     }
     if (outcome == run::Outcome::refused || outcome == run::Outcome::timeout) {
