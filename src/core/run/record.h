@@ -92,7 +92,8 @@ struct Record {
 
   Outcome outcome = Outcome::ok;
   std::optional<int> status;
-  std::string error;  // one sentence, without secrets
+  std::string error;       // one sentence, without secrets
+  std::string error_code;  // `error.code` of a reply whose status is an error
   std::string finish_reason;
 
   Connection connection;

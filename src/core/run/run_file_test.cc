@@ -20,6 +20,7 @@ constexpr std::string_view kVersion1 = R"({"format":"miser-run","version":1,"sum
 "sending_end_ms":0},{"kind":"load","name":"","rate":2,"concurrency":null,"start_ms":100,"sending_end_ms":600}],
 "main_phase":1,"metrics":[{"at_ms":90,"values":{"kv_usage":0.125}}],"requests":[
 {"phase":1,"conversation":3,"turn":1,"tag":"rag","excerpt":"Où \"ça\"?","outcome":"ok","status":200,"error":"",
+"error_code":"",
 "finish_reason":"stop","planned_ms":100,"sent_ms":100.05,"headers_ms":120,"first_answer_ms":151.5,"ended_ms":162.001,
 "connection":{"reused":false,"dns_ms":0.1,"connect_ms":0.2,"tls_ms":3},
 "prompt_bytes":{"system":1,"history":2,"documents":3,"tools":4,"question":5,"repeated":6},
@@ -27,6 +28,7 @@ constexpr std::string_view kVersion1 = R"({"format":"miser-run","version":1,"sum
 "server":{"load_ms":0.5,"queue_ms":2,"prefill_ms":20,"decode_ms":19,"total_ms":42,
 "stages":[{"name":"retrieval","duration_ms":9}]},"score":0.5,"chunks_ms":[141,151.5,161],"chunk_tokens":[1,2,1]},
 {"phase":1,"conversation":4,"turn":0,"tag":"","excerpt":"","outcome":"refused","status":429,"error":"busy",
+"error_code":"queue_full",
 "finish_reason":"","planned_ms":600,"sent_ms":600,"headers_ms":null,"first_answer_ms":null,"ended_ms":601,
 "connection":{"reused":true,"dns_ms":null,"connect_ms":null,"tls_ms":null},
 "prompt_bytes":{"system":0,"history":0,"documents":0,"tools":0,"question":9,"repeated":0},

@@ -82,6 +82,7 @@ void fields(Is<Record> auto& record, auto& field) {
   field("outcome", record.outcome, required);
   field("status", record.status);
   field("error", record.error);
+  field("error_code", record.error_code);
   field("finish_reason", record.finish_reason);
   field("planned_ms", record.planned, required);
   field("sent_ms", record.sent, required);

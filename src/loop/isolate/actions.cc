@@ -203,10 +203,10 @@ class Adviser {
   std::vector<Offer> offers_;
 };
 
-// miser refuses a request that would be late however long its queue may grow, and says so in these words.
+// miser refuses a request that would be late however long its queue may grow.
 bool refused_as_late(const run::Record* record) {
-  return record->error.find("the first token would take") != std::string::npos ||
-         record->error.find("the wait in its queue is") != std::string::npos;
+  const std::string& code = record->error_code;
+  return code == "deadline_unreachable" || code == "target_unreachable" || code == "queue_delay";
 }
 
 std::vector<Action> actions_on_errors(const Finding& finding) {

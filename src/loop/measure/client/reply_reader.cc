@@ -233,6 +233,8 @@ Reply ReplyReader::finish(const net::ReplyHead& head, const std::optional<Fault>
   count_tokens();
   std::string answer = take_answer();
   const auto tidy = [this](std::string& label) { label = faults_.secrets().quote(label).substr(0, kMaxLabelBytes); };
+  if (head.status >= 300) record_.error_code = error_code(held_);
+  tidy(record_.error_code);
   tidy(record_.finish_reason);
   for (run::Stage& stage : record_.server.stages) tidy(stage.name);
   record_.chunks.shrink_to_fit();

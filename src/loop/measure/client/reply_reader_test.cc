@@ -198,6 +198,8 @@ TEST_F(Reading, StatusesBecomeOutcomesAndSentences) {
     return read({body});
   };
   EXPECT_EQ(refusal(429, "slow down").record.outcome, Outcome::refused);
+  EXPECT_EQ(refusal(429, R"({"error":{"message":"busy","code":"queue_full"}})").record.error_code, "queue_full");
+  EXPECT_EQ(refusal(429, R"({"error":{"message":"busy","code":429}})").record.error_code, "");
   EXPECT_EQ(refusal(503, "").record.outcome, Outcome::refused);
   EXPECT_EQ(refusal(500, R"({"detail":"it\nbroke"})").record.error, "HTTP 500: it broke");
   EXPECT_FALSE(refusal(400, R"({"error":"too long for the model"})").hopeless);
