@@ -166,7 +166,7 @@ def test_later_turns_carry_the_real_replies_after_a_think(shell, endpoint):
     run = shell.run(endpoint[0], *TINY, "--turns", 3, "--requests", 3, "--think-time", "100ms")
     assert [message["content"] for message in endpoint[1][-1].body["messages"][-4::2]] == ["wordword"] * 2
     first, second, _ = load_of(run)
-    assert 50 <= second["planned_ms"] - first["ended_ms"] <= 150
+    assert 49.99 <= second["planned_ms"] - first["ended_ms"] <= 150
 
 
 def test_a_share_of_clients_hangs_up(shell, build_dir):

@@ -280,3 +280,10 @@ def test_a_line_is_fitted_only_where_latency_rises_with_the_prompt(show):
     page = show(run(lambda i: 30 + 100 * (i % 2) + i / 10))
     assert "no clear rise" in page.inner_text("#prompts")
     assert page.locator("#prompts .fit").count() == 0
+
+
+def test_accuracy_is_shown_by_tag(show):
+    requests = [reply(100 * i, score=int(i % 2 == 0), task=i, tag=MARKUP if i % 2 else "en") for i in range(20)]
+    page = show(run_of(requests, scorer=MARKUP))
+    assert "en 10 100.0% (72.2–100.0)" in " ".join(page.inner_text("#accuracy").split())
+    assert page.locator("#planted").count() == 0

@@ -28,6 +28,7 @@ Command tokenize_command();
 Command bench_command();
 Command measure_command();
 Command isolate_command();
+Command eval_command();
 Command reassess_command();
 Command report_command();
 

@@ -40,6 +40,7 @@ const std::vector<Command>& commands() {
       bench_command(),
       measure_command(),
       isolate_command(),
+      eval_command(),
       reassess_command(),
       report_command(),
       {.name = "settings",

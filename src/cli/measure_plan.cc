@@ -44,16 +44,6 @@ Result<double> share_from(const Settings& settings, const Setting& setting) {
                  settings.text(setting));
 }
 
-Result<std::string> json_or_file(const Settings& settings, const Setting& setting) {
-  if (!settings.has(setting)) return std::string();
-  const std::string& value = settings.text(setting);
-  if (is_inline_json(value)) return value;
-  Result<std::string> text = base::read_text_file(value);
-  if (!text.ok()) return text.error().within(fmt::format("--{}", setting.name));
-  if (base::trimmed(*text).empty()) return invalid("--{}: {} is empty", setting.name, value);
-  return text;
-}
-
 Status at_most_one(const Settings& settings, const SettingList& rivals) {
   const Setting* first = nullptr;
   for (const Setting* setting : rivals) {
@@ -151,8 +141,8 @@ Status check_against_target(const measure::Plan& plan, const measure::Target& ta
   if (embeds && (sets_length || plan.prices.output)) {
     return failure(ErrorKind::usage, "embeddings have no output tokens to limit or to price");
   }
-  if (target.api == Api::custom && sets_length && target.body_template.find("max_tokens") == std::string::npos) {
-    return failure(ErrorKind::usage, "--body-template needs {{{{max_tokens}}}} for the length of replies to be set");
+  if (sets_length) {
+    MISER_TRY(check_length_can_be_set(target));
   }
   if (!embeds && target.stream) return {};
   if (plan.load.cancel_share > 0 && !plan.load.cancel_after) {
@@ -187,6 +177,21 @@ bool is_given(const Settings& settings, const Setting& setting) {
 }
 
 bool is_inline_json(std::string_view value) { return base::trimmed(value).find_first_of("{[\"") == 0; }
+
+Result<std::string> json_or_file(const Settings& settings, const Setting& setting) {
+  if (!settings.has(setting)) return std::string();
+  const std::string& value = settings.text(setting);
+  if (is_inline_json(value)) return value;
+  Result<std::string> text = base::read_text_file(value);
+  if (!text.ok()) return text.error().within(fmt::format("--{}", setting.name));
+  if (base::trimmed(*text).empty()) return invalid("--{}: {} is empty", setting.name, value);
+  return text;
+}
+
+Status check_length_can_be_set(const measure::Target& target) {
+  if (target.api != Api::custom || target.body_template.find("max_tokens") != std::string::npos) return {};
+  return failure(ErrorKind::usage, "--body-template needs {{{{max_tokens}}}} for the length of replies to be set");
+}
 
 Result<measure::Target> target_from(const std::string& url, const Settings& settings) {
   measure::Target target{.url = url,

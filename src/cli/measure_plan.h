@@ -23,6 +23,11 @@ bool is_given(const base::Settings& settings, const base::Setting& setting);
 // Whether the value of a JSON|FILE setting is the JSON itself.
 bool is_inline_json(std::string_view value);
 
+// The JSON of such a setting; empty if it was not given.
+Result<std::string> json_or_file(const base::Settings& settings, const base::Setting& setting);
+
+Status check_length_can_be_set(const measure::Target& target);
+
 Result<measure::Target> target_from(const std::string& url, const base::Settings& settings);
 
 Result<measure::Plan> plan_from(const base::Settings& settings, const measure::Target& target,

@@ -81,6 +81,13 @@ constexpr base::Setting kBlockTokens{
     .max = measure::kMaxPlannedTokens,
     .help = "What each of a trace's hash_ids stands for. Without it, 512.",
 };
+constexpr base::Setting kScorer{
+    .name = "scorer",
+    .kind = base::Setting::Kind::choice,
+    .unit = "NAME",
+    .choices = "exact|contains|f1|number|regex|json|none",
+    .help = "How replies are scored against a file's answers, where an entry does not say. Without it, as fits them.",
+};
 constexpr base::Setting kSalt{
     .name = "salt",
     .kind = base::Setting::Kind::choice,
@@ -110,7 +117,7 @@ Result<std::optional<measure::Range>> given_range(const base::Settings& settings
 
 std::vector<const base::Setting*> workload_settings() {
   return {&kWorkload, &kWorkloadSeed,    &kReplyLimit,  &kPromptTokens, &kOutputTokens, &kSharedPrefix, &kTurns,
-          &kShuffle,  &kMaxPromptTokens, &kLengthScale, &kBlockTokens,  &kSalt,         &kCalibration};
+          &kShuffle,  &kMaxPromptTokens, &kLengthScale, &kBlockTokens,  &kScorer,       &kSalt,         &kCalibration};
 }
 
 Result<measure::Workload> load_workload(const base::Settings& settings) {
@@ -122,6 +129,10 @@ Result<measure::Workload> load_workload(const base::Settings& settings) {
   if (settings.has(kWorkload)) options.source = settings.text(kWorkload);
   if (settings.has(kWorkloadSeed)) options.seed = settings.integer(kWorkloadSeed);
   if (settings.has(kLengthScale)) options.length_scale = settings.number(kLengthScale);
+  if (settings.has(kScorer)) {
+    options.scorer = run::scorer_named(settings.text(kScorer));
+    options.scored = options.scorer.has_value();
+  }
   MISER_ASSIGN(options.prompt_tokens, given_range(settings, kPromptTokens, measure::kMaxPlannedTokens));
   MISER_ASSIGN(options.output_tokens, given_range(settings, kOutputTokens, measure::kMaxPlannedTokens));
   MISER_ASSIGN(options.turns, given_range(settings, kTurns, measure::kMaxTurns));
@@ -162,6 +173,7 @@ base::Settings::Given stored_settings(const measure::Workload& workload) {
   store(kMaxPromptTokens, options.max_prompt_tokens);
   store(kLengthScale, options.length_scale);
   store(kBlockTokens, options.block_tokens);
+  if (options.scorer || !options.scored) store(kScorer, std::optional(options.scorer ? name(*options.scorer) : "none"));
   if (!options.salt) store(kSalt, std::optional("off"));
   store(kCalibration, options.calibration);
   return stored;

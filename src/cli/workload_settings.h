@@ -8,8 +8,8 @@
 
 namespace miser::cli {
 
-// --workload, --seed, --max-tokens, the lengths, --salt and --calibration. None has a default, so has() tells whether
-// it was given.
+// --workload, --seed, --max-tokens, the lengths, --scorer, --salt and --calibration. None has a default, so has() tells
+// whether it was given.
 std::vector<const base::Setting*> workload_settings();
 
 // Each call draws a new salt.

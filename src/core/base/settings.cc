@@ -200,6 +200,11 @@ const std::vector<std::string>& Settings::list(const Setting& setting) const {
   return found->second;
 }
 
+void Settings::replace(const Setting& setting, Values values) {
+  MISER_CHECK(values_.contains(setting.name));
+  values_[std::string(setting.name)] = std::move(values);
+}
+
 bool Settings::has(const Setting& setting) const { return !list(setting).empty(); }
 
 const std::string& Settings::text(const Setting& setting) const {

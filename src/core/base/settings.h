@@ -55,6 +55,9 @@ class Settings {
   const std::string& text(const Setting& setting) const;               // also of a choice
   const std::vector<std::string>& list(const Setting& setting) const;  // empty if absent
 
+  // `values` are another setting's that allows no more than this one, or none.
+  void replace(const Setting& setting, std::vector<std::string> values);
+
  private:
   Given values_;  // has an entry for every declared setting
 };

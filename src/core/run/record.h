@@ -101,6 +101,7 @@ struct Record {
   Tokens tokens;
   ServerTimes server;
   std::optional<double> score;  // the reply's quality from 0 to 1, if it was scored
+  std::optional<int64_t> task;  // equal where the question, the expected answers and the scorer are
 };
 
 }  // namespace miser::run

@@ -58,8 +58,10 @@ struct Run {
   Endpoint endpoint;
   // The settings that make the workload and its load, by name, with the seed and without secrets: enough to repeat it.
   std::map<std::string, std::vector<std::string>, std::less<>> settings;
-  std::string workload_hash;  // equal for equal prompts and lengths, whatever the run's salt
-  std::string slo;            // as typed; empty if none was given
+  std::string workload_hash;    // equal for equal prompts and lengths, whatever the run's salt
+  std::string scorer;           // the names of those that gave the scores; empty if none did
+  bool salted_prompts = false;  // the salt was put before the text of scored prompts
+  std::string slo;              // as typed; empty if none was given
   Prices prices;
   std::string stopped;  // "interrupt", "max_cost" or "errors" if it ended early
 

@@ -197,4 +197,14 @@ std::optional<Line> fit_line(std::span<const Point> points, double p) {
   return best.line;
 }
 
+void correct_for_count(std::span<double* const> p_values) {
+  std::vector<double*> rising(p_values.begin(), p_values.end());
+  std::ranges::stable_sort(rising, {}, [](const double* p) { return *p; });
+  double highest = 0;
+  for (size_t i = 0; i < rising.size(); ++i) {
+    highest = std::max(highest, std::min(1.0, *rising[i] * static_cast<double>(rising.size() - i)));
+    *rising[i] = highest;
+  }
+}
+
 }  // namespace miser::run

@@ -71,4 +71,7 @@ struct Line {
 // lower envelope. It is flat if x does not vary. Nothing without points.
 std::optional<Line> fit_line(std::span<const Point> points, double p = 50);
 
+// Holm's correction, in place: the chance that any p-value of an unchanged figure falls below x is then at most x.
+void correct_for_count(std::span<double* const> p_values);
+
 }  // namespace miser::run

@@ -94,6 +94,7 @@ void fields(Is<Record> auto& record, auto& field) {
   field("tokens", record.tokens);
   field("server", record.server);
   field("score", record.score);
+  field("task", record.task);
   field("chunks_ms", Column{record.chunks, &Chunk::at}, required);
   field("chunk_tokens", Column{record.chunks, &Chunk::tokens});
 }
@@ -137,6 +138,8 @@ void fields(Is<Run> auto& run, auto& field) {
   field("endpoint", run.endpoint);
   field("settings", run.settings);
   field("workload_hash", run.workload_hash);
+  field("scorer", run.scorer);
+  field("salted_prompts", run.salted_prompts);
   field("slo", run.slo);
   field("prices", run.prices);
   field("stopped", run.stopped);

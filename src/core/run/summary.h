@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/run/accuracy.h"
 #include "core/run/segments.h"
 #include "core/run/slo.h"
 #include "core/run/usage.h"
@@ -88,7 +89,8 @@ struct Summary {
 
   std::optional<Throughput> throughput;
   std::optional<Cost> cost;
-  std::optional<double> quality;              // the mean score
+  std::optional<double> quality;  // the mean score
+  std::optional<Accuracy> accuracy;
   std::optional<double> server_memory_bytes;  // these two: the highest reading
   std::optional<double> kv_usage;
 

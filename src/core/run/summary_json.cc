@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "core/run/accuracy_json.h"
+
 namespace miser::run {
 namespace {
 
@@ -82,6 +84,7 @@ void add_usage(const Summary& summary, Json& json) {
                   {"per_million_tokens", field_or_null(summary.cost, &Cost::per_million_tokens)},
                   {"per_million_output_tokens", field_or_null(summary.cost, &Cost::per_million_output_tokens)}};
   json["quality"] = or_null(summary.quality);
+  json["accuracy"] = summary.accuracy ? to_json(*summary.accuracy) : Json();
   json["server_memory_bytes"] = or_null(summary.server_memory_bytes);
   json["kv_usage"] = or_null(summary.kv_usage);
 }

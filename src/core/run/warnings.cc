@@ -106,6 +106,18 @@ void warn_of_replies(const Summary& summary, const Records& records, Sentences& 
   }
 }
 
+void warn_of_scores(const Accuracy& accuracy, const Run& run, Sentences& out) {
+  if (accuracy.failed > 0) say(out, "{} scored requests failed, and count as wrong.", accuracy.failed);
+  if (accuracy.cut_off > 0) {
+    say(out, "{} of {} scored replies were cut off at their token limit.", accuracy.cut_off, accuracy.requests);
+  }
+  if (run.salted_prompts) {
+    say(out,
+        "The server takes no cache_salt, so each prompt began with six random words, which can change an answer; "
+        "--salt off or `miser eval` sends them as they are.");
+  }
+}
+
 }  // namespace
 
 Sentences warnings_about(const Summary& summary, const Run& run, const Records& records, int impossible) {
@@ -116,6 +128,7 @@ Sentences warnings_about(const Summary& summary, const Run& run, const Records& 
   warn_of_small_sample(summary[Metric::itl], "token gaps", out);
   if (summary.target && summary.successes > 0) warn_of_target(*summary.target, out);
   warn_of_replies(summary, records, out);
+  if (summary.accuracy) warn_of_scores(*summary.accuracy, run, out);
   if (impossible > 0) {
     say(out, "For {} requests the server stated more time than the client saw; its times were cut to fit.", impossible);
   }

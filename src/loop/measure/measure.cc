@@ -5,6 +5,7 @@
 #include <ctime>
 
 #include "core/run/units.h"
+#include "loop/measure/client/request_body.h"
 #include "loop/measure/probes.h"
 #include "loop/measure/recorder.h"
 #include "loop/measure/schedule.h"
@@ -125,6 +126,7 @@ Result<run::Run> measure_on(Client& client, const ServerFacts& facts, const Plan
   if (run.requests.empty()) return invalid("stopped before any request was measured");
 
   run.workload_hash = workload.hash();
+  if (plan.scored) run.scorer = workload.scorer();
   if (plan.slo) run.slo = plan.slo->text();
   run.client_cpu = thread_cpu_ms() - cpu_before;
   run.client_stall = client.longest_stall_ms();
@@ -134,6 +136,11 @@ Result<run::Run> measure_on(Client& client, const ServerFacts& facts, const Plan
 Result<run::Run> measure(Plan plan, const Target& target, Workload& workload, const Watcher& watcher) {
   MISER_TRY(check(target));
   MISER_ASSIGN(plan.load, with_length(plan.load, workload));
+  if (const auto why = why_unscorable(target); why && !workload.scorer().empty()) {
+    if (workload.options().scorer) return failure(ErrorKind::usage, "--scorer cannot score replies: {}", *why);
+    plan.scored = false;
+    plan.notes.push_back(fmt::format("No reply is scored after all: {}.", *why));
+  }
   std::optional<Spending> spending;
   if (is_remote(target) || plan.max_cost) spending = spending_of(plan, workload, target.api);
   if (spending && plan.max_cost && spending->cost(plan.prices) > plan.max_cost) {
@@ -145,7 +152,10 @@ Result<run::Run> measure(Plan plan, const Target& target, Workload& workload, co
   if (spending) watcher.note(spending->sentence(plan, public_url(target)));
   MISER_ASSIGN(const auto client, Client::open(target, facts));
   const CountTokens by_server = [&](const std::string& text) { return count_tokens(target, facts, text); };
-  return measure_on(*client, facts, plan, workload, watcher, facts.has_tokenizer ? by_server : CountTokens());
+  MISER_ASSIGN(run::Run run,
+               measure_on(*client, facts, plan, workload, watcher, facts.has_tokenizer ? by_server : CountTokens()));
+  run.salted_prompts = !run.scorer.empty() && workload.options().salt && salts_prompts(target, facts.dialect);
+  return run;
 }
 
 }  // namespace miser::measure

@@ -51,6 +51,7 @@ struct Plan {
   bool probes = false;
   double idle_ms = 5000;  // 0 for no probe after a pause
   Load load;
+  bool scored = true;  // the turns that have a scorer
 
   std::optional<run::Slo> slo;  // a sweep needs one
   run::Prices prices;

@@ -23,7 +23,11 @@ bool shows_work(const run::MetricsSample& sample) {
 }  // namespace
 
 Recorder::Recorder(Client& client, const ServerFacts& facts, const Plan& plan, const Watcher& watcher)
-    : client_(client), watcher_(watcher), has_metrics_(facts.has_metrics), budget_(plan.prices, plan.max_cost) {
+    : client_(client),
+      watcher_(watcher),
+      has_metrics_(facts.has_metrics),
+      scored_(plan.scored),
+      budget_(plan.prices, plan.max_cost) {
   run_.endpoint = facts.endpoint;
   run_.prices = plan.prices;
 }
@@ -47,6 +51,7 @@ run::Phase* Recorder::end() {
     read_metrics();
     wait();
   }
+  score_replies();
   std::ranges::stable_sort(ended_, {}, [](const run::Record& r) { return std::pair(r.planned, r.conversation); });
   progress_.phase.sending_end = ended_.back().planned;
   std::ranges::move(ended_, std::back_inserter(run_.requests));
@@ -69,15 +74,40 @@ void Recorder::send(const Turn& turn, double planned, Done done) {
   record.phase = static_cast<int>(run_.phases.size());
   record.planned = planned;
   record.prompt.repeated = prefixes_.add(turn.call);
+  std::optional<Unscored> unscored;
+  if (scored_ && turn.scorer) unscored = {*turn.scorer, turn.answers};
+  if (!scored_) record.task.reset();
   ++progress_.open;
-  client_.start(turn.call, std::move(record), [this, tokens, cost = *reserved, done = std::move(done)](Reply reply) {
-    --progress_.open;
-    budget_.settle(cost, tokens, reply.record);
-    note_reply(reply);
-    done(reply);
-    ended_.push_back(std::move(reply.record));
-    wake_if_idle();
-  });
+  client_.start(
+      turn.call, std::move(record),
+      [this, tokens, cost = *reserved, unscored = std::move(unscored), done = std::move(done)](Reply reply) mutable {
+        --progress_.open;
+        budget_.settle(cost, tokens, reply.record);
+        note_reply(reply);
+        done(reply);
+        if (unscored) {
+          unscored->reply = std::move(reply.text);
+          unscored->record = ended_.size();
+          unscored_.push_back(*std::move(unscored));
+        }
+        ended_.push_back(std::move(reply.record));
+        wake_if_idle();
+      });
+}
+
+void Recorder::score_replies() {
+  std::vector<Error> problems;
+  for (const auto& [scorer, answers, reply, index] : std::exchange(unscored_, {})) {
+    run::Record& record = ended_[index];
+    if (run::failed(record)) record.score = 0;
+    if (!run::succeeded(record)) continue;
+    const Result<double> score = run::score(scorer, answers, reply);
+    record.score = score.ok() ? *score : 0;
+    if (!score.ok()) problems.push_back(score.error());
+  }
+  if (problems.empty()) return;
+  watcher_.note(
+      fmt::format("{} replies could not be scored, and count as wrong: {}", problems.size(), problems[0].message));
 }
 
 void Recorder::note_reply(const Reply& reply) {

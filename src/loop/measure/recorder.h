@@ -29,7 +29,8 @@ class Recorder {
 
   // `requests` and `duration` are only for showing progress. Returns the phase's start.
   double begin(run::Phase phase, std::optional<int64_t> requests = {}, run::Ms duration = {});
-  // Waits, and files the phase. Nothing if it sent no request. The pointer holds until the next phase ends.
+  // Waits, scores the replies, and files the phase. Nothing if it sent no request. The pointer holds until the next
+  // phase ends.
   run::Phase* end();
 
   // Sends now. `done` is not called if sending has ended.
@@ -47,7 +48,10 @@ class Recorder {
   void await_idle_server();
 
   // Forgets the phase's requests, but not their cost.
-  void discard() { ended_.clear(); }
+  void discard() {
+    ended_.clear();
+    unscored_.clear();
+  }
 
   bool stopped() const { return !run_.stopped.empty(); }
   // Why a request failed before any succeeded, if every other would fail too.
@@ -55,6 +59,15 @@ class Recorder {
   run::Run& run() { return run_; }
 
  private:
+  // Scoring waits for the end of the phase, where it holds up no time stamp.
+  struct Unscored {
+    run::Scorer scorer;
+    std::vector<std::string> answers;
+    std::string reply;
+    size_t record = 0;  // among those that have ended
+  };
+
+  void score_replies();
   void note_reply(const Reply& reply);
   void stop(std::string_view reason, bool hang_up);
   void tick();
@@ -64,6 +77,7 @@ class Recorder {
   Client& client_;
   const Watcher& watcher_;
   bool has_metrics_;
+  bool scored_;
   Budget budget_;
   PrefixTracker prefixes_;
   run::Run run_;
@@ -73,6 +87,7 @@ class Recorder {
 
   Progress progress_;  // of the phase
   std::deque<run::Record> ended_;
+  std::deque<Unscored> unscored_;
   std::deque<double> latest_ttfts_;
   bool sending_ = true;
   std::map<uint64_t, Client::Timer> due_;

@@ -58,6 +58,30 @@ void look_at_side(const Side& side, const run::Summary& summary, std::string_vie
   }
 }
 
+void look_at_scores(const Sides& sides, const Comparison& comparison, Sentences& out) {
+  const run::Run& first = sides.before.run;
+  const run::Run& second = sides.after.run;
+  const auto& [before, after] = std::tie(comparison.before.accuracy, comparison.after.accuracy);
+  if (before.has_value() != after.has_value()) out.emplace_back("Only one run has scores, so quality is not compared.");
+  if (!before || !after) return;
+  if (!sides.same_scorer()) {
+    out.push_back(fmt::format("The scorers differ, so quality is not compared: {} before, {} after.", first.scorer,
+                              second.scorer));
+    return;
+  }
+  if (!first.scorer.empty() && !run::compare_accuracy(sides.before.records, sides.after.records)->paired) {
+    out.emplace_back("Most questions or expected answers differ, so a change of quality may not be the server's.");
+  }
+  if (first.salted_prompts || second.salted_prompts) {
+    out.emplace_back(
+        "Prompts began with a random salt, which can change an answer; `miser eval` sends them as they are.");
+  }
+  if (before->cut_off != after->cut_off) {
+    out.push_back(fmt::format("{} scored replies were cut off at their token limit before, and {} after.",
+                              before->cut_off, after->cut_off));
+  }
+}
+
 // "No change" must not read as "the same" where the runs are too noisy to tell.
 void name_largest_doubt(const Comparison& comparison, Sentences& out) {
   const Check* largest = nullptr;
@@ -91,9 +115,7 @@ Sentences caveats_of(const Sides& sides, const Comparison& comparison) {
   if (comparison.before.cost.has_value() != comparison.after.cost.has_value()) {
     out.emplace_back("Only one run has prices, so cost is not compared.");
   }
-  if (comparison.before.quality.has_value() != comparison.after.quality.has_value()) {
-    out.emplace_back("Only one run has scores, so quality is not compared.");
-  }
+  look_at_scores(sides, comparison, out);
   name_largest_doubt(comparison, out);
   return out;
 }

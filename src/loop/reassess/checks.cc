@@ -87,10 +87,11 @@ class Checker {
     const size_t times = checks_.size();
     check_errors();
     check_cost();
-    check_quality();
+    const std::optional<run::AccuracyChange> accuracy = compare_scores();
     // The many times must not drown the few others, so each kind has a share of the false alarms.
-    correct(std::span(checks_).first(times), 0.7);
-    correct(std::span(checks_).subspan(times), 0.3);
+    correct(std::span(checks_).first(times), accuracy ? 0.5 : 0.7);
+    correct(std::span(checks_).subspan(times), accuracy ? 0.1 : 0.3);
+    if (accuracy) check_quality(*accuracy, 0.4);
     for (Check& check : checks_) decide(check);
     return std::move(checks_);
   }
@@ -258,9 +259,35 @@ class Checker {
     check_mean({.metric = "cost", .statistic = "mean", .unit = Unit::money}, values, kSmallestChange, 0);
   }
 
-  void check_quality() {
-    const Values values = [](const Record& record) { return listed(record.score); };
-    check_mean({.metric = "quality", .statistic = "mean", .unit = Unit::score}, values, 0, 0.01);
+  // Scores that name no task can be paired only as their requests are.
+  std::optional<run::AccuracyChange> compare_scores() const {
+    if (!sides_.same_scorer()) return std::nullopt;
+    const bool has_tasks =
+        std::ranges::any_of(sides_.before.records, [](const Record* each) { return each->task.has_value(); });
+    if (has_tasks || sides_.pairs.empty()) return run::compare_accuracy(sides_.before.records, sides_.after.records);
+    std::array<run::Records, 2> twins;
+    for (const auto& [first, second] : sides_.pairs) {
+      twins[0].push_back(first);
+      twins[1].push_back(second);
+    }
+    return run::compare_accuracy(twins[0], twins[1], true);
+  }
+
+  // Its p-values are corrected among themselves already.
+  void check_quality(const run::AccuracyChange& accuracy, double share) {
+    const auto add = [&](const run::ScoreChange& change, std::optional<std::string> tag) {
+      checks_.push_back({.metric = "quality",
+                         .statistic = "mean",
+                         .unit = Unit::score,
+                         .before = change.before.mean,
+                         .after = change.after.mean,
+                         .p_value = change.large() ? std::min(1.0, change.p_value / share) : 1,
+                         .large = change.large(),
+                         .tag = std::move(tag),
+                         .interval = change.interval});
+    };
+    add(accuracy.overall, std::nullopt);
+    for (const run::ScoreChange& change : accuracy.tags) add(change, change.after.tag);
   }
 
   // A check that found no large change cannot raise a false alarm, and so does not count against the others.
@@ -270,7 +297,7 @@ class Checker {
       check.p_value = check.large ? std::min(1.0, check.p_value / share) : 1;
       if (check.large && !check.inferred) p_values.push_back(&check.p_value);
     }
-    correct_for_count(p_values);
+    run::correct_for_count(p_values);
   }
 
   // An inferred segment shares one error over all its requests, which no test of them can see. So it only says where a
@@ -315,7 +342,9 @@ std::string Check::text() const {
   const std::string figure = unit == Unit::ms      ? fmt::format("{}.{}", metric, statistic)
                              : unit == Unit::share ? "the error rate"
                              : unit == Unit::money ? "the cost per request"
-                                                   : metric;
+                             : !tag                ? metric
+                             : tag->empty()        ? "quality without a tag"
+                                                   : "quality in " + *tag;
   if (before == after) return fmt::format("{} stayed at {}", figure, show(before));
   const bool has_ratio = unit != Unit::share && relative() && *relative() < 100;
   return fmt::format("{} {}{} from {} to {}", figure, after > before ? "rose" : "fell",

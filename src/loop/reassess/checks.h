@@ -31,6 +31,8 @@ struct Check {
   Direction direction = Direction::same;  // unless the change is both significant and worth reporting
   bool large = false;                     // worth reporting, if it is not chance
   bool inferred = false;                  // a segment that was not timed or stated request by request
+  std::optional<std::string> tag;         // of the quality in one tag
+  std::optional<run::Interval> interval;  // of a quality's `after` less its `before`
 
   std::optional<double> relative() const;  // 0.1 for a rise of 10%; empty if it was 0 before
   std::string text() const;                // "ttft.p95 rose 12%, from 88.2 ms to 98.8 ms"

@@ -76,11 +76,5 @@ TEST(TenPercentRegression, IsCaughtInTheTailAlone) {
   }
 }
 
-TEST(Holm, RaisesEachPValueByTheNumberThatRemain) {
-  std::array values = {0.01, 0.04, 0.03, 0.005};
-  correct_for_count(std::array{values.data(), &values[1], &values[2], &values[3]});
-  EXPECT_EQ(values, (std::array{0.03, 0.06, 0.06, 0.02}));
-}
-
 }  // namespace
 }  // namespace miser::reassess

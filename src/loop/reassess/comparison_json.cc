@@ -1,3 +1,4 @@
+#include "core/run/accuracy_json.h"
 #include "core/run/summary_json.h"
 #include "loop/reassess/comparison.h"
 
@@ -17,6 +18,8 @@ Json checks_json(const std::vector<Check>& checks) {
                     {"p_value", check.p_value},
                     {"direction", name(check.direction)},
                     {"inferred", check.inferred},
+                    {"tag", run::or_null(check.tag)},
+                    {"interval", check.interval ? run::to_json(*check.interval) : Json()},
                     {"text", check.text()}});
   }
   return list;

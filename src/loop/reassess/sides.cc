@@ -72,6 +72,10 @@ bool have_same_arrivals(const Sides& sides) {
 
 bool Sides::same_load() const { return is_same_load(before.run.phases[before.phase], after.run.phases[after.phase]); }
 
+bool Sides::same_scorer() const {
+  return before.run.scorer == after.run.scorer || before.run.scorer.empty() || after.run.scorer.empty();
+}
+
 Sides sides_of(const run::Run& before, const run::Run& after) {
   const auto [first, second] = phases_to_compare(before, after);
   Sides sides{.before = {before, first, run::records_of(before, first)},

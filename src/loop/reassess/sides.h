@@ -23,6 +23,7 @@ struct Sides {
   bool same_arrivals = false;  // the pairs were also sent on the same schedule
 
   bool same_load() const;
+  bool same_scorer() const;  // or unknown
 };
 
 // The main phases or, where those are at different loads and a sweep allows it, two phases at one load.

@@ -34,7 +34,4 @@ double autocorrelation(std::span<const double> series, size_t lag);
 // Of a normal deviate.
 double normal_p_value(double z);
 
-// Holm's correction, in place: the chance that any p-value of an unchanged figure falls below x is then at most x.
-void correct_for_count(std::span<double* const> p_values);
-
 }  // namespace miser::reassess

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/run/units.h"
+#include "loop/report/accuracy_tables.h"
 
 namespace miser::report {
 namespace {
@@ -20,10 +21,9 @@ std::string change_text(const reassess::Check& check) {
 }
 
 Cell direction_cell(const reassess::Check& check) {
-  if (check.direction == reassess::Direction::same) return {"", "no"};
-  return {std::string(name(check.direction)),
-          check.p_value < 0.001 ? "p < 0.001" : fmt::format("p = {:.3f}", check.p_value),
-          check.direction == reassess::Direction::better ? Tone::good : Tone::bad};
+  using reassess::Direction;
+  return chance_cell(check.direction == Direction::same ? 0 : (check.direction == Direction::better ? 1 : -1),
+                     check.p_value);
 }
 
 }  // namespace
@@ -82,8 +82,11 @@ Cell comparison_verdict(const reassess::Comparison& comparison) {
 
 Table check_table(const reassess::Comparison& comparison) {
   Table table{"lrrrl", {"Figure", "before", "after", "change", "beyond chance"}};
+  size_t tags = 0;
   for (const reassess::Check& check : comparison.checks) {
-    table.rows.push_back({{fmt::format("{}.{}", check.metric, check.statistic), check.inferred ? "inferred" : ""},
+    if (check.tag && ++tags > kMaxTagRows && check.direction == reassess::Direction::same) continue;
+    const std::string note = check.tag ? tag_label(*check.tag) : (check.inferred ? "inferred" : "");
+    table.rows.push_back({{fmt::format("{}.{}", check.metric, check.statistic), note},
                           {checked_value(check.unit, check.before)},
                           {checked_value(check.unit, check.after)},
                           {change_text(check)},

@@ -6,6 +6,7 @@
 #include "core/base/words.h"
 #include "core/run/summary_json.h"
 #include "core/run/units.h"
+#include "loop/report/accuracy_tables.h"
 #include "loop/report/chart_data.h"
 #include "loop/report/finding_tables.h"
 #include "loop/report/phrases.h"
@@ -70,6 +71,10 @@ Table key_figures(const run::Run& run, const run::Summary& summary) {
     add("errors", run::format_share(summary.error_rate),
         summary.target ? judged(summary.target->errors_met, run::format_share(summary.target->slo.errors))
                        : Cell{"", fmt::format("{} of {}", grouped(summary.errors), grouped(summary.requests))});
+  }
+  if (summary.accuracy) {
+    const Cell accuracy = accuracy_cell(summary.accuracy->overall);
+    add("accuracy", accuracy.text, {"", accuracy.note});
   }
   if (const auto& rates = summary.throughput) {
     add("goodput", run::format_number(rates->goodput_rps) + "/s",
@@ -168,6 +173,7 @@ Json run_data(const Report& report, const Assessment& assessment) {
       {"requests", request_data(run, splitter, summary, focus, std::max(kMaxMarks / report.runs.size(), kLeastMarks))},
       {"load", load_data(report, assessment, splitter, focus)},
       {"sweep", table_data(sweep_table(run, summary))},
+      {"accuracy", table_data(accuracy_table(summary.accuracy, run.scorer))},
       {"errors", table_data(error_table(summary))},
       {"slowest", table_data(slowest_table(run, splitter, summary.phase, focus))},
       {"facts", table_data(fact_table(run, summary))},

@@ -111,7 +111,6 @@ void add_work_facts(Table& table, const run::Summary& summary) {
                  .number(cost->per_million_tokens, "per million tokens")
                  .number(cost->per_million_output_tokens, "per million output"));
   }
-  add_fact(table, "quality", Clauses().number(summary.quality, "on average, from 0 to 1"));
 }
 
 }  // namespace

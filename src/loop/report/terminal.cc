@@ -6,6 +6,7 @@
 
 #include "core/base/words.h"
 #include "core/run/units.h"
+#include "loop/report/accuracy_tables.h"
 #include "loop/report/finding_tables.h"
 #include "loop/report/page.h"
 #include "loop/report/phrases.h"
@@ -59,6 +60,7 @@ std::string summary_text(const run::Run& run, const run::Summary& summary, Style
     screen.table(percentiles);
     screen.footnote("In brackets: the 95% interval; ? where there are too few requests to bound it.");
   }
+  screen.table(accuracy_table(summary.accuracy, run.scorer));
   screen.table(error_table(summary));
   if (const Table facts = fact_table(run, summary); !facts.rows.empty()) {
     screen.heading("Throughput and resources");

@@ -109,7 +109,7 @@ Json openai_body(const Target& target, const Dialect& dialect, const Call& call,
   const std::string salt = call.salt + prose_of(asking.take("cache_salt"));
   const bool ignore_eos = asking.take("ignore_eos") == true || (call.exact_length && !asking.max_tokens.is_null());
   for (const char* key : {"model", "stream", "stream_options"}) asking.take(key);
-  if (embeds || !dialect.cache_salt) asking.add_nonce(salt);
+  if (salts_prompts(target, dialect)) asking.add_nonce(salt);
 
   Json body = std::move(asking.rest);
   if (!target.model.empty()) body["model"] = target.model;
@@ -164,7 +164,7 @@ std::vector<TemplatePart> template_parts(std::string_view text) {
 // Inside a JSON string a placeholder becomes escaped text; elsewhere it becomes a JSON value.
 Result<std::string> filled_template(const Target& target, const Call& call, Asking asking) {
   const std::vector<TemplatePart> parts = template_parts(target.body_template);
-  if (std::ranges::count(parts, "salt", &TemplatePart::name) == 0) asking.add_nonce(call.salt);
+  if (salts_prompts(target, {})) asking.add_nonce(call.salt);
   const Json values = {{"prompt", std::move(asking.text)},
                        {"messages", std::move(asking.messages)},
                        {"tools", asking.tools.is_null() ? Json::array() : std::move(asking.tools)},
@@ -191,6 +191,23 @@ Result<std::string> filled_template(const Target& target, const Call& call, Aski
 }
 
 }  // namespace
+
+bool salts_prompts(const Target& target, const Dialect& dialect) {
+  if (target.api != Api::custom) return target.api == Api::embeddings || !dialect.cache_salt;
+  return std::ranges::count(template_parts(target.body_template), "salt", &TemplatePart::name) == 0;
+}
+
+std::optional<std::string> why_unscorable(const Target& target) {
+  if (target.api == Api::embeddings) return "embeddings have no text";
+  const Json extra = *parsed_object(target.extra_body, "the extra body");
+  const auto above = [&](const char* key, int least) {
+    const Json* value = base::member(extra, key);
+    return value != nullptr && value->is_number() && *value > least;
+  };
+  if (extra.value("ignore_eos", Json()) == true || above("min_tokens", 1)) return "--extra-body forces their length";
+  if (above("n", 1)) return "--extra-body asks for several at once";
+  return std::nullopt;
+}
 
 Result<std::string> request_body(const Target& target, const Dialect& dialect, const Call& call) {
   MISER_ASSIGN(Asking asking, asking_of(call));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "core/base/result.h"
@@ -12,5 +13,11 @@ namespace miser::measure {
 // The JSON that asks `target`, whose model is settled, for `call`. A field that strict APIs refuse is there only if the
 // dialect has it.
 Result<std::string> request_body(const Target& target, const Dialect& dialect, const Call& call);
+
+// Whether a call's salt goes before the text of its prompt, for want of a field.
+bool salts_prompts(const Target& target, const Dialect& dialect);
+
+// A clause, if the target's replies are not a model's own answers. The target has passed its check.
+std::optional<std::string> why_unscorable(const Target& target);
 
 }  // namespace miser::measure

@@ -45,7 +45,9 @@ Turn Conversation::next(std::string_view reply) {
                      .exact_length = step.exact_length,
                      .salt = salt_},
             .record = {.turn = turn_, .tag = script_.tag, .prompt = shape_of(said_, script_.tools)},
-            .answers = std::move(step.answers)};
+            .answers = std::move(step.answers),
+            .scorer = step.scorer};
+  if (step.scorer) turn.record.task = step.task;
   if (const Part* question = last_question(said_)) turn.record.excerpt = start_of(question->message.content);
 
   ++turn_;

@@ -15,8 +15,9 @@ struct Turn {
   Call call;  // with its salt and its reply's length
   // Has `turn`, `tag`, `excerpt`, the planned tokens, and all of `prompt` but `repeated`, which is PrefixTracker's.
   run::Record record;
-  int prompt_tokens = 0;             // planned, or else estimated from the size: for telling what a run will spend
-  std::vector<std::string> answers;  // that the file accepts, if it has any
+  int prompt_tokens = 0;              // planned, or else estimated from the size: for telling what a run will spend
+  std::vector<std::string> answers;   // that the file accepts, if it has any
+  std::optional<run::Scorer> scorer;  // if the reply is to be scored; the record then has its `task`
 };
 
 // One user's turns. Each prompt has the earlier ones and the replies to them.

@@ -56,7 +56,8 @@ Status EntryList::add(const Json& entry, int64_t line) {
   const bool prompt = has_prompt(fields);
   const Json& articles = list_in(entry, "data");
   if (!prompt && !articles.empty()) {
-    return base::member(articles.front(), "paragraphs") != nullptr ? add_squad(articles) : add_all(articles, line);
+    return base::member(articles.front(), "paragraphs") != nullptr ? add_squad(articles, line)
+                                                                   : add_all(articles, line);
   }
   if (!understands(fields)) {
     return invalid("there is no prompt, question, messages, turns, conversations, body or input_length in {}",
@@ -76,7 +77,8 @@ Status EntryList::add_all(const Json& entries, int64_t line) {
   return {};
 }
 
-Status EntryList::add_script(Script script) {
+Status EntryList::add_script(Script script, int64_t line) {
+  script.line = line;
   for (const Step& step : script.steps) {
     for (const Part& part : step.parts) text_bytes_ += part.message.content.size();
   }
@@ -104,7 +106,7 @@ Status EntryList::add_prompt(const Fields& entry, int64_t line) {
   if (!offset && entry.find({"timestamp"}))
     remark("had a timestamp; prompts keep their timing only by offset_ms", line);
   MISER_TRY(add_arrival(entry, offset, 1));
-  return add_script(std::move(script));
+  return add_script(std::move(script), line);
 }
 
 Status EntryList::add_row(const Fields& entry, int64_t line) {
@@ -130,7 +132,7 @@ Status EntryList::add_row(const Fields& entry, int64_t line) {
   return {};
 }
 
-Status EntryList::add_squad(const Json& articles) {
+Status EntryList::add_squad(const Json& articles, int64_t line) {
   for (size_t a = 0; a < articles.size(); ++a) {
     const Json& paragraphs = list_in(articles[a], "paragraphs");
     for (size_t p = 0; p < paragraphs.size(); ++p) {
@@ -142,7 +144,7 @@ Status EntryList::add_squad(const Json& articles) {
         Result<Script> script = read_squad_question(*passage, Fields(questions[q]));
         if (!script.ok()) return script.error().within(fmt::format("{}.qas[{}]", place, q));
         MISER_TRY(add_arrival(Fields(questions[q]), {}, 1));
-        MISER_TRY(add_script(*std::move(script)));
+        MISER_TRY(add_script(*std::move(script), line));
       }
     }
   }

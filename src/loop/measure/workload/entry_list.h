@@ -29,10 +29,10 @@ class EntryList {
   };
 
   Status add_all(const Json& entries, int64_t line);
-  Status add_script(Script script);
+  Status add_script(Script script, int64_t line);
   Status add_prompt(const Fields& entry, int64_t line);
   Status add_row(const Fields& entry, int64_t line);
-  Status add_squad(const Json& articles);
+  Status add_squad(const Json& articles, int64_t line);
   Status add_arrival(const Fields& entry, const Field& time, double unit_ms);
 
   FileContents contents_;

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "loop/measure/workload/dice.h"
+#include "loop/measure/workload/expected_answers.h"
 #include "loop/measure/workload/file_contents.h"
 #include "loop/measure/workload/lines.h"
 #include "loop/measure/workload/prose.h"
@@ -215,6 +216,12 @@ Result<std::shared_ptr<Source>> file_source(const WorkloadOptions& options) {
   MISER_TRY(refuse_unused("a file with arrival times", {{"shuffle", options.shuffle && !contents.arrivals.empty()}}));
   MISER_TRY(refuse_unused("a file without hash_ids", {{"block-tokens", options.block_tokens && !has_blocks}}));
 
+  const Result<std::string> scorer =
+      options.scored ? prepare_scoring(contents, options.scorer, options.output_tokens.has_value()) : std::string();
+  if (!scorer.ok()) return scorer.error().within(options.source);
+  MISER_TRY(refuse_unused("a file without expected answers, or to replies of a forced length",
+                          {{"scorer", options.scorer && scorer->empty()}}));
+
   std::shared_ptr<Source> source;
   if (contents.rows.empty()) {
     MISER_TRY(refuse_unused("a file with its own prompts", {{"length-scale", options.length_scale.has_value()}}));
@@ -226,6 +233,7 @@ Result<std::shared_ptr<Source>> file_source(const WorkloadOptions& options) {
   }
   if (source->facts.size == 0)
     return failure(ErrorKind::usage, "--max-prompt-tokens leaves no prompt of {}", options.source);
+  source->facts.scorer = *scorer;
   for (const double ms : source->facts.arrivals_ms)
     source->facts.digest = mixed(source->facts.digest, std::llround(ms * 1000));
   return source;

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "core/run/scorer.h"
+
 namespace miser::measure {
 
 inline constexpr int kMaxPlannedTokens = 1 << 22;  // of one prompt or reply
@@ -47,6 +49,8 @@ struct WorkloadOptions {
   // For files.
   bool shuffle = false;
   std::optional<int> max_prompt_tokens;
+  bool scored = true;                 // where they have expected answers
+  std::optional<run::Scorer> scorer;  // for entries that name none
 
   // For traces.
   std::optional<double> length_scale;

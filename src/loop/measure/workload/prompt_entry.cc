@@ -53,7 +53,21 @@ std::vector<std::string> texts_in(const Field& field) {
 }
 
 Field answer_field(const Fields& entry) {
-  return entry.find({"answer", "answers", "reference", "expected", "target", "completion", "response", "output"});
+  return entry.find({"answer", "answers", "reference", "expected", "expectedanswer", "expectedoutput", "groundtruth",
+                     "ideal", "target", "completion", "response", "output"});
+}
+
+// An object that is not such a wrapper is itself the answer, as JSON.
+std::vector<std::string> answers_in(const Field& field) {
+  if (!field || !field.value->is_object() || Fields(*field.value).find({"text", "content"})) return texts_in(field);
+  return {base::to_text(*field.value)};
+}
+
+Result<std::optional<run::Scorer>> read_scorer(const Field& field) {
+  MISER_ASSIGN(const std::string text, field.text());
+  const std::optional<run::Scorer> scorer = run::scorer_named(plain_name(text));
+  if (scorer || text.empty()) return scorer;
+  return field.must_be("exact, contains, f1, number, regex or json");
 }
 
 Status check_list(const Field& field, std::string_view of_what) {
@@ -97,7 +111,7 @@ Result<Step> read_messages(const Field& messages) {
 // Files for fine-tuning end with the answer.
 Result<std::vector<Step>> read_chat(const Field& messages, const Fields& entry) {
   MISER_ASSIGN(Step step, read_messages(messages));
-  step.answers = texts_in(answer_field(entry));
+  step.answers = answers_in(answer_field(entry));
   if (step.parts.size() > 1 && step.parts.back().message.role == "assistant") {
     step.answers.push_back(std::move(step.parts.back().message.content));
     step.parts.pop_back();
@@ -144,14 +158,14 @@ Result<std::vector<Step>> read_turns(const Field& turns, const Fields& entry) {
     if (by_turn) collect_texts((*answers.value)[steps.size()], step.answers);
     steps.push_back(std::move(step));
   }
-  if (!by_turn) steps.back().answers = texts_in(answers);
+  if (!by_turn) steps.back().answers = answers_in(answers);
   return steps;
 }
 
 Step asking_about(const std::string& documents, const std::string& question, const Fields& entry) {
   Part part = part_of({"user", documents.empty() ? question : documents + "\n\n" + question});
   if (!documents.empty()) part.document_bytes = static_cast<int64_t>(documents.size());
-  return {.parts = {std::move(part)}, .answers = texts_in(answer_field(entry))};
+  return {.parts = {std::move(part)}, .answers = answers_in(answer_field(entry))};
 }
 
 Result<std::vector<Step>> read_question(const Field& field, const Fields& entry) {
@@ -247,7 +261,10 @@ Result<Script> read_prompt_entry(const Fields& entry) {
   const Field body = entry.find({"body"});
   MISER_ASSIGN(Script script, body ? read_body(body, length.value != nullptr) : read_flat_entry(entry));
   if (script.steps.size() > kMaxTurns) return invalid("a conversation may have at most {} turns", kMaxTurns);
-  script.tag = base::join(texts_in(entry.find({"category", "tag"})), ", ");
+  script.tag = base::join(texts_in(entry.find({"category", "tag", "tags", "language", "lang"})), ", ");
+  MISER_ASSIGN(script.scorer, read_scorer(entry.find({"scorer"})));
+  // Beside a body, `response` and `output` are a log's, and not what was expected.
+  if (body) script.steps[0].answers = answers_in(entry.find({"answer", "answers", "expected"}));
   if (!length) return script;
   MISER_ASSIGN(const int tokens, length.tokens());
   for (Step& step : script.steps) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/run/scorer.h"
 #include "loop/measure/client/call.h"
 #include "loop/measure/workload/options.h"
 
@@ -24,12 +25,16 @@ struct Step {
   int max_tokens = 0;       // 0 while nothing has set it
   bool exact_length = false;
   std::vector<std::string> answers;
+  std::optional<run::Scorer> scorer;  // if its reply is scored
+  int64_t task = 0;                   // then as in run::Record
 };
 
 // A conversation as it is planned, before any reply.
 struct Script {
   std::string tag;
   std::vector<Step> steps;
+  int64_t line = 0;                   // of its file
+  std::optional<run::Scorer> scorer;  // that its entry names
 
   std::string tools;  // as in Call
   double tools_tokens = 0;

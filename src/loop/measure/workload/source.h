@@ -26,6 +26,7 @@ class Source {
     std::vector<double> arrivals_ms;  // one for each script, rising from 0; or none
     uint64_t digest = 0;              // of what the options do not decide
     std::vector<std::string> notes;
+    std::string scorer;     // as in run::Run
     bool generated = true;  // miser writes the prompts
     bool system = false;    // generated prompts start with a system message
     bool tools = false;     // some have the built-in agent's

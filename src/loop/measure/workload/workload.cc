@@ -20,6 +20,7 @@ Result<std::shared_ptr<Source>> source_for(const WorkloadOptions& options) {
   if (std::ranges::count(names, options.source) > 0) {
     MISER_TRY(refuse_unused("a built-in workload", {{"shuffle", options.shuffle},
                                                     {"max-prompt-tokens", options.max_prompt_tokens.has_value()},
+                                                    {"scorer", options.scorer.has_value()},
                                                     {"length-scale", options.length_scale.has_value()},
                                                     {"block-tokens", options.block_tokens.has_value()}}));
     return built_in_source(options);
@@ -107,6 +108,8 @@ Turn Workload::probe(Stream stream, int64_t index, int prompt_tokens, int output
 }
 
 std::optional<int64_t> Workload::size() const { return source_->facts.size; }
+
+const std::string& Workload::scorer() const { return source_->facts.scorer; }
 
 bool Workload::timed() const { return !source_->facts.arrivals_ms.empty(); }
 

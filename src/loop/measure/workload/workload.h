@@ -58,6 +58,9 @@ class Workload {
   // Of the texts and the planned lengths. The salt, the calibration and a file's name and encoding play no part.
   std::string hash() const;
 
+  // The names of the scorers that its turns have; empty if none is scored.
+  const std::string& scorer() const;
+
   // Sentences that the user must see: how lengths were scaled or cut, and which lines were passed over.
   const std::vector<std::string>& notes() const { return notes_; }
 

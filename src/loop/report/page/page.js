@@ -39,6 +39,8 @@ function runSections(run) {
     section("percentiles", "Percentiles",
       "Of the warm requests that succeeded. In brackets: the 95% interval; ? where there are too few requests to bound it.",
       percentileCharts(run.curves), table(run.percentiles, "intervals")),
+    section("accuracy", "Accuracy", "The mean score of the tasks, with its 95% interval. A failed request counts as wrong.",
+      table(run.accuracy, "intervals")),
     timelineSection(run, details),
     sideBySide(prompts, !swept && load),
     section("slowest", "The slowest requests", "", table(run.slowest, "prose")),

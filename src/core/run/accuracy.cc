@@ -1,0 +1,166 @@
+#include "core/run/accuracy.h"
+
+#include <algorithm>
+#include <boost/math/special_functions/beta.hpp>
+#include <cmath>
+#include <map>
+#include <numbers>
+
+namespace miser::run {
+namespace {
+
+constexpr double kNormalBound = 1.959963984540054;  // 95% of a normal distribution lies within it
+// With fewer tasks that changed, or on a side that is not paired, a tag's test says nothing. It is not made, and so
+// does not count against the other tags.
+constexpr int kFewestTelling = 6;
+
+struct TaskScore {
+  int64_t task = 0;
+  std::string_view tag;
+  double score = 0;
+};
+using TaskScores = std::vector<TaskScore>;  // by task
+
+bool is_scored(const Record& record) { return record.score || (record.task && failed(record)); }
+
+// Records without a task are numbered downwards from `stand_in`.
+TaskScores task_scores(const Records& records, int64_t stand_in = -1) {
+  std::map<int64_t, std::pair<TaskScore, int>> sums;
+  for (const Record* record : records) {
+    const int64_t task = record->task.value_or(stand_in--);
+    if (!is_scored(*record)) continue;
+    auto& [sum, count] = sums.try_emplace(task, TaskScore{task, record->tag}, 0).first->second;
+    sum.score += failed(*record) ? 0 : std::clamp(*record->score, 0.0, 1.0);
+    ++count;
+  }
+  TaskScores scores;
+  for (const auto& [task, sum] : sums) scores.push_back({task, sum.first.tag, sum.first.score / sum.second});
+  return scores;
+}
+
+std::map<std::string_view, TaskScores> by_tag(const TaskScores& scores) {
+  std::map<std::string_view, TaskScores> groups;
+  for (const TaskScore& each : scores) groups[each.tag].push_back(each);
+  return groups;
+}
+
+MeanScore mean_score(const TaskScores& scores, std::string_view tag) {
+  const auto count = static_cast<double>(scores.size());
+  double sum = 0;
+  for (const TaskScore& each : scores) sum += each.score;
+  const double share = sum / count;
+  const double added = kNormalBound * kNormalBound;
+  const double centre = (sum + added / 2) / (count + added);
+  const double reach = kNormalBound * std::sqrt(sum * (1 - share) + added / 4) / (count + added);
+  return {std::string(tag),
+          static_cast<int>(scores.size()),
+          share,
+          {share == 0 ? 0 : centre - reach, share == 1 ? 1 : centre + reach}};
+}
+
+// For scores of 0 and 1, this is Bonett and Price's interval and McNemar's exact test. Other changes are counted in
+// the unit that gives the test's binomial the variance which their sum has if their signs are chance.
+void compare_pairs(const TaskScores& before, const TaskScores& after, ScoreChange& change) {
+  double gains = 0;
+  double losses = 0;
+  double squares = 0;
+  for (size_t i = 0; i < before.size(); ++i) {
+    const double difference = after[i].score - before[i].score;
+    if (std::abs(difference) < 1e-9) continue;
+    (difference > 0 ? gains : losses) += std::abs(difference);
+    ++(difference > 0 ? change.gained : change.lost);
+    squares += difference * difference;
+  }
+  const auto count = static_cast<double>(before.size() + 2);  // with one more gain and one more loss
+  const double centre = (gains - losses) / count;
+  const double reach = kNormalBound * std::sqrt(((squares + 2) / count - centre * centre) / count);
+  change.interval = {std::max(-1.0, centre - reach), std::min(1.0, centre + reach)};
+  if (squares == 0) return;
+  const double unit = squares / (gains + losses);
+  const auto [fewer, more] = std::minmax(gains, losses);
+  change.p_value = std::min(1.0, 2 * boost::math::ibeta(more / unit, fewer / unit + 1, 0.5));
+}
+
+// Newcombe's interval, and the chi-squared test with Yates's correction.
+void compare_groups(ScoreChange& change) {
+  const auto& [before, after] = std::tie(change.before, change.after);
+  change.interval = {
+      change.difference() - std::hypot(after.mean - after.interval.low, before.interval.high - before.mean),
+      change.difference() + std::hypot(after.interval.high - after.mean, before.mean - before.interval.low)};
+  const double pooled = (before.mean * before.tasks + after.mean * after.tasks) / (before.tasks + after.tasks);
+  const double scale = 1.0 / before.tasks + 1.0 / after.tasks;
+  const double excess = std::abs(change.difference()) - scale / 2;
+  if (excess > 0) change.p_value = std::erfc(excess / std::sqrt(pooled * (1 - pooled) * scale) / std::numbers::sqrt2);
+}
+
+ScoreChange change_between(const TaskScores& before, const TaskScores& after, std::string_view tag, bool paired) {
+  ScoreChange change{mean_score(before, tag), mean_score(after, tag)};
+  paired ? compare_pairs(before, after, change) : compare_groups(change);
+  return change;
+}
+
+TaskScores shared_with(const TaskScores& scores, const TaskScores& others) {
+  TaskScores shared;
+  std::ranges::set_intersection(scores, others, std::back_inserter(shared), {}, &TaskScore::task, &TaskScore::task);
+  return shared;
+}
+
+// The whole gets half of the false alarms, and the tags share the other half.
+void correct_for_tags(AccuracyChange& change) {
+  std::vector<double*> tested;
+  for (ScoreChange& tag : change.tags) {
+    const int telling = change.paired ? tag.gained + tag.lost : std::min(tag.before.tasks, tag.after.tasks);
+    tag.p_value = telling < kFewestTelling ? 1 : std::min(1.0, 2 * tag.p_value);
+    if (telling >= kFewestTelling) tested.push_back(&tag.p_value);
+  }
+  if (!tested.empty()) change.overall.p_value = std::min(1.0, 2 * change.overall.p_value);
+  correct_for_count(tested);
+}
+
+}  // namespace
+
+std::optional<Accuracy> accuracy_of(const Records& records) {
+  const TaskScores scores = task_scores(records);
+  if (scores.empty()) return std::nullopt;
+  Accuracy accuracy{mean_score(scores, "")};
+  if (const auto groups = by_tag(scores); groups.size() > 1) {
+    for (const auto& [tag, group] : groups) accuracy.tags.push_back(mean_score(group, tag));
+  }
+  for (const Record* record : records) {
+    if (!is_scored(*record)) continue;
+    ++accuracy.requests;
+    accuracy.failed += failed(*record) ? 1 : 0;
+    accuracy.cut_off += !failed(*record) && record->finish_reason == "length" ? 1 : 0;
+  }
+  return accuracy;
+}
+
+bool ScoreChange::large() const { return std::abs(difference()) > kSmallestAccuracyChange - 1e-9; }
+
+int ScoreChange::sign(double false_alarms) const {
+  if (!large() || p_value > false_alarms) return 0;
+  return difference() > 0 ? 1 : -1;
+}
+
+std::optional<AccuracyChange> compare_accuracy(const Records& before, const Records& after, bool aligned) {
+  TaskScores first = task_scores(before);
+  TaskScores second = task_scores(after, aligned ? -1 : -1 - std::ssize(before));
+  if (first.empty() || second.empty()) return std::nullopt;
+  AccuracyChange change{.paired = 2 * shared_with(first, second).size() > std::min(first.size(), second.size())};
+  if (change.paired) {
+    first = shared_with(first, second);
+    second = shared_with(second, first);
+    for (size_t i = 0; i < first.size(); ++i) second[i].tag = first[i].tag;
+  }
+  change.overall = change_between(first, second, "", change.paired);
+  const auto groups = by_tag(first);
+  const auto twins = by_tag(second);
+  if (groups.size() == 1 && twins.size() == 1) return change;
+  for (const auto& [tag, group] : groups) {
+    if (twins.contains(tag)) change.tags.push_back(change_between(group, twins.at(tag), tag, change.paired));
+  }
+  correct_for_tags(change);
+  return change;
+}
+
+}  // namespace miser::run

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/run/timing.h"
+
+// The scores of many replies, and of two sets of them. The unit is the task: one that was asked several times counts
+// once, with its mean. A failed request scores 0. Intervals are at 95%.
+namespace miser::run {
+
+inline constexpr double kSmallestAccuracyChange = 0.01;  // that is worth reporting
+
+struct Interval {
+  double low = 0;
+  double high = 0;
+};
+
+struct MeanScore {
+  std::string tag;
+  int tasks = 0;
+  double mean = 0;
+  Interval interval;  // Wilson's; wider than it need be where scores lie between 0 and 1
+};
+
+struct Accuracy {
+  MeanScore overall;
+  std::vector<MeanScore> tags;  // by name; empty unless there are several, of which "" may be one
+  int requests = 0;             // that were scored
+  int failed = 0;               // of those
+  int cut_off = 0;              // of those, at their token limit
+};
+
+// Nothing if no record has a score.
+std::optional<Accuracy> accuracy_of(const Records& records);
+
+struct ScoreChange {
+  MeanScore before;  // these two: if paired, of the tasks that both sides had
+  MeanScore after;
+  Interval interval;  // of the difference
+  int gained = 0;     // these two: tasks, if paired
+  int lost = 0;
+  // Two-sided, and corrected: without a real change, the chance that any of a comparison's is below x is at most x.
+  double p_value = 1;
+
+  double difference() const { return after.mean - before.mean; }
+  bool large() const;
+  // 1 for a gain and -1 for a loss that is large, and beyond chance at this level; else 0.
+  int sign(double false_alarms) const;
+};
+
+struct AccuracyChange {
+  bool paired = false;  // the sides share most of the smaller one's tasks, and were compared on those
+  ScoreChange overall;
+  std::vector<ScoreChange> tags;  // those that both have; empty unless there are several
+};
+
+// Nothing unless both have scores. Records without a `task` are paired only if `aligned`, by their places.
+std::optional<AccuracyChange> compare_accuracy(const Records& before, const Records& after, bool aligned = false);
+
+}  // namespace miser::run

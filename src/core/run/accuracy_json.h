@@ -1,0 +1,12 @@
+#pragma once
+
+#include "core/base/json.h"
+#include "core/run/evaluation.h"
+
+namespace miser::run {
+
+Json to_json(const Interval& interval);
+Json to_json(const Accuracy& accuracy);
+Json to_json(const Evaluation& evaluation);
+
+}  // namespace miser::run

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/run/accuracy.h"
+#include "core/run/scorer.h"
+
+// What one model, or two, made of a set of tasks.
+namespace miser::run {
+
+inline constexpr double kEvaluationFalseAlarms = 0.05;  // overall and in all tags together
+
+struct TaskReply {
+  std::string file;
+  int64_t line = 0;
+  std::string question;  // the end of the last message
+  Scorer scorer = Scorer::exact;
+  std::vector<std::string> expected;
+  std::string answer;  // without reasoning
+  Record record;       // with the task, its tag and its score
+};
+
+struct Answers {
+  std::string model;
+  std::vector<TaskReply> replies;  // in the order of the tasks; some are missing if it was stopped
+  bool stopped = false;
+
+  Records records() const;
+  std::optional<Accuracy> accuracy() const { return accuracy_of(records()); }
+};
+
+struct Evaluation {
+  // The model has at least one reply, and so has a reference.
+  Evaluation(Answers of_model, std::optional<Answers> of_reference);
+
+  Answers model;
+  std::optional<Answers> reference;
+  std::optional<AccuracyChange> change;  // from the reference to the model
+
+  // Those that show the largest loss or gain beyond chance: the whole if it does, else a tag.
+  const ScoreChange* loss() const;
+  const ScoreChange* gain() const;
+  std::string_view verdict() const;  // "better", "worse", "mixed" or "no_change"
+
+  // The reference's reply to each of the model's tasks, or null.
+  std::vector<const TaskReply*> twins() const;
+  std::string scorers() const;  // "contains", or "number, regex"
+  std::vector<std::string> warnings() const;
+};
+
+}  // namespace miser::run

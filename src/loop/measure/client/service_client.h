@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+
+#include "core/api/service.h"
+#include "loop/measure/client/client.h"
+
+namespace miser::measure {
+
+// A client of a service in this process, which must outlive it. A call becomes the request that a server would make
+// of it, so the replies are the same. Of `target`, only `api` (chat or completions) and `extra_body` count. Calls are
+// not cancelled as planned, and there is no /metrics.
+std::unique_ptr<Client> service_client(api::Service& service, Target target);
+
+}  // namespace miser::measure
