@@ -128,7 +128,8 @@ Result<Answer> ask(api::Service& service, Json messages, const Settings& setting
 }
 
 std::string speed_line(const api::Finished& finished) {
-  const auto& [usage, timeline] = finished;
+  const api::Usage& usage = finished.usage;
+  const api::Timeline& timeline = finished.timeline;
   std::string line = fmt::format("{} prompt tokens, first token in {:.0f} ms; {} written", usage.prompt_tokens,
                                  base::to_ms(timeline.first_token - timeline.received), usage.completion_tokens);
   if (const double seconds = base::to_seconds(timeline.last_token - timeline.first_token); seconds > 0) {

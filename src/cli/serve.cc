@@ -7,6 +7,7 @@
 #include "cli/common_settings.h"
 #include "cli/find_model.h"
 #include "cli/local_model.h"
+#include "cli/policy_settings.h"
 #include "cli/service_settings.h"
 #include "cli/warm_prompts.h"
 #include "core/base/log.h"
@@ -153,7 +154,8 @@ Result<std::vector<std::string>> api_keys(const Settings& settings) {
   return keys;
 }
 
-server::Options server_options(const Settings& settings, const std::vector<std::string>& keys) {
+server::Options server_options(const Settings& settings, const std::vector<std::string>& keys,
+                               const Policies& policies) {
   return {.listen = {.host = settings.text(kHost),
                      .port = static_cast<int>(settings.integer(kPort)),
                      .max_body_bytes = static_cast<size_t>(settings.integer(kMaxBody)),
@@ -163,11 +165,12 @@ server::Options server_options(const Settings& settings, const std::vector<std::
           .allowed_origins = settings.list(kAllowOrigin),
           .keys = keys,
           .record_path = settings.has(kRecord) ? settings.text(kRecord) : "",
-          .log_requests = settings.toggle(kLogRequests)};
+          .log_requests = settings.toggle(kLogRequests),
+          .responses = policies.responses};
 }
 
 Result<server::Catalog::Models> load_all(std::vector<std::string> models, const Settings& settings,
-                                         const runner::Options& service) {
+                                         const runner::Options& service, const Policies& policies) {
   MISER_ASSIGN(const std::vector<WarmPrompt> warm, read_warm_prompts(settings.list(kWarm)));
   if (models.empty()) models.emplace_back(kDefaultModel);
   std::set<std::string> names;
@@ -183,7 +186,7 @@ Result<server::Catalog::Models> load_all(std::vector<std::string> models, const 
     MISER_ASSIGN(auto engine, load_engine(model, settings, service, static_cast<int>(models.size())));
     MISER_TRY(pin(warm, *engine));
     report_targets(service.schedule.targets, *engine);
-    loaded.push_back(std::move(engine));
+    MISER_ASSIGN(loaded.emplace_back(), with_policies(std::move(engine), policies));
   }
   return loaded;
 }
@@ -193,12 +196,13 @@ Status serve(const std::vector<std::string>& models, const Settings& settings) {
   base::make_room_for_connections();
   MISER_ASSIGN(const std::vector<std::string> keys, api_keys(settings));
   MISER_ASSIGN(const runner::Options service, service_options(settings, static_cast<int>(keys.size())));
-  MISER_ASSIGN(const auto server, server::Server::listen(server_options(settings, keys)));
+  MISER_ASSIGN(const Policies policies, read_policies(settings));
+  MISER_ASSIGN(const auto server, server::Server::listen(server_options(settings, keys, policies)));
   const net::HttpServer& http = server->http();
   base::log("loading; listening on port {}{}", http.port(),
             http.loopback() || !keys.empty() ? "" : ", open to the network without authentication");
 
-  auto loading = std::async(std::launch::async, load_all, models, std::cref(settings), service);
+  auto loading = std::async(std::launch::async, load_all, models, std::cref(settings), service, policies);
   while (loading.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
     if (!StopSignals::pending()) continue;
     // A load cannot be interrupted, and need not be: it writes nothing but downloads, which resume.
@@ -225,6 +229,7 @@ Command serve_command() {
   std::vector<const Setting*> settings = {&kHost, &kPort};
   std::ranges::copy(engine_settings(), std::back_inserter(settings));
   std::ranges::copy(service_settings(), std::back_inserter(settings));
+  std::ranges::copy(policy_settings(), std::back_inserter(settings));
   settings.insert(settings.end(), {&kWarm, &kApiKeys, &kApiKeyFile, &kAllowHost, &kAllowOrigin, &kMaxBody, &kKeepAlive,
                                    &kClientTimeout, &kDrainTime, &kLogRequests, &kRecord, &kConfig});
   return {.name = "serve",

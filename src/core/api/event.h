@@ -11,9 +11,22 @@
 
 namespace miser::api {
 
+// A response cache's part in a reply. Of several prompts' the last in this order stands for all.
+enum class CacheUse {
+  off,
+  hit,
+  shared,  // it came from the computation of an identical request
+  miss,
+  bypassed,  // the request is not one to cache
+};
+
+inline bool was_reused(CacheUse use) { return use == CacheUse::hit || use == CacheUse::shared; }
+
 // The request is valid and will run. HTTP headers wait for this.
 struct Accepted {
   int prompt_tokens = 0;
+  CacheUse cache = CacheUse::off;
+  base::Duration age{};  // of a hit
 };
 
 struct TokenScore {
@@ -62,14 +75,31 @@ struct Timeline {
   base::TimePoint last_token;
 };
 
+// What the context policies left out.
+struct ContextReport {
+  int tokens_removed = 0;  // from the prompt, by all of them together
+  int messages_dropped = 0;
+  int messages_summarized = 0;   // those of them that a summary stands for
+  bool summary_pending = false;  // the same request may soon get a fuller summary
+  int documents_dropped = 0;
+  std::vector<int> documents_kept;  // indexes into the chat's own
+  int repeats_dropped = 0;
+  std::optional<int> output_cap;  // if it was below the request's own limit
+  bool output_cut = false;        // a choice ended at that cap
+  std::vector<std::string> warnings;
+};
+
 struct Finished {
   Usage usage;
   Timeline timeline;
+  CacheUse cache = CacheUse::off;
+  std::optional<ContextReport> context;  // if a policy was in force
 };
 
 // Before Accepted, this is a refusal.
 struct Failed {
   Error error;
+  CacheUse cache = CacheUse::off;
 };
 
 // A request's events are Failed alone, or else Accepted, any number of Deltas, and one Finished or Failed.

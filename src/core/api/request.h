@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -22,6 +23,7 @@ struct Chat {
   bool may_call_tools = true;              // false for tool_choice "none"
   Json template_options = Json::object();  // further variables for the template
   bool add_generation_prompt = true;
+  Json documents = Json::array();  // objects with a "text", which is a string
 };
 
 using Prompt = std::variant<Chat, std::string, std::vector<TokenId>>;
@@ -39,6 +41,24 @@ struct SamplingOptions {
   std::vector<TokenBias> logit_bias;
 };
 
+// What may be left out of a chat. Whatever a request leaves unset, the model's settings decide.
+struct ContextOptions {
+  std::optional<int> prompt_budget;  // tokens; 0 is off
+  std::optional<bool> summarize_history;
+  std::optional<int> keep_documents;              // 0 keeps all
+  std::optional<std::string> document_delimiter;  // empty is none
+  std::optional<bool> drop_repeats;
+};
+
+// What the caller asks of a response cache, in the terms of HTTP's Cache-Control.
+struct CacheControl {
+  bool no_cache = false;  // compute it anew
+  bool no_store = false;
+  bool only_if_cached = false;
+  std::optional<base::Duration> max_age;
+  base::Duration min_fresh{};
+};
+
 struct Request {
   Prompt prompt;
   SamplingOptions sampling;
@@ -49,6 +69,8 @@ struct Request {
   std::optional<int> top_logprobs;  // set, even to 0, to get each token's log-probability
   base::TimePoint received;         // the start of the timeline
   Json unknown = Json::object();    // fields that miser does not know, for upstreams
+  Json labels = Json::object();     // "user", "metadata" and the like, which no model reads
+  ContextOptions context;
 
   int tenant = 0;  // which API key it came with
   Tier tier = Tier::standard;
@@ -59,6 +81,10 @@ struct Request {
   std::string cache_salt;  // shares them only with the tenant's requests of the same salt
   bool speculate = true;
   std::string prediction;  // text that the reply is likely to repeat
+  CacheControl cache_control;
 };
+
+// Roughly how much there is to read in a request. Stops counting at `enough`, so it is quick on any input.
+size_t request_bytes(const Request& request, size_t enough);
 
 }  // namespace miser::api

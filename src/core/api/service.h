@@ -31,6 +31,7 @@ struct ModelCard {
   std::string name;
   int context_tokens = 0;
   std::string fingerprint;  // changes whenever the numerics do
+  bool greedy = false;      // when a request gives no temperature
 };
 
 struct Load {
@@ -45,6 +46,14 @@ struct Load {
   int64_t preemptions = 0;
   int64_t steps = 0;
   base::Duration busy{};
+  int64_t summaries = 0;  // of dropped turns
+  int64_t summaries_failed = 0;
+};
+
+// The prompt that a model would get.
+struct Rendering {
+  std::string prompt;
+  std::optional<ContextReport> context;
 };
 
 // Something that answers requests. Safe to call from any thread.
@@ -60,7 +69,8 @@ class Service {
   // These take time in proportion to their input, so keep them off an I/O thread.
   virtual Result<std::vector<TokenId>> tokenize(std::string_view text) const = 0;  // adds no special tokens
   virtual Result<std::string> detokenize(std::span<const TokenId> tokens) const = 0;
-  virtual Result<std::string> apply_template(const Chat& chat) const = 0;
+  virtual Result<int> count_tokens(const Chat& chat) const = 0;                // as the usage would
+  virtual Result<Rendering> apply_template(const Request& request) const = 0;  // whose prompt is a Chat
 };
 
 }  // namespace miser::api

@@ -52,7 +52,8 @@ Engine::Engine(Models models, const schedule::StepCost& cost, std::unique_ptr<sc
       loop_(*models_.main, cost, draft_.get(), options, *tally_),
       intake_(tokenizer_, std::move(chat_template), options,
               {.vocabulary = models_.main->limits().vocabulary, .context = loop_.context()}),
-      card_{options.name, loop_.context(), fmt::format("fp_{:016x}", std::hash<std::string>()(options.numerics))},
+      card_{options.name, loop_.context(), fmt::format("fp_{:016x}", std::hash<std::string>()(options.numerics)),
+            options.defaults.temperature == 0},
       max_open_(loop_.max_running() + options.schedule.max_queue),
       token_time_(cost(schedule::StepShape::streams(1, 1))) {}
 
@@ -78,7 +79,7 @@ api::Ticket Engine::submit(api::Request request, api::Sink sink, bool pinned) {
     return {};
   }
   if (request.received == base::TimePoint()) request.received = base::Clock::now();
-  auto channel = std::make_shared<Channel>(std::move(sink));
+  auto channel = std::make_shared<api::Channel>(std::move(sink));
   auto reply = std::make_shared<Reply>(channel, request.choices, *tally_);
   base::WorkQueue& worker = worker_for(request);
   worker.post([this, request = std::move(request), reply = std::move(reply), pinned] {
@@ -102,7 +103,7 @@ Status Engine::reserve(int sequences) {
 }
 
 base::WorkQueue& Engine::worker_for(const api::Request& request) {
-  const size_t bytes = prompt_bytes(request.prompt, kWorkerPromptBytes.back()) + request.prediction.size();
+  const size_t bytes = api::request_bytes(request, kWorkerPromptBytes.back());
   return workers_[std::ranges::upper_bound(kWorkerPromptBytes, bytes) - kWorkerPromptBytes.begin()];
 }
 
@@ -126,9 +127,14 @@ Result<std::vector<api::TokenId>> Engine::tokenize(std::string_view text) const 
 
 Result<std::string> Engine::detokenize(std::span<const api::TokenId> tokens) const { return tokenizer_.decode(tokens); }
 
-Result<std::string> Engine::apply_template(const api::Chat& chat) const {
-  MISER_ASSIGN(text::MarkedText prompt, intake_.render(chat));
-  return std::move(prompt.text);
+Result<int> Engine::count_tokens(const api::Chat& chat) const {
+  MISER_ASSIGN(const std::vector<api::TokenId> tokens, intake_.encode_chat(chat));
+  return static_cast<int>(tokens.size());
+}
+
+Result<api::Rendering> Engine::apply_template(const api::Request& request) const {
+  MISER_ASSIGN(text::MarkedText prompt, intake_.render(std::get<api::Chat>(request.prompt)));
+  return api::Rendering{std::move(prompt.text)};
 }
 
 }  // namespace miser::runner

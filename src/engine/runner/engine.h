@@ -44,7 +44,8 @@ class Engine final : public api::Service {
 
   Result<std::vector<api::TokenId>> tokenize(std::string_view text) const override;
   Result<std::string> detokenize(std::span<const api::TokenId> tokens) const override;
-  Result<std::string> apply_template(const api::Chat& chat) const override;
+  Result<int> count_tokens(const api::Chat& chat) const override;
+  Result<api::Rendering> apply_template(const api::Request& request) const override;
 
  private:
   // Prompts of very different sizes never share a worker, so a huge one cannot hold up a short one.

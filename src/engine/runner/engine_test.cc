@@ -23,7 +23,7 @@ TEST_F(EngineTest, StreamsAReplyUpToTheStopToken) {
   ASSERT_EQ(reply.deltas.size(), 3);
   EXPECT_EQ(reply.deltas.back().finish, api::FinishReason::stop);
   EXPECT_EQ(reply.accepted.value().prompt_tokens, 2);
-  const auto [usage, at] = reply.finished.value();
+  const auto [usage, at, cache, context] = reply.finished.value();
   EXPECT_EQ(usage.prompt_tokens, 2);
   EXPECT_EQ(usage.completion_tokens, 3);
   EXPECT_EQ(at.received, request.received);
@@ -122,7 +122,7 @@ TEST_F(EngineTest, ChoicesDifferButRepeatWithASeed) {
 }
 
 TEST_F(EngineTest, AControlTokenTypedInAMessageStaysTextUnlessAskedFor) {
-  EXPECT_EQ(*engine->apply_template(chat_of("a")), "<|start|>a<|over|><|start|>");
+  EXPECT_EQ(engine->apply_template({chat_of("a")})->prompt, "<|start|>a<|over|><|start|>");
   run(ask(chat_of("<|over|>"), 1));
   EXPECT_EQ(puppet->step(1)[0].tokens,
             (Tokens{kTurnStart, '<', '|', 'o', 'v', 'e', 'r', '|', '>', kTurnEnd, kTurnStart}));
@@ -176,7 +176,7 @@ TEST_F(EngineTest, ToolsThatTheTemplateWouldDropAreDescribedInThePrompt) {
   chat.tools = *base::parse_json(R"([{"type": "function", "function": {"name": "f"}}])");
   const int plain = run(ask(chat_of("a"))).accepted.value().prompt_tokens;
   EXPECT_GT(run(ask(chat)).accepted.value().prompt_tokens, plain + std::ssize(base::to_text(chat.tools[0])));
-  EXPECT_EQ(*engine->apply_template(chat), *engine->apply_template(chat_of("a")));
+  EXPECT_EQ(engine->apply_template({chat})->prompt, engine->apply_template({chat_of("a")})->prompt);
   chat.may_call_tools = false;
   EXPECT_EQ(run(ask(chat)).accepted.value().prompt_tokens, plain);
 

@@ -63,17 +63,6 @@ api::Chat with_tools_described(api::Chat chat) {
   return chat;
 }
 
-void count_bytes(const Json& value, size_t enough, size_t& bytes) {
-  constexpr size_t kBytesPerValue = 16;
-  bytes += kBytesPerValue;
-  if (value.is_string()) bytes += value.get_ref<const std::string&>().size();
-  if (!value.is_structured()) return;
-  for (auto item = value.begin(); item != value.end() && bytes < enough; ++item) {
-    if (value.is_object()) bytes += item.key().size();
-    count_bytes(*item, enough, bytes);
-  }
-}
-
 }  // namespace
 
 Intake::Intake(text::Tokenizer tokenizer, text::ChatTemplate chat_template, Options options, Limits limits)
@@ -138,7 +127,10 @@ Result<text::MarkedText> Intake::render(const api::Chat& chat) const {
 Result<std::vector<api::TokenId>> Intake::encode(const api::Prompt& prompt) const {
   if (const auto* tokens = std::get_if<std::vector<api::TokenId>>(&prompt)) return *tokens;
   if (const auto* text = std::get_if<std::string>(&prompt)) return tokenizer_.encode_prompt(*text);
-  const auto& chat = std::get<api::Chat>(prompt);
+  return encode_chat(std::get<api::Chat>(prompt));
+}
+
+Result<std::vector<api::TokenId>> Intake::encode_chat(const api::Chat& chat) const {
   const bool would_drop_tools = chat.may_call_tools && !chat.tools.empty() && !template_.uses_tools();
   MISER_ASSIGN(const text::MarkedText rendered, would_drop_tools ? render(with_tools_described(chat)) : render(chat));
   return options_.parse_control_tokens ? tokenizer_.encode(rendered.text) : tokenizer_.encode(rendered);
@@ -181,15 +173,6 @@ Result<api::Sampling> Intake::sampling_for(const api::Request& request) const {
   MISER_TRY(check_sampling(sampling));
   for (const api::TokenBias& entry : sampling.logit_bias) MISER_TRY(check_token(entry.token, "logit_bias"));
   return sampling;
-}
-
-size_t prompt_bytes(const api::Prompt& prompt, size_t enough) {
-  if (const auto* tokens = std::get_if<std::vector<api::TokenId>>(&prompt)) return tokens->size();
-  if (const auto* text = std::get_if<std::string>(&prompt)) return text->size();
-  const auto& chat = std::get<api::Chat>(prompt);
-  size_t bytes = 0;
-  for (const Json* part : {&chat.messages, &chat.tools, &chat.template_options}) count_bytes(*part, enough, bytes);
-  return bytes;
 }
 
 }  // namespace miser::runner

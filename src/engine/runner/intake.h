@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <vector>
 
 #include "core/api/request.h"
@@ -34,6 +33,7 @@ class Intake {
 
   bool caches() const { return options_.cache; }
   Result<text::MarkedText> render(const api::Chat& chat) const;
+  Result<std::vector<api::TokenId>> encode_chat(const api::Chat& chat) const;
 
  private:
   Result<std::vector<api::TokenId>> encode(const api::Prompt& prompt) const;
@@ -48,8 +48,5 @@ class Intake {
   Options options_;
   Limits limits_;
 };
-
-// Roughly how much there is to read in a prompt. Stops counting at `enough`, so it is quick on any input.
-size_t prompt_bytes(const api::Prompt& prompt, size_t enough);
 
 }  // namespace miser::runner

@@ -4,22 +4,7 @@
 
 namespace miser::runner {
 
-void Channel::send(api::Event event) {
-  const std::lock_guard lock(mutex_);
-  if (!closed_) sink_(std::move(event));
-}
-
-bool Channel::close() {
-  // Marked first: a sender that keeps retaking the lock could otherwise keep this thread waiting for many steps.
-  const bool was_open = !closed_.exchange(true);
-  // Destroyed outside the lock, since what the sink captured may own the Ticket, which comes back here.
-  api::Sink dropped;
-  const std::lock_guard lock(mutex_);
-  dropped.swap(sink_);
-  return was_open;
-}
-
-Reply::Reply(std::shared_ptr<Channel> channel, int choices, Tally& tally)
+Reply::Reply(std::shared_ptr<api::Channel> channel, int choices, Tally& tally)
     : channel_(std::move(channel)), tally_(&tally), open_choices_(choices) {}
 
 Reply::~Reply() {

@@ -2,9 +2,9 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "core/api/channel.h"
 #include "core/api/service.h"
 #include "engine/schedule/scheduler.h"
 #include "engine/text/text_stream.h"
@@ -18,27 +18,12 @@ struct Tally {
   std::atomic<bool> any_abandoned = false;  // a reply has lost its reader since the step loop last looked
 };
 
-// A sink that any thread can close. Once close() has returned, the sink is not running and never runs again.
-class Channel {
- public:
-  explicit Channel(api::Sink sink) : sink_(std::move(sink)) {}
-
-  void send(api::Event event);
-  bool close();  // false if it was closed already
-  bool closed() const { return closed_; }
-
- private:
-  std::mutex mutex_;
-  api::Sink sink_;
-  std::atomic<bool> closed_ = false;
-};
-
 // One request's way back: sampled tokens in, events out. A worker uses it up to accept(), and then the step loop.
 // One that is destroyed before its ending sends `unavailable`, so every request ends exactly once.
 class Reply {
  public:
   // Takes over `choices` of the tally's open sequences, and gives each back before the reader hears of its end.
-  Reply(std::shared_ptr<Channel> channel, int choices, Tally& tally);
+  Reply(std::shared_ptr<api::Channel> channel, int choices, Tally& tally);
   Reply(const Reply&) = delete;
   Reply& operator=(const Reply&) = delete;
   ~Reply();
@@ -64,7 +49,7 @@ class Reply {
   void release(int choices);
   void end(api::Event ending);
 
-  std::shared_ptr<Channel> channel_;
+  std::shared_ptr<api::Channel> channel_;
   Tally* tally_;
   int open_choices_;
   const text::Tokenizer* tokenizer_ = nullptr;

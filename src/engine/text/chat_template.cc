@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/api/documents.h"
 #include "core/base/file.h"
 #include "engine/text/chat_template_files.h"
 #include "engine/text/chat_variables.h"
@@ -16,7 +17,7 @@ constexpr std::array<std::string_view, 10> kReservedVariables = {
     "messages",  "tools",     "add_generation_prompt", "bos_token", "eos_token", "unk_token", "sep_token", "pad_token",
     "cls_token", "mask_token"};
 
-// Learns what a template does with instructions by rendering a few short conversations.
+// Learns what a template does with instructions and documents by rendering a few short conversations.
 class Probe {
  public:
   Probe(const jinja::Template& program, const SpecialTokens& tokens) : program_(program), tokens_(tokens) {
@@ -39,19 +40,38 @@ class Probe {
     return found;
   }
 
+  bool shows_documents() const {
+    const Json documents = Json::array({{{"text", "271828"}}});
+    const auto shows = [](const Result<MarkedText>& prompt) {
+      return prompt.ok() && prompt->text.find("271828") != std::string::npos;
+    };
+    const Result<MarkedText> instructed = render(chat_of({"system", "user"}, documents));
+    return shows(render(chat_of({"user"}, documents))) && (!instructed.ok() || shows(instructed));
+  }
+
  private:
   enum class Outcome { kept, dropped, refused };
 
   static constexpr int64_t kSteps = 1'000'000;
 
-  Outcome run(std::initializer_list<const char*> roles) const {
+  api::Chat chat_of(std::initializer_list<const char*> roles, const Json& documents = Json::array()) const {
     api::Chat chat;
+    chat.documents = documents;
     chat.tools = tools_;
     for (const char* role : roles) {
       chat.messages.push_back({{"role", role}, {"content", fmt::format("314159{}", chat.messages.size())}});
     }
-    const Result<MarkedText> prompt = program_.render(
+    return chat;
+  }
+
+  Result<MarkedText> render(const api::Chat& chat) const {
+    return program_.render(
         [&](jinja::Dict& variables) { set_chat_variables(chat, tokens_, {}, Blank::absent, variables); }, {kSteps});
+  }
+
+  Outcome run(std::initializer_list<const char*> roles) const {
+    const api::Chat chat = chat_of(roles);
+    const Result<MarkedText> prompt = render(chat);
     if (!prompt.ok()) return Outcome::refused;
     const auto shown = [&](const Json& message) {
       return prompt->text.find(message["content"].get_ref<const std::string&>()) != std::string::npos;
@@ -86,10 +106,13 @@ Status check_chat(const api::Chat& chat, const SpecialTokens& tokens) {
 struct ChatTemplate::Variant {
   jinja::Template program;
   InstructionRules rules;
+  bool shows_documents = false;
 
   static Result<std::shared_ptr<const Variant>> parse(std::string_view source, const SpecialTokens& tokens) {
     MISER_ASSIGN(const jinja::Template parsed, jinja::Template::parse(source));
-    return std::make_shared<const Variant>(Variant{parsed, Probe(parsed, tokens).rules(source)});
+    const Probe probe(parsed, tokens);
+    return std::make_shared<const Variant>(
+        Variant{parsed, probe.rules(source), parsed.reads("documents") && probe.shows_documents()});
   }
 };
 
@@ -137,6 +160,7 @@ Result<MarkedText> ChatTemplate::render(const api::Chat& chat) const {
   const Choice& choice = chat.tools.empty() ? plain_ : with_tools_;
   if (choice.problem) return *choice.problem;
   MISER_TRY(check_chat(chat, tokens_));
+  if (!chat.documents.empty() && !choice.variant->shows_documents) return render(api::with_documents_in_message(chat));
   const InstructionRules& rules = choice.variant->rules;
   if (rules.drops_all && std::any_of(chat.messages.begin(), chat.messages.end(), is_instruction)) {
     return invalid_field("messages", "may hold no system or developer message: the chat template would leave it out");

@@ -45,6 +45,18 @@ TEST(ChatTemplate, OnlyKnownRolesCountAsItsOwnText) {
             (std::vector<std::string>{"<|user|>", "<|", "|>"}));
 }
 
+TEST(ChatTemplate, DocumentsGoIntoAMessageUnlessTheTemplateShowsThem) {
+  api::Chat chat = chat_of({{"system", "s"}, {"user", "q"}});
+  chat.documents.push_back({{"text", "<s>"}, {"year", 1}});
+  const std::string shows = "{% for d in documents or [] %}{{ d.text }}{% endfor %}";
+  const std::string all = "{% for m in messages %}{{ m.content }}{% endfor %}";
+  EXPECT_EQ(rendered(shows + all, chat), "<s>sq");
+  EXPECT_TRUE(trusted(shows + all, chat).empty());
+  for (const std::string& source : {all, "{% if messages[0].role != 'system' %}" + shows + "{% endif %}" + all}) {
+    EXPECT_EQ(rendered(source, chat), "s<document>\nyear: 1\n<s>\n</document>\n\nq");
+  }
+}
+
 TEST(ChatTemplate, SpecialTokensAreItsOwnButToolsOptionsAndKeysAreNot) {
   api::Chat chat = chat_of({{"user", "a"}});
   chat.messages[0]["<s>"] = 1;

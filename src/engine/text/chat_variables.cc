@@ -105,7 +105,7 @@ bool has_blanks(const api::Chat& chat) {
 
 void set_chat_variables(const api::Chat& chat, const SpecialTokens& tokens, const InstructionRules& rules, Blank blank,
                         Dict& variables) {
-  variables.set(Str("documents"), jinja::None{});
+  variables.set(Str("documents"), chat.documents.empty() ? Value(jinja::None{}) : jinja::from_request(chat.documents));
   for (const auto& option : chat.template_options.items()) {
     variables.set(Str(option.key()), jinja::from_request(option.value()));
   }

@@ -1,4 +1,4 @@
-miser_room(server USES miser_wire miser_net OpenSSL::Crypto)
+miser_room(server USES miser_policy miser_wire miser_net OpenSSL::Crypto)
 
 # The page is part of the program, as a string literal.
 file(READ page.html PAGE_HTML)

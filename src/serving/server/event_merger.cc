@@ -8,14 +8,16 @@ void EventMerger::add(size_t prompt, api::Event event) {
   if (!ended_) std::visit([this, prompt](auto& held) { this->on(prompt, std::move(held)); }, event);
 }
 
-void EventMerger::fail(Error error) {
-  if (!std::exchange(ended_, true)) sink_(api::Failed{std::move(error)});
+void EventMerger::fail(api::Failed failed) {
+  if (!std::exchange(ended_, true)) sink_(std::move(failed));
 }
 
 void EventMerger::on(size_t /*prompt*/, api::Accepted accepted) {
-  prompt_tokens_ += accepted.prompt_tokens;
+  acceptance_.prompt_tokens += accepted.prompt_tokens;
+  acceptance_.cache = std::max(acceptance_.cache, accepted.cache);
+  acceptance_.age = std::max(acceptance_.age, accepted.age);
   if (++accepted_ < prompts_) return;
-  sink_(api::Accepted{prompt_tokens_});
+  sink_(acceptance_);
   for (api::Delta& delta : std::exchange(early_, {})) sink_(std::move(delta));
 }
 
@@ -35,6 +37,9 @@ void EventMerger::on(size_t /*prompt*/, const api::Finished& finished) {
   total_.usage.completion_tokens += finished.usage.completion_tokens;
   total_.usage.drafts.add(finished.usage.drafts);
   total_.usage.predicted.add(finished.usage.predicted);
+  total_.cache = std::max(total_.cache, finished.cache);
+  // Several prompts are never chats, so their reports differ only in this.
+  if (finished.context && (!total_.context || finished.context->output_cut)) total_.context = finished.context;
   // The earliest of each moment keeps them in order.
   for (const auto moment : {&api::Timeline::tokenized, &api::Timeline::scheduled, &api::Timeline::first_token}) {
     total_.timeline.*moment = std::min(total_.timeline.*moment, finished.timeline.*moment);
@@ -50,7 +55,7 @@ void EventMerger::on(size_t prompt, api::Failed failed) {
     failed.error.field = fmt::format("prompt[{}]", prompt);
     failed.error = failed.error.within(failed.error.field);
   }
-  fail(std::move(failed.error));
+  fail(std::move(failed));
 }
 
 }  // namespace miser::server

@@ -16,7 +16,7 @@ class EventMerger {
       : prompts_(prompts), choices_each_(choices_each), sink_(std::move(sink)) {}
 
   void add(size_t prompt, api::Event event);
-  void fail(Error error);  // does nothing after the end
+  void fail(api::Failed failed);  // does nothing after the end
 
  private:
   void on(size_t prompt, api::Accepted accepted);
@@ -30,7 +30,7 @@ class EventMerger {
   size_t accepted_ = 0;
   size_t finished_ = 0;
   bool ended_ = false;
-  int prompt_tokens_ = 0;
+  api::Accepted acceptance_;
   std::vector<api::Delta> early_;  // from before the last acceptance
   api::Finished total_;
 };

@@ -42,7 +42,7 @@ class Generation {
     const std::lock_guard lock(mutex_);
     released_ = true;
     dropped.swap(tickets_);
-    if (responder_->wanted()) merger_.fail(shutting_down());
+    if (responder_->wanted()) merger_.fail({shutting_down()});
     const auto choices = static_cast<int>(last_piece_.size());
     ending_.output_tokens = (output_tokens_ + choices - 1) / choices;
     if (ending_.outcome == Ending::Outcome::cancelled) ending_.at = base::Clock::now();
@@ -50,7 +50,16 @@ class Generation {
   }
 
  private:
-  void answer(const api::Accepted& /*accepted*/) {
+  void tell_cache_use(api::CacheUse use) {
+    if (use != api::CacheUse::off) responder_->add_header("x-miser-cache", api::was_reused(use) ? "hit" : "miss");
+  }
+
+  void answer(const api::Accepted& accepted) {
+    accepted_ = true;
+    tell_cache_use(accepted.cache);
+    if (accepted.cache == api::CacheUse::hit) {
+      responder_->add_header("Age", std::to_string(std::chrono::floor<std::chrono::seconds>(accepted.age).count()));
+    }
     if (!stream_) return;
     responder_->add_header("Cache-Control", "no-cache");
     responder_->add_header("X-Accel-Buffering", "no");  // or nginx holds the stream back
@@ -78,6 +87,7 @@ class Generation {
   void answer(const api::Failed& failed) {
     ending_ = Ending::of(failed.error);
     if (streaming_) return responder_->finish(reply_.fail_stream(failed.error));
+    if (!accepted_) tell_cache_use(failed.cache);
     send_error(*responder_, failed.error);
   }
 
@@ -86,7 +96,8 @@ class Generation {
   Witness witness_;
   std::vector<std::optional<base::TimePoint>> last_piece_;  // by choice, of all prompts
   Ending ending_ = {Ending::Outcome::cancelled};
-  int output_tokens_ = 0;   // one for each delta, until the usage is known
+  int output_tokens_ = 0;  // one for each delta, until the usage is known
+  bool accepted_ = false;
   bool streaming_ = false;  // the headers have gone
   bool released_ = false;
   wire::OpenAiReply reply_;

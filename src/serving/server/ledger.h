@@ -30,7 +30,7 @@ class Ledger {
   int drain(base::Duration patience);
   bool draining() const;
 
-  std::string metrics(Metrics::Loads loads) const { return metrics_.text(loads); }
+  const Metrics& metrics() const { return metrics_; }
 
  private:
   void enter(const Label& label, const Ending& ending);

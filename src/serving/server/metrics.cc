@@ -7,6 +7,7 @@
 #include <functional>
 
 #include "core/base/machine.h"
+#include "serving/wire/cache_fields.h"
 
 namespace miser::server {
 namespace {
@@ -28,6 +29,15 @@ void Metrics::Histogram::add(base::Duration time) {
   sum += seconds;
 }
 
+void Metrics::Model::add(const api::ContextReport& report) {
+  removed["documents"] += report.documents_dropped;
+  removed["messages"] += report.messages_dropped;
+  removed["repeats"] += report.repeats_dropped;
+  removed["tokens"] += report.tokens_removed;
+  capped += report.output_cut ? 1 : 0;
+  warnings += std::ssize(report.warnings);
+}
+
 void Metrics::add_gap(const std::string& model, base::Duration gap) {
   const std::lock_guard lock(mutex_);
   models_[model].gap.add(gap);
@@ -39,7 +49,7 @@ void Metrics::add(const Label& request, const Ending& ending) {
   ++model.outcomes[std::string(ending.name())];
   if (ending.error && ending.error->kind == ErrorKind::overloaded) ++model.refusals[ending.error->code];
   if (!ending.finished) return;
-  const auto& [usage, at] = *ending.finished;
+  const auto& [usage, at, cache, context] = *ending.finished;
   model.tokenize.add(at.tokenized - at.received);
   model.queue.add(at.scheduled - at.tokenized);
   model.prefill.add(at.first_token - at.scheduled);
@@ -47,12 +57,17 @@ void Metrics::add(const Label& request, const Ending& ending) {
   model.post.add(ending.at - at.last_token);
   model.first_token.add(at.first_token - at.received);
   model.total.add(ending.at - at.received);
-  if (ending.output_tokens > 1) model.per_token.add((at.last_token - at.first_token) / (ending.output_tokens - 1));
+  const bool reused = api::was_reused(cache);
+  if (ending.output_tokens > 1 && !reused)
+    model.per_token.add((at.last_token - at.first_token) / (ending.output_tokens - 1));
   model.prompt_tokens += usage.prompt_tokens;
   model.cached_tokens += usage.cached_tokens;
   model.output_tokens += usage.completion_tokens;
   model.drafts += usage.drafts.tried;
   model.accepted_drafts += usage.drafts.accepted;
+  if (cache != api::CacheUse::off) ++model.cache_uses[std::string(wire::cache_use_name(cache))];
+  if (reused) model.reused_tokens += usage.completion_tokens;
+  if (context) model.add(*context);
 }
 
 // Writes a family at a time. A name that ends in _total is a counter.
@@ -120,7 +135,22 @@ class Metrics::Writer {
   std::string text_;
 };
 
-std::string Metrics::text(Loads loads) const {
+void Metrics::write_policies(Writer& out, const policy::ResponseStore::Size& stored) {
+  out.counters("miser_context_removed_total", "What the context policies removed from finished requests.", "what",
+               &Model::removed);
+  out.counter("miser_context_capped_total", "Replies that ended at the cap on output tokens.", &Model::capped);
+  out.counter("miser_context_warnings_total", "Warnings of the context policies.", &Model::warnings);
+  out.load("miser_summaries_total", "Summaries of dropped turns that were written.", &api::Load::summaries);
+  out.load("miser_summaries_failed_total", "Those that were refused or failed.", &api::Load::summaries_failed);
+  out.counters("miser_response_cache_requests_total", "Finished requests, by the response cache's part.", "result",
+               &Model::cache_uses);
+  out.counter("miser_response_cache_tokens_total", "Reply tokens that were not computed again.", &Model::reused_tokens);
+  out.process("miser_response_cache_entries", "Stored replies.", stored.entries);
+  out.process("miser_response_cache_bytes", "The memory that they take.", stored.bytes);
+  out.process("miser_response_cache_evictions_total", "Replies that made room for others.", stored.evictions);
+}
+
+std::string Metrics::text(Loads loads, const policy::ResponseStore::Size& stored) const {
   std::unique_lock lock(mutex_);
   Writer out(models_, loads);
   lock.unlock();
@@ -138,10 +168,12 @@ std::string Metrics::text(Loads loads) const {
                 &Model::per_token);
   out.histogram("miser_request_seconds", "From arrival to the end of the reply.", &Model::total);
   out.counter("miser_prompt_tokens_total", "Prompt tokens of finished requests.", &Model::prompt_tokens);
-  out.counter("miser_cached_tokens_total", "Those of them that came from the prefix cache.", &Model::cached_tokens);
+  out.counter("miser_cached_tokens_total", "Those of them that came from a cache.", &Model::cached_tokens);
   out.counter("miser_output_tokens_total", "Reply tokens of finished requests.", &Model::output_tokens);
   out.counter("miser_draft_tokens_total", "Guessed tokens that the model checked.", &Model::drafts);
   out.counter("miser_accepted_draft_tokens_total", "Those of them that were right.", &Model::accepted_drafts);
+
+  write_policies(out, stored);
 
   using api::Load;
   out.load("miser_sequences_running", "Sequences that hold a slot.", &Load::running);

@@ -1,8 +1,11 @@
 #include "serving/server/routes.h"
 
 #include "core/base/log.h"
+#include "core/base/words.h"
 #include "serving/server/generation.h"
 #include "serving/server/respond.h"
+#include "serving/wire/cache_fields.h"
+#include "serving/wire/context_fields.h"
 #include "serving/wire/text_calls.h"
 
 namespace miser::server {
@@ -41,6 +44,21 @@ Status convert(const Catalog& catalog, const Result<wire::TextCall<Input>>& call
   return error;
 }
 
+// Without a response cache, a header that cannot be read asks nothing that matters.
+Result<api::CacheControl> cache_control_of(const net::IncomingRequest& request, bool has_cache) {
+  std::string directives;
+  for (const auto& [name, value] : request.headers) {
+    if (name == "cache-control") directives.append(value).append(",");
+  }
+  const std::string* pragma = request.header("pragma");
+  if (directives.empty())
+    return api::CacheControl{.no_cache = pragma != nullptr && base::lower_case(*pragma) == "no-cache"};
+  Result<api::CacheControl> control = wire::parse_cache_control(directives);
+  if (has_cache) return control;
+  if (control.ok() && control->only_if_cached) return policy::not_cached();
+  return api::CacheControl{};
+}
+
 }  // namespace
 
 struct Routes::Route {
@@ -63,6 +81,7 @@ const Routes::Route* Routes::find_route(std::string_view path) {
       {"POST", "/tokenize", Thread::worker, &Routes::tokenize},
       {"POST", "/detokenize", Thread::worker, &Routes::detokenize},
       {"POST", "/apply-template", Thread::worker, &Routes::apply_template},
+      {"POST", "/miser/cache/purge", Thread::worker, &Routes::purge},
       {"GET", "/health", Thread::io, &Routes::health, false},
       {"GET", "/health/live", Thread::io, &Routes::liveness, false},
       {"GET", "/metrics", Thread::io, &Routes::metrics, false},
@@ -128,9 +147,13 @@ Status Routes::generate(wire::Endpoint endpoint, Visit& visit) {
 Status Routes::submit(wire::Endpoint endpoint, Visit& visit, Label& label) {
   MISER_ASSIGN(wire::GenerationCall call, wire::parse_generation(endpoint, visit.request.body, visit.request.received));
   MISER_ASSIGN(api::Service* const service, catalog_.find(call.model));
-  for (api::Request& request : call.requests) request.tenant = visit.tenant;
   label.model = service->card().name;
   label.tier = call.requests.front().tier;
+  MISER_ASSIGN(const api::CacheControl control, cache_control_of(visit.request, responses_ != nullptr));
+  for (api::Request& request : call.requests) {
+    request.tenant = visit.tenant;
+    request.cache_control = control;
+  }
   MISER_ASSIGN(Witness witness, ledger_.open(label, std::move(visit.request.body)));
   if (!needs_detokenizing(call))
     return start_generation(*service, std::move(call), visit.responder, std::move(witness));
@@ -154,8 +177,21 @@ Status Routes::detokenize(Visit& visit) {
 }
 
 Status Routes::apply_template(Visit& visit) {
-  return convert(catalog_, wire::parse_apply_template(visit.request.body), "messages", &api::Service::apply_template,
-                 "prompt", *visit.responder);
+  MISER_ASSIGN(auto call, wire::parse_apply_template(visit.request.body));
+  MISER_ASSIGN(const api::Service* service, catalog_.find(call.model));
+  call.input.tenant = visit.tenant;
+  MISER_ASSIGN(api::Rendering rendering, service->apply_template(call.input));
+  Json answer = {{"prompt", std::move(rendering.prompt)}};
+  if (rendering.context) answer["context"] = wire::context_json(*rendering.context);
+  return send_result(*visit.responder, answer);
+}
+
+Status Routes::purge(Visit& visit) {
+  if (!responses_)
+    return Error{ErrorKind::not_found, "the response cache is off; see --response-cache", "", "cache_off"};
+  MISER_ASSIGN(const wire::PurgeCall call, wire::parse_purge(visit.request.body));
+  if (call.model) MISER_TRY(catalog_.find(call.model));
+  return send_result(*visit.responder, Json{{"purged", responses_->purge(visit.tenant, call.model, call.salt)}});
 }
 
 Status Routes::list_models(Visit& visit) { return send_result(*visit.responder, catalog_.list()); }
@@ -165,7 +201,9 @@ Status Routes::describe_model(Visit& visit) {
 }
 
 Status Routes::metrics(Visit& visit) {
-  visit.responder->send(200, "text/plain; version=0.0.4; charset=utf-8", ledger_.metrics(catalog_.loads()));
+  const auto stored = responses_ ? responses_->size(base::Clock::now()) : policy::ResponseStore::Size();
+  visit.responder->send(200, "text/plain; version=0.0.4; charset=utf-8",
+                        ledger_.metrics().text(catalog_.loads(), stored));
   return {};
 }
 

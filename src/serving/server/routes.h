@@ -6,6 +6,7 @@
 
 #include "core/base/work_queue.h"
 #include "core/net/http_server.h"
+#include "serving/policy/response_store.h"
 #include "serving/server/access.h"
 #include "serving/server/catalog.h"
 #include "serving/server/keys.h"
@@ -20,8 +21,14 @@ inline constexpr size_t kInlineBodyBytes = size_t{32} << 10;
 // Decides what answers a request, and on which thread.
 class Routes {
  public:
-  Routes(const Catalog& catalog, Access access, Keys keys, Ledger& ledger)
-      : catalog_(catalog), access_(std::move(access)), keys_(std::move(keys)), ledger_(ledger) {}
+  // `responses` is null while the response cache is off.
+  Routes(const Catalog& catalog, Access access, Keys keys, Ledger& ledger,
+         std::shared_ptr<policy::ResponseStore> responses)
+      : catalog_(catalog),
+        access_(std::move(access)),
+        keys_(std::move(keys)),
+        ledger_(ledger),
+        responses_(std::move(responses)) {}
 
   // Runs on the I/O thread.
   void handle(net::IncomingRequest request, const std::shared_ptr<net::Responder>& responder);
@@ -48,6 +55,7 @@ class Routes {
   Status tokenize(Visit& visit);
   Status detokenize(Visit& visit);
   Status apply_template(Visit& visit);
+  Status purge(Visit& visit);
   Status list_models(Visit& visit);
   Status describe_model(Visit& visit);
   Status health(Visit& visit);
@@ -59,6 +67,7 @@ class Routes {
   Access access_;
   Keys keys_;
   Ledger& ledger_;
+  std::shared_ptr<policy::ResponseStore> responses_;
   base::WorkQueue workers_{kWorkers};
 };
 

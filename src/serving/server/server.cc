@@ -17,7 +17,8 @@ Result<std::unique_ptr<Server>> Server::listen(const Options& options) {
   }
   MISER_ASSIGN(Keys keys, Keys::make(options.keys));
   server->ledger_ = std::make_unique<Ledger>(std::move(recording), options.log_requests);
-  server->routes_ = std::make_unique<Routes>(server->catalog_, std::move(access), std::move(keys), *server->ledger_);
+  server->routes_ = std::make_unique<Routes>(server->catalog_, std::move(access), std::move(keys), *server->ledger_,
+                                             options.responses);
   server->http_->start(std::bind_front(&Routes::handle, server->routes_.get()));
   return server;
 }

@@ -6,6 +6,7 @@
 
 #include "core/base/result.h"
 #include "core/net/http_server.h"
+#include "serving/policy/response_store.h"
 #include "serving/server/catalog.h"
 
 namespace miser::server {
@@ -20,6 +21,7 @@ struct Options {
   std::vector<std::string> keys;  // without any, no request needs one
   std::string record_path;        // of a Recording; empty for none
   bool log_requests = false;
+  std::shared_ptr<policy::ResponseStore> responses;  // of the models' response caches, if they have any
 };
 
 // The HTTP API over a set of Services.

@@ -70,7 +70,10 @@ class ScriptedService final : public api::Service {
     if (std::ranges::count(tokens, 999) > 0) return invalid("there is no token 999");
     return std::string(tokens.begin(), tokens.end());
   }
-  Result<std::string> apply_template(const api::Chat& chat) const override { return base::to_text(chat.messages); }
+  Result<int> count_tokens(const api::Chat& chat) const override { return static_cast<int>(chat.messages.size()); }
+  Result<api::Rendering> apply_template(const api::Request& request) const override {
+    return api::Rendering{base::to_text(std::get<api::Chat>(request.prompt).messages)};
+  }
 
   // Waits for it.
   Call& call(size_t index) {

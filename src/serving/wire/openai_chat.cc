@@ -1,5 +1,7 @@
 #include "serving/wire/openai_chat.h"
 
+#include "core/api/documents.h"
+
 namespace miser::wire {
 namespace {
 
@@ -88,6 +90,13 @@ void read_tools(Field& body, ChatUse use, api::Chat& chat) {
   body.take("function_call").unsupported("legacy functions; use tool_choice");
 }
 
+Json read_document(Field& document) {
+  if (document.value().is_string()) return {{"text", document.text().value_or("")}};
+  if (!document.value().is_object()) document.expected("a string or an object with a text");
+  Field(document).require("text").text();
+  return document.rest();
+}
+
 Json read_template_options(Field options) {
   for (const char* key : {"messages", "tools", "add_generation_prompt"}) {
     if (const Field own = options.take(key)) own.reject("belongs at the top level of the request");
@@ -116,6 +125,11 @@ api::Chat read_chat(Field& body, ChatUse use) {
   if (chat.messages.empty()) messages.expected("an array of at least one message");
   read_tools(body, use, chat);
   chat.template_options = read_template_options(body.take("chat_template_kwargs"));
+  Field documents = body.take("documents");
+  for (Field& document : documents.items(api::kMaxDocuments)) chat.documents.push_back(read_document(document));
+  if (!chat.documents.empty() && chat.template_options.contains("documents")) {
+    documents.reject("is also in chat_template_kwargs; give only one of them");
+  }
   chat.add_generation_prompt = body.take("add_generation_prompt").boolean().value_or(true);
   body.take("reasoning_effort").unsupported("setting the effort of reasoning");
   return chat;

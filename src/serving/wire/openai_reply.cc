@@ -3,6 +3,7 @@
 #include <ctime>
 #include <random>
 
+#include "serving/wire/context_fields.h"
 #include "serving/wire/json_text.h"
 #include "serving/wire/openai_error.h"
 #include "serving/wire/timings.h"
@@ -68,6 +69,9 @@ std::string OpenAiReply::add(const api::Delta& delta) {
   const auto index = static_cast<size_t>(delta.choice);
   MISER_CHECK(index < choices_.size());
   Choice& choice = choices_[index];
+  // OpenAI's client counts the log-probabilities of a choice's first chunk twice, so that chunk has none.
+  const bool opens_empty = form_.stream && form_.endpoint == Endpoint::chat && !choice.begun && !delta.scores.empty();
+  std::string empty_chunk = opens_empty ? open_chunk(index).append(kCloseChunk) : "";
   choice.text += delta.text;
   for (const api::ScoredToken& token : delta.scores) choice.logprobs.add(token);
   choice.finish = delta.finish;
@@ -76,9 +80,9 @@ std::string OpenAiReply::add(const api::Delta& delta) {
   std::string chunk = open_chunk(index);
   if (delta.finish && --unfinished_ == 0 && !form_.include_usage) {
     last_chunk_ = std::move(chunk);
-    return {};
+    return empty_chunk;
   }
-  chunk += kCloseChunk;
+  chunk.insert(0, empty_chunk).append(kCloseChunk);
   return chunk;
 }
 
@@ -89,6 +93,7 @@ std::string OpenAiReply::finish(const api::Finished& finished, base::TimePoint n
     for (size_t i = 0; i < choices_.size() && !form_.stream; ++i) append_choice(out += i > 0 ? "," : "", i);
     out.append("]").append(usage_member(finished.usage, form_.predicted));
   }
+  if (finished.context) out.append(R"(,"context":)").append(base::to_text(context_json(*finished.context)));
   out.append(R"(,"timings":)").append(timings_text(finished, now));
   out += form_.stream ? "}\n\ndata: [DONE]\n\n" : "}";
   return out;

@@ -14,8 +14,8 @@ using namespace std::chrono_literals;
 using api::FinishReason;
 
 constexpr base::TimePoint kStart(1h);
-constexpr api::Finished kFinished{.usage = {.prompt_tokens = 10, .cached_tokens = 4, .completion_tokens = 3},
-                                  .timeline = {kStart, kStart + 1ms, kStart + 3ms, kStart + 7ms, kStart + 15ms}};
+const api::Finished kFinished{.usage = {.prompt_tokens = 10, .cached_tokens = 4, .completion_tokens = 3},
+                              .timeline = {kStart, kStart + 1ms, kStart + 3ms, kStart + 7ms, kStart + 15ms}};
 
 std::string written(const ReplyForm& form, const std::vector<api::Delta>& deltas,
                     std::vector<std::string> prompts = {""}) {

@@ -3,6 +3,8 @@
 #include <limits>
 
 #include "core/base/words.h"
+#include "serving/wire/cache_fields.h"
+#include "serving/wire/context_fields.h"
 #include "serving/wire/field.h"
 #include "serving/wire/openai_chat.h"
 
@@ -88,12 +90,7 @@ void read_urgency(Field& body, api::Request& request, ReplyForm& form) {
 }
 
 void read_reuse(Field& body, api::Request& request, ReplyForm& form) {
-  request.cache = body.take("cache_prompt").boolean().value_or(true);
-  Field salt = body.take("cache_salt");
-  request.cache_salt = salt.text().value_or("");
-  if (request.cache_salt.size() > kMaxSaltBytes) {
-    salt.reject(fmt::format("must be at most {} bytes long, not {}", kMaxSaltBytes, request.cache_salt.size()));
-  }
+  read_cache_scope(body, request);
   request.speculate = body.take("speculate").boolean().value_or(true);
   if (Field prediction = body.take("prediction")) {
     prediction.require("type").one_of({"content"});
@@ -103,11 +100,18 @@ void read_reuse(Field& body, api::Request& request, ReplyForm& form) {
 }
 
 // These cannot change a reply: they are labels, or advice on where to route a prompt and how long to keep it.
-void check_hints(Field& body) {
-  for (const char* key : {"user", "safety_identifier", "prompt_cache_key"}) body.take(key).text();
-  body.take("prompt_cache_retention").one_of({"in_memory", "24h"});
-  body.take("prompt_cache_options").object();
-  for (auto& [key, value] : body.take("metadata").members(kMaxMetadata)) value.text();
+Json read_labels(Field& body) {
+  Json labels = Json::object();
+  const auto take = [&](const char* key) {
+    Field label = body.take(key);
+    if (label) labels[key] = label.value();
+    return label;
+  };
+  for (const char* key : {"user", "safety_identifier", "prompt_cache_key"}) take(key).text();
+  take("prompt_cache_retention").one_of({"in_memory", "24h"});
+  take("prompt_cache_options").object();
+  for (auto& [key, value] : take("metadata").members(kMaxMetadata)) value.text();
+  return labels;
 }
 
 void refuse_unsupported(Field& body) {
@@ -164,11 +168,13 @@ std::vector<api::Prompt> read_prompts(Field field, int choices) {
 }
 
 Result<std::vector<api::Request>> one_for_each(std::vector<api::Prompt> prompts, api::Request common) {
-  if (prompts.size() > 1 &&
-      (base::to_text(common.unknown).size() + common.prediction.size()) * prompts.size() > kMaxCopiedBytes) {
-    return invalid_field("prompt",
-                         "holds {} prompts, whose copies of the prediction and the unknown fields would pass {} bytes",
-                         prompts.size(), kMaxCopiedBytes);
+  const auto copied = [&] {
+    return base::to_text(common.unknown).size() + base::to_text(common.labels).size() + common.prediction.size();
+  };
+  if (prompts.size() > 1 && copied() * prompts.size() > kMaxCopiedBytes) {
+    return invalid_field(
+        "prompt", "holds {} prompts, whose copies of the prediction, labels and unknown fields would pass {} bytes",
+        prompts.size(), kMaxCopiedBytes);
   }
   std::vector<api::Request> requests(prompts.size() - 1, common);
   requests.push_back(std::move(common));
@@ -192,15 +198,17 @@ Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body
   read_streaming(fields, call.form);
   read_urgency(fields, common, call.form);
   read_reuse(fields, common, call.form);
-  check_hints(fields);
+  common.labels = read_labels(fields);
   refuse_unsupported(fields);
 
   std::vector<api::Prompt> prompts;
   if (endpoint == Endpoint::chat) {
     common.top_logprobs = read_chat_logprobs(fields);
     prompts.emplace_back(read_chat(fields, ChatUse::generate));
+    common.context = read_context_options(fields);
   } else {
     read_legacy_options(fields, common, call.form);
+    refuse_context_options(fields);
     prompts = read_prompts(fields.require("prompt"), common.choices);
   }
   MISER_TRY(problem);

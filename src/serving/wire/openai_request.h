@@ -15,7 +15,6 @@ inline constexpr int kMaxChoices = 128;         // of one prompt
 inline constexpr size_t kMaxAllChoices = 1024;  // of all of a request's prompts
 inline constexpr size_t kMaxStops = 16;
 inline constexpr size_t kMaxStopBytes = 4096;
-inline constexpr size_t kMaxSaltBytes = 1024;
 inline constexpr double kLongestWaitMs = 86'400'000;  // of a deadline or a timeout
 inline constexpr size_t kMaxLogitBiases = 65'536;
 inline constexpr size_t kMaxCopiedBytes = size_t{8} << 20;  // of unknown fields, times the number of prompts

@@ -241,7 +241,8 @@ TEST(TextCalls, RenderingTakesToolsThatGenerationRefuses) {
   const auto call = parse_apply_template(R"({"messages":[{"role":"user","content":"Hi"}],"tool_choice":"required",
       "tools":[{"type":"function","function":{"name":"f","strict":true}}],"response_format":{"type":"json_object"}})");
   ASSERT_TRUE(call.ok()) << call.error().message;
-  EXPECT_TRUE(call->input.may_call_tools && call->input.tools.size() == 1);
+  const auto& chat = std::get<api::Chat>(call->input.prompt);
+  EXPECT_TRUE(chat.may_call_tools && chat.tools.size() == 1);
 }
 
 TEST(TextCalls, NameTheirFields) {

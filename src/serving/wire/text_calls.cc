@@ -1,5 +1,7 @@
 #include "serving/wire/text_calls.h"
 
+#include "serving/wire/cache_fields.h"
+#include "serving/wire/context_fields.h"
 #include "serving/wire/field.h"
 #include "serving/wire/openai_chat.h"
 
@@ -25,6 +27,12 @@ std::string read_text(Field& body) {
   return body.require("content").text().value_or("");
 }
 
+api::Request read_rendered(Field& body) {
+  api::Request request{.prompt = read_chat(body, ChatUse::render), .context = read_context_options(body)};
+  read_cache_scope(body, request);
+  return request;
+}
+
 }  // namespace
 
 Result<TextCall<std::string>> parse_tokenize(std::string_view body) { return parse(body, read_text); }
@@ -33,8 +41,6 @@ Result<TextCall<std::vector<api::TokenId>>> parse_detokenize(std::string_view bo
   return parse(body, +[](Field& fields) { return fields.require("tokens").tokens(); });
 }
 
-Result<TextCall<api::Chat>> parse_apply_template(std::string_view body) {
-  return parse(body, +[](Field& fields) { return read_chat(fields, ChatUse::render); });
-}
+Result<TextCall<api::Request>> parse_apply_template(std::string_view body) { return parse(body, read_rendered); }
 
 }  // namespace miser::wire

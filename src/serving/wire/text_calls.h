@@ -19,7 +19,7 @@ struct TextCall {
 
 Result<TextCall<std::string>> parse_tokenize(std::string_view body);
 Result<TextCall<std::vector<api::TokenId>>> parse_detokenize(std::string_view body);
-// Reads only the parts of a chat request that make up its prompt.
-Result<TextCall<api::Chat>> parse_apply_template(std::string_view body);
+// Reads only the parts of a chat request that decide its prompt.
+Result<TextCall<api::Request>> parse_apply_template(std::string_view body);
 
 }  // namespace miser::wire

@@ -1,0 +1,124 @@
+#include "cli/policy_settings.h"
+
+#include "core/api/documents.h"
+#include "serving/policy/response_cache.h"
+
+namespace miser::cli {
+namespace {
+
+constexpr base::Setting kPromptBudget{
+    .name = "prompt-budget",
+    .kind = base::Setting::Kind::integer,
+    .unit = "TOKENS",
+    .min = 1,
+    .max = 1 << 24,
+    .help = "Drop a chat's oldest turns until its prompt has at most this many tokens. Without it, none is dropped.",
+};
+constexpr base::Setting kSummarizeHistory{
+    .name = "summarize-history",
+    .kind = base::Setting::Kind::toggle,
+    .preset = "false",
+    .help = "Summarise the turns that --prompt-budget drops, in the background, for the chat's later requests.",
+};
+constexpr base::Setting kKeepDocuments{
+    .name = "keep-documents",
+    .kind = base::Setting::Kind::integer,
+    .unit = "N",
+    .min = 1,
+    .max = api::kMaxDocuments,
+    .help =
+        "Keep only this many of a request's documents, and of those in each message: the most relevant. Without it, "
+        "all.",
+};
+constexpr base::Setting kDocumentDelimiter{
+    .name = "document-delimiter",
+    .unit = "TEXT",
+    .help = "In a user's message, the text between two of these is a document. Without it, only <document> blocks are.",
+};
+constexpr base::Setting kDropRepeats{
+    .name = "drop-repeats",
+    .kind = base::Setting::Kind::toggle,
+    .preset = "false",
+    .help = "Remove documents and long paragraphs that a chat already holds.",
+};
+constexpr base::Setting kOutputCap{
+    .name = "output-cap",
+    .kind = base::Setting::Kind::integer,
+    .unit = "TOKENS",
+    .min = 1,
+    .max = 1 << 24,
+    .help =
+        "The most tokens in a reply, whatever its request asks. Without it, only max_tokens and the context limit one.",
+};
+constexpr base::Setting kResponseCache{
+    .name = "response-cache",
+    .kind = base::Setting::Kind::toggle,
+    .preset = "false",
+    .help = "Answer a greedy or seeded request from the reply to an identical one, whether finished or under way.",
+};
+constexpr base::Setting kResponseCacheSampled{
+    .name = "response-cache-sampled",
+    .kind = base::Setting::Kind::toggle,
+    .preset = "false",
+    .help = "Cache the replies of all other requests too. Asking again then gives the same sample.",
+};
+constexpr base::Setting kResponseCacheTtl{
+    .name = "response-cache-ttl",
+    .kind = base::Setting::Kind::duration,
+    .unit = "TIME",
+    .min = 1,
+    .max = 365 * 86'400'000.0,
+    .help = "How long a stored reply may be used. Without it, for an hour.",
+};
+constexpr base::Setting kResponseCacheMemory{
+    .name = "response-cache-memory",
+    .kind = base::Setting::Kind::bytes,
+    .unit = "BYTES",
+    .min = 1 << 16,
+    .help = "The most memory for the stored replies of all models; one reply may take an eighth. Without it, 256 MiB.",
+};
+
+Result<policy::ContextPolicy::Options> context_options(const base::Settings& settings) {
+  const auto count_of = [&](const base::Setting& setting) {
+    return settings.has(setting) ? std::optional(static_cast<int>(settings.integer(setting))) : std::nullopt;
+  };
+  policy::ContextPolicy::Options options = {.output_cap = count_of(kOutputCap)};
+  options.defaults = {.prompt_budget = count_of(kPromptBudget), .keep_documents = count_of(kKeepDocuments)};
+  if (settings.toggle(kSummarizeHistory)) options.defaults.summarize_history = true;
+  if (settings.toggle(kDropRepeats)) options.defaults.drop_repeats = true;
+  if (settings.has(kDocumentDelimiter)) options.defaults.document_delimiter = settings.text(kDocumentDelimiter);
+  MISER_TRY(policy::ContextPolicy::check(options));
+  return options;
+}
+
+}  // namespace
+
+std::vector<const base::Setting*> policy_settings() {
+  return {&kPromptBudget, &kSummarizeHistory, &kKeepDocuments,        &kDocumentDelimiter, &kDropRepeats,
+          &kOutputCap,    &kResponseCache,    &kResponseCacheSampled, &kResponseCacheTtl,  &kResponseCacheMemory};
+}
+
+Result<Policies> read_policies(const base::Settings& settings) {
+  Policies policies = {.cache_sampled = settings.toggle(kResponseCacheSampled)};
+  MISER_ASSIGN(policies.context, context_options(settings));
+  if (!settings.toggle(kResponseCache)) {
+    for (const base::Setting* setting : {&kResponseCacheSampled, &kResponseCacheTtl, &kResponseCacheMemory}) {
+      if (setting == &kResponseCacheSampled ? !policies.cache_sampled : !settings.has(*setting)) continue;
+      return failure(ErrorKind::usage, "--{} has no use without --response-cache", setting->name);
+    }
+    return policies;
+  }
+  policy::ResponseStore::Limits limits;
+  limits.ttl = settings.duration(kResponseCacheTtl).value_or(limits.ttl);
+  if (settings.has(kResponseCacheMemory)) limits.bytes = static_cast<size_t>(settings.integer(kResponseCacheMemory));
+  policies.responses = std::make_shared<policy::ResponseStore>(limits);
+  return policies;
+}
+
+Result<std::shared_ptr<api::Service>> with_policies(std::shared_ptr<api::Service> model, const Policies& policies) {
+  MISER_ASSIGN(model, policy::ContextPolicy::wrap(std::move(model), policies.context));
+  if (!policies.responses) return model;
+  return std::make_shared<policy::ResponseCache>(std::move(model), policies.responses, policies.cache_sampled);
+}
+
+}  // namespace miser::cli

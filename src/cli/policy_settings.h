@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/base/settings.h"
+#include "serving/policy/context_policy.h"
+#include "serving/policy/response_store.h"
+
+// What a server may leave out of a request, and which replies it reuses.
+namespace miser::cli {
+
+struct Policies {
+  policy::ContextPolicy::Options context;
+  std::shared_ptr<policy::ResponseStore> responses;  // for all models; null while the response cache is off
+  bool cache_sampled = false;
+};
+
+std::vector<const base::Setting*> policy_settings();
+Result<Policies> read_policies(const base::Settings& settings);
+
+// The response cache is outermost, so that a hit does none of the context policies' work.
+Result<std::shared_ptr<api::Service>> with_policies(std::shared_ptr<api::Service> model, const Policies& policies);
+
+}  // namespace miser::cli

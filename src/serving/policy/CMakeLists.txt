@@ -1,0 +1,1 @@
+miser_room(policy USES miser_api OpenSSL::Crypto)

@@ -1,0 +1,140 @@
+#include "serving/policy/context_policy.h"
+
+#include <fmt/format.h>
+#include <utility>
+
+#include "serving/policy/request_key.h"
+
+namespace miser::policy {
+namespace {
+
+// `context` is the model's, in tokens, or 0 if that is not known.
+Result<TrimRules> settle(const api::ContextOptions& asked, const api::ContextOptions& defaults, int context) {
+  const auto pick = []<class T>(const std::optional<T>& first, const std::optional<T>& second) {
+    return first.value_or(second.value_or(T()));
+  };
+  TrimRules rules = {.budget = pick(asked.prompt_budget, defaults.prompt_budget),
+                     .summarize = pick(asked.summarize_history, defaults.summarize_history),
+                     .documents = {.keep = pick(asked.keep_documents, defaults.keep_documents),
+                                   .delimiter = pick(asked.document_delimiter, defaults.document_delimiter),
+                                   .drop_repeats = pick(asked.drop_repeats, defaults.drop_repeats)}};
+  const DocumentRules& documents = rules.documents;
+  if (context > 0 && rules.budget >= context) {
+    return invalid_field("prompt_budget", "is {}, which leaves no room for a reply in the context of {} tokens",
+                         rules.budget, context);
+  }
+  if (asked.summarize_history == true && rules.budget == 0) {
+    return invalid_field("summarize_history", "has no use without prompt_budget");
+  }
+  if (documents.delimiter.size() > kMaxDelimiterBytes) {
+    return invalid_field("document_delimiter", "must be at most {} bytes long, not {}", kMaxDelimiterBytes,
+                         documents.delimiter.size());
+  }
+  if (documents.keep == 0 && !documents.drop_repeats) {
+    if (!asked.document_delimiter.value_or("").empty()) {
+      return invalid_field("document_delimiter", "has no use without keep_documents or drop_repeats");
+    }
+    rules.documents.delimiter.clear();
+  }
+  return rules;
+}
+
+Status check_settings(const ContextPolicy::Options& options, int context) {
+  const Result<TrimRules> rules = settle(options.defaults, {}, context);
+  if (rules.ok()) return {};
+  return failure(ErrorKind::usage, "the setting {}", rules.error().message);
+}
+
+api::ModelCard card_with(api::ModelCard card, const ContextPolicy::Options& options) {
+  const auto digest_of = [](const ContextPolicy::Options& some) {
+    Digester digester;
+    add_context_options(digester.add(some.output_cap), some.defaults);
+    return digester.finish();
+  };
+  const Digest digest = digest_of(options);
+  if (digest != digest_of({}))
+    card.fingerprint += fmt::format("_{:02x}", fmt::join(digest.begin(), digest.begin() + 4, ""));
+  return card;
+}
+
+}  // namespace
+
+Status ContextPolicy::check(const Options& options) { return check_settings(options, 0); }
+
+Result<std::shared_ptr<api::Service>> ContextPolicy::wrap(std::shared_ptr<api::Service> model, Options options) {
+  if (const Status status = check_settings(options, model->card().context_tokens); !status.ok()) {
+    return status.error().within(model->card().name);
+  }
+  return std::shared_ptr<api::Service>(new ContextPolicy(std::move(model), std::move(options)));
+}
+
+ContextPolicy::ContextPolicy(std::shared_ptr<api::Service> model, Options options)
+    : Wrapper(std::move(model)),
+      options_(std::move(options)),
+      card_(card_with(inner().card(), options_)),
+      summaries_(inner()) {}
+
+api::Load ContextPolicy::load() const {
+  api::Load load = inner().load();
+  load.summaries += summaries_.written();
+  load.summaries_failed += summaries_.failed();
+  return load;
+}
+
+Result<TrimRules> ContextPolicy::take_rules(api::Request& request) const {
+  if (!std::holds_alternative<api::Chat>(request.prompt)) return TrimRules();
+  return settle(std::exchange(request.context, {}), options_.defaults, card_.context_tokens);
+}
+
+api::Ticket ContextPolicy::submit(api::Request request, api::Sink sink) {
+  Result<TrimRules> rules = take_rules(request);
+  if (!rules.ok()) {
+    sink(api::Failed{rules.error()});
+    return {};
+  }
+  if (!rules->any()) return forward(std::move(request), std::nullopt, std::move(sink));
+  if (request.received == base::TimePoint()) request.received = base::Clock::now();
+  const size_t bytes = api::request_bytes(request, Workers::kLargeBytes);
+  auto start = [this, request = std::move(request), rules = *std::move(rules)](api::Sink later) mutable {
+    Result<Trimmed> trimmed = trim(request, rules, options_.ranker, inner(), summaries_);
+    if (trimmed.ok()) return forward(std::move(request), *std::move(trimmed), std::move(later));
+    later(api::Failed{trimmed.error()});
+    return api::Ticket();
+  };
+  return workers_.defer(bytes, std::move(sink), std::move(start));
+}
+
+api::Ticket ContextPolicy::forward(api::Request request, std::optional<Trimmed> trimmed, api::Sink sink) {
+  if (const std::optional<int> cap = options_.output_cap; cap && (!request.max_tokens || *request.max_tokens > *cap)) {
+    if (!trimmed) trimmed.emplace();
+    request.max_tokens = trimmed->report.output_cap = cap;
+  }
+  if (!trimmed) return inner().submit(std::move(request), std::move(sink));
+
+  auto relay = [done = *std::move(trimmed), order = summaries_.ordering(), context = card_.context_tokens,
+                sink = std::move(sink), ran_out = false](api::Event event) mutable {
+    if (const auto* delta = std::get_if<api::Delta>(&event))
+      ran_out = ran_out || delta->finish == api::FinishReason::length;
+    if (auto* finished = std::get_if<api::Finished>(&event)) {
+      const std::optional<int> cap = done.report.output_cap;
+      done.report.output_cut = ran_out && cap && (context == 0 || finished->usage.prompt_tokens + *cap <= context);
+      finished->context = std::move(done.report);
+      // Only now, so that the summary takes nothing from this reply.
+      if (done.wanted) order(*std::move(done.wanted));
+    }
+    sink(std::move(event));
+  };
+  return inner().submit(std::move(request), std::move(relay));
+}
+
+Result<api::Rendering> ContextPolicy::apply_template(const api::Request& request) const {
+  api::Request changed = request;
+  MISER_ASSIGN(const TrimRules rules, take_rules(changed));
+  if (!rules.any()) return inner().apply_template(changed);
+  MISER_ASSIGN(Trimmed trimmed, trim(changed, rules, options_.ranker, inner(), summaries_));
+  MISER_ASSIGN(api::Rendering rendering, inner().apply_template(changed));
+  rendering.context = std::move(trimmed.report);
+  return rendering;
+}
+
+}  // namespace miser::policy

@@ -1,0 +1,61 @@
+#include "serving/policy/request_key.h"
+
+#include <algorithm>
+#include <map>
+#include <string_view>
+
+namespace miser::policy {
+namespace {
+
+// Each struct is taken apart by a structured binding. A new member therefore stops this file from compiling, until it
+// has been given its place in the key.
+
+// For an object whose members are separate fields, so that their order means nothing.
+void add_fields(Digester& key, const Json& fields) {
+  std::map<std::string_view, const Json*> sorted;
+  for (const auto& [name, value] : fields.get_ref<const Json::object_t&>()) sorted.emplace(name, &value);
+  key.add(sorted.size());
+  for (const auto& [name, value] : sorted) key.add(std::string(name), *value);
+}
+
+void add_prompt(Digester& key, const std::string& text) { key.add(text); }
+void add_prompt(Digester& key, const std::vector<api::TokenId>& tokens) { key.add(tokens); }
+
+void add_prompt(Digester& key, const api::Chat& chat) {
+  const auto& [messages, tools, may_call_tools, template_options, add_generation_prompt, documents] = chat;
+  key.add(messages, tools, may_call_tools, add_generation_prompt, documents);
+  add_fields(key, template_options);
+}
+
+void add_sampling(Digester& key, const api::SamplingOptions& sampling) {
+  const auto& [temperature, top_k, top_p, min_p, repetition, presence, frequency, seed, logit_bias] = sampling;
+  key.add(temperature, top_k, top_p, min_p, repetition, presence, frequency, seed, logit_bias.size());
+  std::vector<api::TokenBias> sorted = logit_bias;
+  std::ranges::stable_sort(sorted, {}, &api::TokenBias::token);
+  for (const auto& [token, bias] : sorted) key.add(token, bias);
+}
+
+}  // namespace
+
+void add_context_options(Digester& key, const api::ContextOptions& options) {
+  const auto& [prompt_budget, summarize_history, keep_documents, document_delimiter, drop_repeats] = options;
+  key.add(prompt_budget, summarize_history, keep_documents, document_delimiter, drop_repeats);
+}
+
+Digest request_key(const api::ModelCard& model, const api::Request& request) {
+  const auto& [name, context_tokens, fingerprint, greedy] = model;
+  const auto& [prompt, sampling, choices, max_tokens, stop, ignore_eos, top_logprobs, not_keyed_received, unknown,
+               labels, context, tenant, tier, deadline, timeout, cache, cache_salt, speculate, prediction,
+               not_keyed_control] = request;
+  Digester key;
+  key.add(name, context_tokens, fingerprint, greedy, tenant, cache, cache_salt, prompt.index());
+  std::visit([&key](const auto& held) { add_prompt(key, held); }, prompt);
+  add_sampling(key, sampling);
+  add_context_options(key, context);
+  add_fields(key, unknown);
+  add_fields(key, labels);
+  key.add(choices, max_tokens, stop, ignore_eos, top_logprobs, tier, deadline, timeout, speculate, prediction);
+  return key.finish();
+}
+
+}  // namespace miser::policy

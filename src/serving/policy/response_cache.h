@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+
+#include "serving/policy/response_store.h"
+#include "serving/policy/workers.h"
+#include "serving/policy/wrapper.h"
+
+namespace miser::policy {
+
+// Answers a request from the stored reply to an identical one, or from its computation if that is under way. A
+// computation runs for as long as any request waits for it, whichever began it.
+class ResponseCache final : public Wrapper {
+ public:
+  // Without `sampled`, it holds only greedy and seeded requests, whose replies the model would only repeat.
+  ResponseCache(std::shared_ptr<api::Service> model, std::shared_ptr<ResponseStore> store, bool sampled);
+
+  api::Ticket submit(api::Request request, api::Sink sink) override;
+
+ private:
+  // Up to this size, hashing a request or replaying a reply is quicker than handing it to another thread.
+  static constexpr size_t kInlineBytes = size_t{64} << 10;
+
+  struct Board;
+  struct Computation;
+
+  bool holds(const api::Request& request) const;
+  api::Ticket answer(api::Request request, api::Sink sink, bool on_worker);
+  api::Ticket compute(const Digest& key, api::Request request, api::Sink sink);
+  std::shared_ptr<Computation> prepare(const Digest& key, const api::Request& request) const;
+
+  std::shared_ptr<ResponseStore> store_;
+  bool sampled_;
+  std::shared_ptr<Board> board_;
+  Workers workers_;
+};
+
+}  // namespace miser::policy

@@ -1,0 +1,155 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "core/api/channel.h"
+#include "core/api/documents.h"
+#include "serving/policy/messages.h"
+
+namespace miser::policy::testing {
+
+inline constexpr auto kPatience = std::chrono::seconds(60);  // reached only when something is broken
+
+// A model whose tokens are bytes, and whose part the test plays.
+class FakeModel final : public api::Service {
+ public:
+  struct Call {
+    api::Request request;
+    std::shared_ptr<api::Channel> channel;
+    std::thread::id thread;
+
+    void accept() const { channel->send(api::Accepted{10}); }
+    void say(const std::string& text) const { channel->send(api::Delta{0, text}); }
+    void finish(api::FinishReason reason = api::FinishReason::stop) const {
+      const base::TimePoint now = base::Clock::now();
+      channel->send(api::Delta{0, "", {}, reason});
+      channel->send(api::Finished{{.prompt_tokens = 10, .cached_tokens = 2, .completion_tokens = 3, .drafts = {4, 1}},
+                                  {request.received, request.received, request.received, now, now}});
+    }
+    void answer(const std::string& text) const {
+      accept();
+      say(text);
+      finish();
+    }
+    bool cancelled() const { return channel->closed(); }
+    std::string prompt() const { return render(std::get<api::Chat>(request.prompt)); }
+  };
+
+  api::ModelCard facts = {"fake", 100'000, "fp_fake"};
+  std::optional<std::string> at_once;  // the answer to everything, before submit() returns
+
+  const api::ModelCard& card() const override { return facts; }
+  api::Load load() const override { return {}; }
+
+  api::Ticket submit(api::Request request, api::Sink sink) override {
+    const Call made = {std::move(request), std::make_shared<api::Channel>(std::move(sink)), std::this_thread::get_id()};
+    {
+      const std::lock_guard lock(mutex_);
+      calls_.push_back(made);
+      called_.notify_all();
+    }
+    if (at_once) made.answer(*at_once);
+    return api::Ticket([channel = made.channel] { channel->close(); });
+  }
+
+  Result<std::vector<api::TokenId>> tokenize(std::string_view text) const override {
+    return std::vector<api::TokenId>(text.begin(), text.end());
+  }
+  Result<std::string> detokenize(std::span<const api::TokenId> tokens) const override {
+    return std::string(tokens.begin(), tokens.end());
+  }
+  Result<int> count_tokens(const api::Chat& chat) const override { return static_cast<int>(render(chat).size()); }
+  Result<api::Rendering> apply_template(const api::Request& request) const override {
+    return api::Rendering{render(std::get<api::Chat>(request.prompt))};
+  }
+
+  // Waits for it.
+  const Call& call(size_t index) {
+    std::unique_lock lock(mutex_);
+    MISER_CHECK(called_.wait_for(lock, kPatience, [&] { return calls_.size() > index; }));
+    return calls_[index];
+  }
+
+  size_t calls() {
+    const std::lock_guard lock(mutex_);
+    return calls_.size();
+  }
+
+ private:
+  static std::string render(const api::Chat& chat) {
+    const api::Chat whole = chat.documents.empty() ? chat : api::with_documents_in_message(chat);
+    std::string text = chat.tools.empty() ? "" : base::to_text(chat.tools);
+    for (const Json& message : whole.messages) text += fmt::format("[{}:{}]", role_of(message)[0], said_in(message));
+    return text;
+  }
+
+  std::mutex mutex_;
+  std::condition_variable called_;
+  std::deque<Call> calls_;
+};
+
+// Submits a request and collects its events, checking their order.
+class Asker {
+ public:
+  struct Heard {
+    std::optional<api::Accepted> accepted;
+    std::string text;
+    std::optional<api::Finished> finished;
+    std::optional<api::Failed> failed;
+    std::thread::id thread;
+  };
+
+  Asker(api::Service& service, api::Request request)
+      : ticket_(service.submit(std::move(request), [this](const api::Event& event) { hear(event); })) {}
+
+  void cancel() { ticket_ = {}; }
+
+  Heard so_far() {
+    const std::lock_guard lock(mutex_);
+    return heard_;
+  }
+
+  // Waits for the ending.
+  Heard all() {
+    std::unique_lock lock(mutex_);
+    MISER_CHECK(ended_.wait_for(lock, kPatience, [this] { return heard_.finished || heard_.failed; }));
+    return heard_;
+  }
+
+ private:
+  void hear(const api::Event& event) {
+    const std::lock_guard lock(mutex_);
+    EXPECT_FALSE(heard_.finished || heard_.failed);
+    heard_.thread = std::this_thread::get_id();
+    if (const auto* failed = std::get_if<api::Failed>(&event)) {
+      heard_.failed = *failed;
+    } else {
+      EXPECT_NE(heard_.accepted.has_value(), std::holds_alternative<api::Accepted>(event));
+    }
+    if (const auto* accepted = std::get_if<api::Accepted>(&event)) heard_.accepted = *accepted;
+    if (const auto* delta = std::get_if<api::Delta>(&event)) heard_.text += delta->text;
+    if (const auto* finished = std::get_if<api::Finished>(&event)) heard_.finished = *finished;
+    ended_.notify_all();
+  }
+
+  std::mutex mutex_;
+  std::condition_variable ended_;
+  Heard heard_;
+  api::Ticket ticket_;
+};
+
+inline Json said(const std::string& role, const std::string& content) { return {{"role", role}, {"content", content}}; }
+
+inline api::Request asking(const std::vector<Json>& messages, api::ContextOptions context = {}) {
+  return {.prompt = api::Chat{.messages = messages}, .sampling = {.temperature = 0}, .context = std::move(context)};
+}
+
+inline api::Chat& chat_in(api::Request& request) { return std::get<api::Chat>(request.prompt); }
+
+}  // namespace miser::policy::testing

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "core/api/service.h"
+
+namespace miser::policy {
+
+// A Service that passes everything on to another. A policy overrides what it changes.
+class Wrapper : public api::Service {
+ public:
+  const api::ModelCard& card() const override { return inner_->card(); }
+  api::Load load() const override { return inner_->load(); }
+  api::Ticket submit(api::Request request, api::Sink sink) override {
+    return inner_->submit(std::move(request), std::move(sink));
+  }
+
+  Result<std::vector<api::TokenId>> tokenize(std::string_view text) const override { return inner_->tokenize(text); }
+  Result<std::string> detokenize(std::span<const api::TokenId> tokens) const override {
+    return inner_->detokenize(tokens);
+  }
+  Result<int> count_tokens(const api::Chat& chat) const override { return inner_->count_tokens(chat); }
+  Result<api::Rendering> apply_template(const api::Request& request) const override {
+    return inner_->apply_template(request);
+  }
+
+ protected:
+  explicit Wrapper(std::shared_ptr<api::Service> inner) : inner_(std::move(inner)) {}
+
+  api::Service& inner() const { return *inner_; }
+
+ private:
+  std::shared_ptr<api::Service> inner_;
+};
+
+}  // namespace miser::policy
