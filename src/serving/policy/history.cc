@@ -103,9 +103,9 @@ int dropped_before(const Json& messages, size_t cut) {
   return count;
 }
 
-Result<Cut> find_cut(const api::Chat& chat, Budget budget, const api::Service& model, const CountTokens& count) {
-  const auto nearly_full = [](int tokens, int room) { return tokens > room - room / 4; };
-  MISER_ASSIGN(int tokens, count(chat));
+Result<Cut> find_cut(const api::Chat& chat, int tokens, Budget budget, const api::Service& model,
+                     const CountTokens& count) {
+  const auto nearly_full = [](int used, int room) { return used > room - room / 4; };
   if (!nearly_full(tokens, budget.tokens)) return Cut{};
   MISER_ASSIGN(const int64_t stride, stride_of(chat, budget, model));
   MISER_ASSIGN(const Places places, places_to_cut(chat.messages, stride, model));

@@ -26,11 +26,12 @@ struct Cut {
 
 using CountTokens = std::function<Result<int>(api::Chat)>;
 
-// Where to cut a chat so that it fits, or as late as possible if it cannot. A cut is at the start of a turn, or within
-// the last turn at an assistant's message, and never between a call and its result.
+// Where to cut a chat of `tokens` so that it fits, or as late as possible if it cannot. A cut is at the start of a
+// turn, or within the last turn at an assistant's message, and never between a call and its result.
 //
 // Cuts are tried only at marks that lie half of the room for history apart, counted from the chat's start. A growing
 // chat thus keeps one cut, and with it the prefix of its prompt, for many turns, although nothing is remembered.
-Result<Cut> find_cut(const api::Chat& chat, Budget budget, const api::Service& model, const CountTokens& count);
+Result<Cut> find_cut(const api::Chat& chat, int tokens, Budget budget, const api::Service& model,
+                     const CountTokens& count);
 
 }  // namespace miser::policy

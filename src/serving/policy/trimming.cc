@@ -64,10 +64,12 @@ class Trimming {
     const int summary_tokens = std::clamp(rules_.budget / 8, 1, kMostSummaryTokens);
     // Whether there is a summary yet must not move the cut.
     const Budget budget = {rules_.budget, summarize ? summary_tokens + kSummaryHeadingTokens : 0};
-    MISER_ASSIGN(const Cut cut, find_cut(chat_, budget, model_, [this](api::Chat chat) -> Result<int> {
-                   if (rules_.documents.drop_repeats) MISER_TRY(drop_repeats(chat, rules_.documents.delimiter));
-                   return model_.count_tokens(chat);
-                 }));
+    const CountTokens count = [this](api::Chat chat) -> Result<int> {
+      if (rules_.documents.drop_repeats) MISER_TRY(drop_repeats(chat, rules_.documents.delimiter));
+      return model_.count_tokens(chat);
+    };
+    MISER_ASSIGN(const int whole, rules_.documents.drop_repeats ? count(chat_) : tokens_);
+    MISER_ASSIGN(const Cut cut, find_cut(chat_, whole, budget, model_, count));
     report().messages_dropped = dropped_before(chat_.messages, cut.at);
     if (summarize && (report().messages_dropped > 0 || cut.at == 0)) {
       Summaries::Found found = summaries.find(request_, cut, summary_tokens);
