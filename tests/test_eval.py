@@ -144,7 +144,9 @@ def test_secrets_stay_with_their_server(evaluate):
 
 def test_two_models_of_one_server_share_its_key_and_wrong_answers_stay_text(miser, tmp_path):
     path = task_file(tmp_path / "tasks.jsonl", [{"answer": "yes", "tag": f"\x1b[2J{i % 2}"} for i in range(12)])
-    script = on_post(lambda visit: saying("yes" if visit.body["model"] == "big" else "no\x1b[31m " + "word " * 200))
+    script = on_post(
+        lambda visit: saying("yes" if visit.body["model"] == "big" else "no\x1b[31m " + "word " * 200 + "end")
+    )
     with scripted_endpoint(script) as (url, visits):
         flags = ["--model", "small", "--reference", url, "--reference-model", "big", "--wrong", 2]
         done = run(miser, "eval", url, "--tasks", path, *flags, MISER_API_KEY="secret")
@@ -152,6 +154,7 @@ def test_two_models_of_one_server_share_its_key_and_wrong_answers_stay_text(mise
     assert done.returncode == 3
     assert done.stdout.startswith("Worse than the reference: accuracy is 0.0% against 100.0%.")
     assert "all -100.0 -100.0 to -58.7 0 12 worse" in " ".join(done.stdout.split())
+    assert "word end (score 0)" in " ".join(done.stdout.split())
     assert done.stdout.count("Wrong\n") == 2 and "\x1b" not in done.stdout + done.stderr
     assert max(map(len, done.stdout.splitlines())) <= 100
 

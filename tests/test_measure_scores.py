@@ -56,6 +56,12 @@ def test_a_salt_in_the_prompt_is_owned_up_to(measure):
         assert any("random words" in warning for warning in warnings) == warned
 
 
+def test_a_reply_that_cannot_be_scored_is_wrong_and_does_not_cost_the_run(measure):
+    document, done = measure(lambda i: "yes" + " no" * 400_000 * (i == 0), requests=4)
+    assert (done.returncode, document["summary"]["quality"]) == (0, 0.75)
+    assert "could not be scored, and count as wrong: the reply is longer than 1" in done.stderr
+
+
 def quality_checks(miser, tmp_path):
     done = run(miser, "reassess", tmp_path / "before.json", tmp_path / "after.json", "--json")
     document = json.loads(done.stdout)

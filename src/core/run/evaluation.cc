@@ -80,8 +80,8 @@ std::vector<std::string> Evaluation::warnings() const {
   warn_of_answers(model, "model", out);
   if (reference) warn_of_answers(*reference, "reference", out);
   if (const Accuracy accuracy = *model.accuracy(); accuracy.overall.tasks < accuracy.requests) {
-    out.push_back(
-        fmt::format("{} tasks repeat others, and each counts once.", accuracy.requests - accuracy.overall.tasks));
+    out.push_back(fmt::format("A task that is repeated counts once, which leaves {} of {}.", accuracy.overall.tasks,
+                              accuracy.requests));
   }
   return out;
 }

@@ -14,11 +14,18 @@ namespace {
 
 constexpr size_t kAnswerWidth = 400;
 
+// A worked solution has its result at the end.
+std::string both_ends(std::string_view text) {
+  const std::vector<std::string> parts = wrapped(text, kAnswerWidth / 3);
+  if (parts.size() <= 3) return printable(text);
+  return fmt::format("{} … {} {}", parts.front(), parts[parts.size() - 2], parts.back());
+}
+
 Cell answer_cell(const run::TaskReply& reply) {
   const run::Record& record = reply.record;
   if (run::failed(record)) return {"", "failed: " + clipped(record.error, kAnswerWidth)};
-  return {clipped(reply.answer, kAnswerWidth), fmt::format("(score {}{})", run::format_number(record.score),
-                                                           record.finish_reason == "length" ? ", cut off" : "")};
+  return {both_ends(reply.answer), fmt::format("(score {}{})", run::format_number(record.score),
+                                               record.finish_reason == "length" ? ", cut off" : "")};
 }
 
 // Returns how many there are. Those that lose most against the reference come first.
@@ -38,8 +45,7 @@ size_t draw_wrong_answers(Screen& screen, const run::Evaluation& evaluation, siz
          {fmt::format("{}, line {}", clipped(reply->file, kAnswerWidth), reply->line),
           reply->record.tag.empty() ? "" : "(" + tag_label(reply->record.tag) + ")"}},
         {{"question"}, {reply->question}},
-        {{"expected"},
-         {reply->expected.empty() ? "valid JSON" : clipped(base::join(reply->expected, " | "), kAnswerWidth)}},
+        {{"expected"}, {reply->expected.empty() ? "valid JSON" : both_ends(base::join(reply->expected, " | "))}},
         {{"model"}, answer_cell(*reply)}};
     if (twin != nullptr) table.rows.push_back({{"reference"}, answer_cell(*twin)});
     screen.heading("Wrong", Tone::bad);

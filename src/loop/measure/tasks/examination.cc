@@ -14,13 +14,13 @@ namespace {
 
 constexpr int kRetries = 5;
 constexpr double kFirstRetryMs = 500;  // each later pause is twice as long
-constexpr size_t kQuestionBytes = 300;
+constexpr size_t kShownQuestionBytes = 300;
 
 // After any passage. Starts between characters.
 std::string question_in(const Call& call) {
   std::string_view text = call.messages.empty() ? std::string_view() : call.messages.back().content;
-  if (text.size() <= kQuestionBytes) return std::string(text);
-  text.remove_prefix(text.size() - kQuestionBytes);
+  if (text.size() <= kShownQuestionBytes) return std::string(text);
+  text.remove_prefix(text.size() - kShownQuestionBytes);
   if (const size_t gap = base::trimmed(text).rfind("\n\n"); gap != std::string_view::npos) {
     text = base::trimmed(base::trimmed(text).substr(gap));
   }
