@@ -26,6 +26,7 @@ Command chat_command();
 Command pull_command();
 Command tokenize_command();
 Command bench_command();
+Command shrink_command();
 Command measure_command();
 Command isolate_command();
 Command eval_command();

@@ -1,22 +1,42 @@
 #include "cli/command.h"
 #include "cli/common_settings.h"
 #include "cli/eval_tasks.h"
+#include "cli/eval_text.h"
+#include "cli/local_model.h"
+#include "cli/measure_plan.h"
 
 namespace miser::cli {
 namespace {
 
+Status refuse_other_parts_settings(const base::Settings& settings) {
+  const bool tasks = wants_tasks(settings);
+  if (!tasks && !wants_text(settings)) {
+    return failure(ErrorKind::usage, "there is nothing to evaluate; give --tasks FILE or --text FILE");
+  }
+  std::vector<const base::Setting*> for_replies = engine_settings();
+  for (const base::Setting* setting : model_settings()) std::erase(for_replies, setting);
+  for (const auto& unused : {task_settings(), endpoint_settings(), for_replies}) {
+    MISER_TRY(refuse_unless(tasks, unused, settings, "with --tasks"));
+  }
+  return refuse_unless(wants_text(settings), text_settings(), settings, "with --text");
+}
+
 Status evaluate(const std::vector<std::string>& operands, const base::Settings& settings) {
-  if (!wants_tasks(settings)) return failure(ErrorKind::usage, "there is nothing to evaluate; give --tasks FILE");
   MISER_ASSIGN(const Subjects subjects, subjects_from(operands[0], settings));
-  MISER_ASSIGN(EvalPart tasks, eval_tasks(subjects, settings));
+  MISER_TRY(refuse_other_parts_settings(settings));
+  MISER_ASSIGN(EvalPart text, wants_text(settings) ? eval_text(subjects, settings) : EvalPart());
+  Result<EvalPart> asked = wants_tasks(settings) ? eval_tasks(subjects, settings) : EvalPart();
+  if (!asked.ok() && !wants_text(settings)) return asked.error();
+  EvalPart tasks = asked.ok() ? *std::move(asked) : EvalPart{.status = asked.error()};
   if (settings.toggle(kJson)) {
     const Json document = {{"model", subjects.model.name()},
                            {"reference", subjects.reference ? Json(subjects.reference->name()) : Json()},
-                           {"tasks", std::move(tasks.json)}};
+                           {"tasks", std::move(tasks.json)},
+                           {"text", std::move(text.json)}};
     // Escaping all but ASCII keeps a model's control characters off a terminal.
     fmt::print("{}\n", document.dump(-1, ' ', true, Json::error_handler_t::replace));
   } else {
-    fmt::print("{}", tasks.text);
+    fmt::print("{}{}{}", tasks.text, tasks.text.empty() || text.text.empty() ? "" : "\n", text.text);
   }
   return tasks.status;
 }
@@ -25,6 +45,7 @@ Status evaluate(const std::vector<std::string>& operands, const base::Settings& 
 
 Command eval_command() {
   std::vector<const base::Setting*> settings = task_settings();
+  for (const base::Setting* setting : text_settings()) settings.push_back(setting);
   for (const base::Setting* setting : subject_settings()) settings.push_back(setting);
   settings.insert(settings.end(), {&kJson, &kConfig});
   return {

@@ -17,7 +17,7 @@ using base::Settings;
 constexpr Setting kReference{
     .name = "reference",
     .unit = "MODEL|URL",
-    .help = "What to compare with. A loss beyond chance gives exit status 3.",
+    .help = "What to compare with. A loss of accuracy beyond chance gives exit status 3.",
 };
 constexpr Setting kReferenceQuant{
     .name = "reference-quant",
@@ -64,16 +64,6 @@ const Setting& engine_setting(std::string_view name) {
   return **std::ranges::find(all, name, &Setting::name);
 }
 
-// A variable may be there for another command, so it does not count.
-Status refuse_unless(bool applies, const SettingList& unused, const Settings& settings, std::string_view otherwise) {
-  for (const Setting* setting : unused) {
-    if (applies || !settings.has(*setting) || settings.text(*setting) == setting->preset) continue;
-    if (!base::environment_variable(setting->variable()).empty()) continue;
-    return failure(ErrorKind::usage, "--{} applies only {}", setting->name, otherwise);
-  }
-  return {};
-}
-
 Status refuse_unused_settings(const Subjects& subjects, const Settings& settings) {
   const bool url = subjects.model.is_url;
   const bool reference_url = subjects.reference && subjects.reference->is_url;
@@ -113,6 +103,16 @@ Subject reference_of(const Subject& model) {
 }  // namespace
 
 std::string Subject::name() const { return is_url ? measure::public_url({.url = given}) : given; }
+
+// A variable may be there for another command, so it does not count.
+Status refuse_unless(bool applies, const SettingList& unused, const Settings& settings, std::string_view otherwise) {
+  for (const Setting* setting : unused) {
+    if (applies || !settings.has(*setting) || settings.text(*setting) == setting->preset) continue;
+    if (!base::environment_variable(setting->variable()).empty()) continue;
+    return failure(ErrorKind::usage, "--{} applies only {}", setting->name, otherwise);
+  }
+  return {};
+}
 
 SettingList subject_settings() {
   SettingList all = {&kReference,      &kReferenceQuant,  &kReferenceKv,

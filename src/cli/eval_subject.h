@@ -34,6 +34,10 @@ struct EvalPart {
 // --reference with its own settings, and those of an endpoint and an engine.
 std::vector<const base::Setting*> subject_settings();
 
+// A usage error if one of `unused` was given although it does not apply: "--NAME applies only OTHERWISE".
+Status refuse_unless(bool applies, const std::vector<const base::Setting*>& unused, const base::Settings& settings,
+                     std::string_view otherwise);
+
 // A setting that applies to neither is an error.
 Result<Subjects> subjects_from(const std::string& operand, const base::Settings& settings);
 

@@ -131,18 +131,6 @@ base::CpuAllowance chosen_threads(const Settings& settings) {
   return settings.has(kThreads) ? base::CpuAllowance{count(settings, kThreads), "as set"} : base::cpu_allowance();
 }
 
-Result<std::unique_ptr<compute::Backend>> make_backend(const Settings& settings) {
-  const std::string& isa = settings.text(kIsa);
-  if (isa == kReferenceIsa) return compute::make_reference_backend();
-  std::vector<std::string> names = {"auto"};
-  for (const std::string_view name : compute::usable_isas()) names.emplace_back(name);
-  names.emplace_back(kReferenceIsa);
-  if (std::ranges::count(names, isa) == 0) {
-    return failure(ErrorKind::usage, "--isa must be one of {} on this CPU, not \"{}\"", base::join(names, ", "), isa);
-  }
-  return compute::make_cpu_backend(isa, thread_count(settings));
-}
-
 model::Options model_options(const Settings& settings) {
   model::Options options;
   options.quant = weights::type_named(settings.text(kQuant));  // "none" names no type
@@ -232,6 +220,20 @@ std::vector<const Setting*> engine_settings() {
   std::vector<const Setting*> settings = model_settings();
   settings.insert(settings.end(), {&kChatTemplate, &kPrefixCache, &kSpeculate, &kDraft, &kParseControlTokens});
   return settings;
+}
+
+std::vector<const Setting*> backend_settings() { return {&kThreads, &kIsa}; }
+
+Result<std::unique_ptr<compute::Backend>> make_backend(const Settings& settings) {
+  const std::string& isa = settings.text(kIsa);
+  if (isa == kReferenceIsa) return compute::make_reference_backend();
+  std::vector<std::string> names = {"auto"};
+  for (const std::string_view name : compute::usable_isas()) names.emplace_back(name);
+  names.emplace_back(kReferenceIsa);
+  if (std::ranges::count(names, isa) == 0) {
+    return failure(ErrorKind::usage, "--isa must be one of {} on this CPU, not \"{}\"", base::join(names, ", "), isa);
+  }
+  return compute::make_cpu_backend(isa, thread_count(settings));
 }
 
 const std::string& isa_name(const base::Settings& settings) { return settings.text(kIsa); }

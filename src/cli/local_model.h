@@ -18,6 +18,10 @@ std::vector<const base::Setting*> model_settings();
 // What load_engine() reads: those, and chat-template, prefix-cache, speculate, draft and parse-control-tokens.
 std::vector<const base::Setting*> engine_settings();
 
+// What make_backend() reads: threads and isa.
+std::vector<const base::Setting*> backend_settings();
+Result<std::unique_ptr<compute::Backend>> make_backend(const base::Settings& settings);
+
 // --threads, or else what the machine allows.
 int thread_count(const base::Settings& settings);
 

@@ -38,6 +38,7 @@ const std::vector<Command>& commands() {
       pull_command(),
       tokenize_command(),
       bench_command(),
+      shrink_command(),
       measure_command(),
       isolate_command(),
       eval_command(),

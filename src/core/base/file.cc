@@ -43,16 +43,37 @@ Result<std::string> read_text_file(const std::string& path) {
 }
 
 Status write_file(const std::string& path, std::string_view content) {
-  const std::string temporary = fmt::format("{}.{:08x}.tmp", path, std::random_device()());
-  const File file(std::fopen(temporary.c_str(), "wbxe"));
-  if (!file) return from_errno("write", path);
-  if (std::fwrite(content.data(), 1, content.size(), file.get()) == content.size() && std::fflush(file.get()) == 0 &&
-      fsync(fileno(file.get())) == 0 && std::rename(temporary.c_str(), path.c_str()) == 0) {
-    return {};
+  MISER_ASSIGN(const auto file, NewFile::create(path));
+  MISER_TRY(file->write(0, std::as_bytes(std::span(content))));
+  return file->commit();
+}
+
+Result<std::unique_ptr<NewFile>> NewFile::create(const std::string& path) {
+  std::string temporary = fmt::format("{}.{:08x}.tmp", path, std::random_device()());
+  const int descriptor = ::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor < 0) return from_errno("write", path);
+  return std::unique_ptr<NewFile>(new NewFile(path, std::move(temporary), descriptor));
+}
+
+NewFile::~NewFile() {
+  close(descriptor_);
+  if (!temporary_.empty()) std::remove(temporary_.c_str());
+}
+
+Status NewFile::write(int64_t offset, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
+    if (written < 0) return from_errno("write", path_);
+    bytes = bytes.subspan(written);
+    offset += written;
   }
-  Error error = from_errno("write", path);
-  std::remove(temporary.c_str());
-  return error;
+  return {};
+}
+
+Status NewFile::commit() {
+  if (fsync(descriptor_) != 0 || std::rename(temporary_.c_str(), path_.c_str()) != 0) return from_errno("write", path_);
+  temporary_.clear();
+  return {};
 }
 
 Result<MappedFile> MappedFile::open(const std::string& path) {

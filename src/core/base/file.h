@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -16,6 +18,27 @@ Result<std::string> read_text_file(const std::string& path);
 
 // The file appears whole or not at all.
 Status write_file(const std::string& path, std::string_view content);
+
+// The same for one that is written piece by piece. It lies beside `path` until commit(), and is removed without that.
+class NewFile {
+ public:
+  static Result<std::unique_ptr<NewFile>> create(const std::string& path);
+  NewFile(const NewFile&) = delete;
+  NewFile& operator=(const NewFile&) = delete;
+  ~NewFile();
+
+  const std::string& temporary_path() const { return temporary_; }
+  Status write(int64_t offset, std::span<const std::byte> bytes);
+  Status commit();
+
+ private:
+  NewFile(std::string path, std::string temporary, int descriptor)
+      : path_(std::move(path)), temporary_(std::move(temporary)), descriptor_(descriptor) {}
+
+  std::string path_;
+  std::string temporary_;  // empty once it is committed
+  int descriptor_;
+};
 
 // A read-only mapping of a whole file.
 class MappedFile {

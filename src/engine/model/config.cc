@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 
 #include "engine/model/family.h"
@@ -16,7 +17,7 @@ Result<const Family*> find_family(Fields& fields, std::string_view key, std::str
   const std::string name = fields.text(key);
   std::vector<std::string_view> supported;
   for (const Family* family : kFamilies) {
-    if ((family->*label).empty()) continue;
+    if (label == &Family::gguf_architecture && family->from_gguf == nullptr) continue;
     if (family->*label == name) return family;
     supported.push_back(family->*label);
   }
@@ -42,11 +43,16 @@ Result<Config> from_gguf(Fields& metadata) {
   MISER_ASSIGN(const Family* family, find_family(metadata, "general.architecture", &Family::gguf_architecture));
   Config config{family->model_type};
   Fields own = metadata.section(family->gguf_architecture);
+  config.rope.pairs = family->gguf_pairs;
   family->from_gguf(own, config);
   return config;
 }
 
 }  // namespace
+
+const Family& family_of(const Config& config) {
+  return **std::ranges::find(kFamilies, config.family, &Family::model_type);
+}
 
 Result<Fields> open_config(const weights::Checkpoint& checkpoint) {
   if (checkpoint.gguf()) return Fields(*checkpoint.gguf(), checkpoint.path());

@@ -20,10 +20,23 @@ inline constexpr int kMaxInnerWidth = 1 << 20;
 inline constexpr int kMaxVocabulary = 1 << 22;
 inline constexpr int kMaxContext = 1 << 24;  // positions are exact as floats
 
+struct Yarn {
+  double factor = 1;
+  int original_context = 0;
+  double fast_turns = 32;  // pairs that turn more often than this in the original context are left alone
+  double slow_turns = 1;   // those that turn less often are slowed by the whole factor
+  bool whole_pairs = true;
+};
+
 struct RopeConfig {
   std::vector<float> frequencies;  // as in compute::Rope
   float magnitude = 1;
   compute::Rope::Pairs pairs = compute::Rope::Pairs::halves;
+
+  // What the frequencies were made from, but for Llama 3's scaling.
+  double base = 0;
+  double linear_factor = 1;
+  std::optional<Yarn> yarn;
 };
 
 struct LayerConfig {

@@ -8,6 +8,7 @@
 #include "core/base/result.h"
 #include "engine/compute/backend.h"
 #include "engine/model/config.h"
+#include "engine/model/layer.h"
 #include "engine/model/parameters.h"
 
 namespace miser::model {
@@ -28,18 +29,9 @@ class Decoder {
 
  private:
   struct Layer {
-    compute::Norm attention_norm;
-    compute::Matrix qkv{};
-    std::optional<compute::Vector> qkv_bias;
-    compute::Attention attention;
-    compute::Matrix attention_output{};
-    std::optional<compute::Vector> attention_output_bias;
-    compute::Norm feed_forward_norm;
-    compute::Matrix gate_and_up{};
-    compute::Matrix down{};
+    AttentionHalf attention;
+    FeedForwardHalf feed_forward;
   };
-
-  Result<Layer> load_layer(const Config& config, const LayerParameters& parameters);
 
   compute::Backend& backend_;
   compute::Matrix embedding_{};
@@ -48,12 +40,8 @@ class Decoder {
   compute::Matrix head_{};
   int head_rows_ = 0;
 
-  compute::Buffer residual_{};  // [width]
-  compute::Buffer normed_{};    // [width]
-  compute::Buffer qkv_{};       // [query heads | key heads | value heads]
-  compute::Buffer attended_{};  // [query heads]
-  compute::Buffer inner_{};     // [inner width]
-  compute::Buffer logits_{};    // [head rows], for output rows only
+  LayerBuffers buffers_;
+  compute::Buffer logits_{};  // [head rows], for output rows only
 };
 
 }  // namespace miser::model

@@ -11,14 +11,18 @@ namespace miser::model {
 struct Family {
   std::string_view model_type;
   void (*from_json)(Fields& json, Config& config) = nullptr;
-  std::string_view gguf_architecture;                         // empty if its GGUF files go by another family's
-  void (*from_gguf)(Fields& gguf, Config& config) = nullptr;  // gets the keys under the architecture's name
+  std::string_view gguf_architecture;  // which may be another family's too
+  void (*from_gguf)(Fields& gguf, Config& config) =
+      nullptr;  // gets the keys under the architecture's name; null if another reads them
+  compute::Rope::Pairs gguf_pairs = compute::Rope::Pairs::halves;  // converters may reorder the rows of Q and K
 };
 
 extern const Family kLlama;
 extern const Family kMistral;
 extern const Family kQwen2;
 extern const Family kQwen3;
+
+const Family& family_of(const Config& config);
 
 // What a family's config.json means by leaving a key out, where families differ.
 struct JsonDefaults {

@@ -13,23 +13,6 @@ namespace {
 using compute::WeightSource;
 using weights::Tensor;
 
-struct Names {
-  std::string embedding, final_norm, head, layer;
-  std::string attention_norm, query, key, value, query_norm, key_norm, attention_output;
-  std::string feed_forward_norm, gate, up, down;
-};
-
-Names names_in(Naming naming) {
-  if (naming == Naming::gguf) {
-    return {"token_embd",  "output_norm", "output",      "blk",      "attn_norm", "attn_q", "attn_k",  "attn_v",
-            "attn_q_norm", "attn_k_norm", "attn_output", "ffn_norm", "ffn_gate",  "ffn_up", "ffn_down"};
-  }
-  return {"model.embed_tokens", "model.norm",       "lm_head",          "model.layers",
-          "input_layernorm",    "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj",
-          "self_attn.q_norm",   "self_attn.k_norm", "self_attn.o_proj", "post_attention_layernorm",
-          "mlp.gate_proj",      "mlp.up_proj",      "mlp.down_proj"};
-}
-
 // Hands out tensors of the expected shapes, and keeps the first problem.
 class Inventory {
  public:
@@ -172,11 +155,26 @@ std::vector<float> find_frequencies(const Config& config, Inventory& inventory) 
 
 }  // namespace
 
+Names names_in(Naming naming) {
+  if (naming == Naming::gguf) {
+    return {"token_embd",  "output_norm", "output",      "blk",      "attn_norm", "attn_q", "attn_k",  "attn_v",
+            "attn_q_norm", "attn_k_norm", "attn_output", "ffn_norm", "ffn_gate",  "ffn_up", "ffn_down"};
+  }
+  return {"model.embed_tokens", "model.norm",       "lm_head",          "model.layers",
+          "input_layernorm",    "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj",
+          "self_attn.q_norm",   "self_attn.k_norm", "self_attn.o_proj", "post_attention_layernorm",
+          "mlp.gate_proj",      "mlp.up_proj",      "mlp.down_proj"};
+}
+
+std::vector<WeightSource*> LayerParameters::matrices(Half half) {
+  if (half == Half::attention) return {&qkv[0], &qkv[1], &qkv[2], &attention_output};
+  return {&gate, &up, &down};
+}
+
 std::vector<WeightSource*> Parameters::matrices() {
   std::vector<WeightSource*> all;
   for (LayerParameters& layer : layers) {
-    for (WeightSource& part : layer.qkv) all.push_back(&part);
-    all.insert(all.end(), {&layer.attention_output, &layer.gate, &layer.up, &layer.down});
+    for (const Half half : kHalves) std::ranges::copy(layer.matrices(half), std::back_inserter(all));
   }
   all.push_back(&embedding);
   if (own_head) all.push_back(&*own_head);

@@ -25,6 +25,8 @@ float period(double base, int pair, int head_size) {
 }
 
 void use_linear(double base, double factor, Config& config) {
+  config.rope.base = base;
+  config.rope.linear_factor = factor;
   for (int pair = 0; pair < config.head_size / 2; ++pair) {
     config.rope.frequencies.push_back(1 / period(base, pair, config.head_size) / static_cast<float>(factor));
   }
@@ -45,19 +47,13 @@ void use_llama3(Fields& rope, double base, int original_context, Config& config)
   }
 }
 
-struct Yarn {
-  double factor = 1;
-  int original_context = 0;
-  double fast_turns = 32;  // pairs that turn more often than this in the original context are left alone
-  double slow_turns = 1;   // those that turn less often are slowed by the whole factor
-  bool whole_pairs = true;
-};
-
 double yarn_magnitude(double factor, double weight = 1) {
   return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1;
 }
 
 void use_yarn(double base, const Yarn& yarn, Config& config) {
+  config.rope.base = base;
+  config.rope.yarn = yarn;
   const auto pair_with = [&](double turns) {
     return config.head_size * std::log(yarn.original_context / (turns * kTurn)) / (2 * std::log(base));
   };
@@ -150,6 +146,35 @@ void read_rope_gguf(Fields& gguf, Config& config) {
   if (type == "yarn") return read_yarn_gguf(scaling, base, factor, config);
   if (type != "none" && type != "linear") refuse_type(scaling, "type", "none, linear, yarn");
   use_linear(base, type == "linear" ? factor : 1, config);
+}
+
+Result<std::vector<float>> write_rope_gguf(const Config& config, std::string_view architecture,
+                                           weights::GgufMetadata& out) {
+  const auto key = [&](std::string_view name) { return fmt::format("{}.rope.{}", architecture, name); };
+  const RopeConfig& rope = config.rope;
+  out.set_count(key("dimension_count"), config.head_size);
+  out.set_number(key("freq_base"), rope.base);
+  if (const std::optional<Yarn>& yarn = rope.yarn) {
+    if (!yarn->whole_pairs) return invalid("GGUF has no key for YaRN with truncate set to false");
+    out.set_text(key("scaling.type"), "yarn");
+    out.set_number(key("scaling.factor"), yarn->factor);
+    out.set_count(key("scaling.original_context_length"), yarn->original_context);
+    out.set_number(key("scaling.yarn_beta_fast"), yarn->fast_turns);
+    out.set_number(key("scaling.yarn_beta_slow"), yarn->slow_turns);
+    out.set_number(key("scaling.attn_factor"), rope.magnitude / yarn_magnitude(yarn->factor));
+    return std::vector<float>();
+  }
+  if (rope.linear_factor != 1) {
+    out.set_text(key("scaling.type"), "linear");
+    out.set_number(key("scaling.factor"), rope.linear_factor);
+  }
+  Config plain = {.head_size = config.head_size};
+  use_linear(rope.base, rope.linear_factor, plain);
+  std::vector<float> divisors = plain.rope.frequencies;
+  if (divisors == rope.frequencies) return std::vector<float>();
+  if (architecture != "llama") return invalid("GGUF has llama3 RoPE scaling only for llama, not for {}", architecture);
+  std::ranges::transform(divisors, rope.frequencies, divisors.begin(), std::divides());
+  return divisors;
 }
 
 }  // namespace miser::model

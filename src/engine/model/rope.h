@@ -9,4 +9,8 @@ namespace miser::model {
 void read_rope_json(Fields& json, Config& config);
 void read_rope_gguf(Fields& gguf, Config& config);
 
+// Sets the keys, and returns the tensor rope_freqs if the keys cannot say it all.
+Result<std::vector<float>> write_rope_gguf(const Config& config, std::string_view architecture,
+                                           weights::GgufMetadata& out);
+
 }  // namespace miser::model

@@ -51,13 +51,9 @@ void add_tokens(const Json& config, SpecialTokens& tokens) {
 }
 
 Result<SpecialTokens> gguf_tokens(const weights::GgufMetadata& gguf) {
-  // "seperator" is the format's own spelling.
-  constexpr std::pair<const char*, const char*> kNames[] = {
-      {"bos_token", "bos"},       {"eos_token", "eos"}, {"unk_token", "unknown"}, {"pad_token", "padding"},
-      {"sep_token", "seperator"}, {"cls_token", "cls"}, {"mask_token", "mask"}};
   SpecialTokens tokens;
   std::vector<std::string_view> vocabulary;
-  for (const auto& [variable, name] : kNames) {
+  for (const auto& [variable, name] : kGgufTokenRoles) {
     const std::string key = fmt::format("tokenizer.ggml.{}_token_id", name);
     if (!gguf.has(key)) continue;
     MISER_ASSIGN(const int64_t id, gguf.integer(key));

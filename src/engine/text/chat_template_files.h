@@ -10,6 +10,11 @@
 // Where a model keeps its chat templates and the tokens that they name.
 namespace miser::text {
 
+// A template's variable, and GGUF's name for that token. "seperator" is the format's own spelling.
+inline constexpr std::pair<const char*, const char*> kGgufTokenRoles[] = {
+    {"bos_token", "bos"},       {"eos_token", "eos"}, {"unk_token", "unknown"}, {"pad_token", "padding"},
+    {"sep_token", "seperator"}, {"cls_token", "cls"}, {"mask_token", "mask"}};
+
 struct TemplateSources {
   std::optional<std::string> plain;
   std::optional<std::string> with_tools;

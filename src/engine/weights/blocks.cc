@@ -242,7 +242,20 @@ void join_block(TensorType type, const BlockParts& parts, std::byte* block) {
   auto* bytes = reinterpret_cast<uint8_t*>(block);
   const uint8_t* codes = parts.codes.data();
   switch (type) {
+    case TensorType::q8_0:
+      store_u16(parts.scale, bytes);
+      for (int i = 0; i < 32; ++i) bytes[2 + i] = codes[i] ^ 0x80;
+      return;
+    case TensorType::iq4_xs: {
+      std::array<uint8_t, 8> scales;
+      for (int s = 0; s < 8; ++s) scales[s] = static_cast<uint8_t>(parts.sub_scales[s] + 32);
+      store_u16(parts.scale, bytes);
+      Fields<2, 1, 8, 4>::write(scales.data(), bytes + 2);
+      Fields<4, 1, 8>::write(scales.data(), bytes + 4);
+      return Fields<4, 16, 256>::write(codes, bytes + 8);
+    }
     case TensorType::q4_0:
+    case TensorType::iq4_nl:
       return join_small<false, false>(parts, bytes);
     case TensorType::q5_0:
       return join_small<false, true>(parts, bytes);

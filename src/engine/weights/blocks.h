@@ -31,7 +31,7 @@ struct BlockParts {
 
 void split_block(TensorType type, const std::byte* block, BlockParts& parts);
 
-// The inverse, for q4_0, q5_0, q5_1, q4_k, q5_k and q6_k.
+// The inverse, for all but q3_k and q4_1.
 void join_block(TensorType type, const BlockParts& parts, std::byte* block);
 
 // Any type to floats. `out` is a whole number of blocks.

@@ -12,8 +12,7 @@ namespace miser::weights {
 namespace {
 
 using Value = GgufMetadata::Value;
-
-enum ValueCode : uint32_t { u8, i8, u16, i16, u32, i32, f32, boolean, string, array, u64, i64, f64 };
+using enum GgufMetadata::Code;
 
 struct ValueType {
   std::string_view name;
@@ -40,7 +39,6 @@ constexpr uint32_t kNumbers = kIntegers | 1 << f32 | 1 << f64;
 
 constexpr int kMaxArrayDepth = 8;
 constexpr uint32_t kMaxDimensions = 4;
-constexpr int64_t kDefaultAlignment = 32;
 
 // Reads forwards. Once the bytes have run out it gives zeros and empty views, and is no longer ok().
 class Cursor {
@@ -250,7 +248,7 @@ Status GgufFile::add_tensors(TensorSet& tensors) const {
   if (tensor_count_ > kMaxGgufTensors) {
     return invalid("it claims {} tensors; the most is {}", tensor_count_, kMaxGgufTensors);
   }
-  MISER_ASSIGN(const int64_t stated, integer_or(metadata_, "general.alignment", kDefaultAlignment));
+  MISER_ASSIGN(const int64_t stated, integer_or(metadata_, "general.alignment", kGgufAlignment));
   const auto alignment = static_cast<uint64_t>(stated);
   if (stated < 0 || !std::has_single_bit(alignment)) {
     return invalid("general.alignment must be a power of two, not {}", stated);

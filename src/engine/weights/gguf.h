@@ -34,15 +34,32 @@ class GgufMetadata {
     uint64_t count = 1;
     std::span<const std::byte> bytes;
   };
+  enum Code : uint32_t { u8, i8, u16, i16, u32, i32, f32, boolean, string, array, u64, i64, f64 };
+
+  const std::map<std::string_view, Value>& values() const { return values_; }
+
+  // For a file that is to be written. Each copies what it is given.
+  void set_flag(std::string_view key, bool value);
+  void set_count(std::string_view key, int64_t value);  // as a uint32
+  void set_number(std::string_view key, double value);  // as a float32
+  void set_text(std::string_view key, std::string_view value);
+  void set_integers(std::string_view key, std::span<const int32_t> values);
+  void set_numbers(std::string_view key, std::span<const float> values);
+  void set_texts(std::string_view key, std::span<const std::string> values);
+  void erase(std::string_view prefix);  // every key that begins so
 
  private:
   friend class GgufFile;
 
   Result<Value> find(std::string_view key, bool is_array, uint32_t type_mask, std::string_view expected) const;
 
+  void set(std::string_view key, Value value, std::string_view bytes);
+
   std::map<std::string_view, Value> values_;
+  std::vector<std::shared_ptr<const std::string>> owned_;  // the keys and values that were set
 };
 
+inline constexpr int64_t kGgufAlignment = 32;  // of tensors, unless the file says otherwise
 inline constexpr uint64_t kMaxGgufKeys = 1 << 16;
 inline constexpr uint64_t kMaxGgufTensors = 1 << 20;
 

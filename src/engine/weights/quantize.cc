@@ -54,13 +54,6 @@ int whole_units(float value, float unit, float low, float high) {
   return std::isnan(units) ? 0 : static_cast<int>(std::clamp(units, low, high));
 }
 
-// An f16 no smaller in magnitude than `value`. Units of sub-scales are often subnormal, where rounding down would
-// clip the largest sub-block.
-uint16_t f16_covering(float value) {
-  const uint16_t bits = float_to_f16(value);
-  return std::abs(f16_to_float(bits)) < std::abs(value) ? bits + 1 : bits;
-}
-
 // A scale that overflowed makes its block infinite whatever the codes are, so any finite number serves to choose them.
 float finite_value(uint16_t scale) { return std::clamp(f16_to_float(scale), -kMaxF16, kMaxF16); }
 
@@ -142,12 +135,18 @@ void fit(TensorType type, std::span<const float> values, BlockParts& parts) {
 
 // The type with blocks of 32 that published files put in the place of one with blocks of 256.
 TensorType with_small_blocks(TensorType type) {
+  if (type == TensorType::iq4_xs) return TensorType::iq4_nl;
   if (type == TensorType::q4_k) return TensorType::q5_0;
   if (type == TensorType::q5_k) return TensorType::q5_1;
   return type == TensorType::q6_k ? TensorType::q8_0 : type;
 }
 
 }  // namespace
+
+uint16_t f16_covering(float value) {
+  const uint16_t bits = float_to_f16(value);
+  return std::abs(f16_to_float(bits)) < std::abs(value) ? bits + 1 : bits;
+}
 
 void quantize(TensorType type, std::span<const float> values, std::byte* blocks) {
   const TypeFacts layout = facts(type);

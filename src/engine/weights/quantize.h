@@ -12,6 +12,10 @@ namespace miser::weights {
 // A block with a value that is not finite gets a scale that is not finite.
 void quantize(TensorType type, std::span<const float> values, std::byte* blocks);
 
+// An f16 no smaller in magnitude than `value`. Units of sub-scales are often subnormal, where rounding down would
+// clip the largest sub-block.
+uint16_t f16_covering(float value);
+
 // The type in which a tensor runs under `--quant wanted`: its own if it is quantised already or nothing is wanted,
 // else `wanted`, else the nearest type of at least as many bits whose block divides the tensor's width.
 // If no block does, it keeps its own.

@@ -13,14 +13,12 @@ void llama_from_json(Fields& json, Config& config) {
 // Mistral's files too.
 void llama_from_gguf(Fields& gguf, Config& config) {
   read_shared_gguf(gguf, config);
-  // Converters reorder the rows of Q and K so that each pair lies side by side.
-  config.rope.pairs = compute::Rope::Pairs::adjacent;
   const int window = gguf.integer("attention.sliding_window", 0, kMaxContext, 0);
   for (LayerConfig& layer : config.layers) layer.window = window;
 }
 
 }  // namespace
 
-const Family kLlama = {"llama", llama_from_json, "llama", llama_from_gguf};
+const Family kLlama = {"llama", llama_from_json, "llama", llama_from_gguf, compute::Rope::Pairs::adjacent};
 
 }  // namespace miser::model

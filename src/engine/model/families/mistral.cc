@@ -13,6 +13,6 @@ void mistral_from_json(Fields& json, Config& config) {
 
 }  // namespace
 
-const Family kMistral = {"mistral", mistral_from_json};
+const Family kMistral = {"mistral", mistral_from_json, "llama", nullptr, compute::Rope::Pairs::adjacent};
 
 }  // namespace miser::model

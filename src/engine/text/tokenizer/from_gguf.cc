@@ -13,9 +13,6 @@ namespace {
 
 using weights::GgufMetadata;
 
-// The values of tokenizer.ggml.token_type, which are SentencePiece's.
-enum TokenType : uint8_t { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
-
 std::string key(std::string_view name) { return fmt::format("tokenizer.ggml.{}", name); }
 
 Result<bool> flag_or(const GgufMetadata& gguf, std::string_view name, bool absent) {
@@ -137,7 +134,9 @@ Status read_sentencepiece(const GgufMetadata& gguf, Blueprint& out) {
   return {};
 }
 
-Result<Pipeline> read(const GgufMetadata& gguf) {
+}  // namespace
+
+Result<Pipeline> from_gguf(const GgufMetadata& gguf) {
   MISER_ASSIGN(const std::string_view model, gguf.text(key("model")));
   if (model != "gpt2" && model != "llama") {
     return invalid("{} {} is not supported; these are: gpt2, llama", key("model"), quote(model));
@@ -148,10 +147,8 @@ Result<Pipeline> read(const GgufMetadata& gguf) {
   return assemble(std::move(blueprint));
 }
 
-}  // namespace
-
 Result<Pipeline> from_gguf(const weights::Checkpoint& checkpoint) {
-  Result<Pipeline> pipeline = read(*checkpoint.gguf());
+  Result<Pipeline> pipeline = from_gguf(*checkpoint.gguf());
   if (!pipeline.ok()) return pipeline.error().within(checkpoint.path());
   return pipeline;
 }

@@ -6,7 +6,11 @@
 
 namespace miser::text::tokenizer {
 
+// The values of tokenizer.ggml.token_type, which are SentencePiece's.
+enum TokenType : uint8_t { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
+
 // The tokenizer in a GGUF file's metadata.
 Result<Pipeline> from_gguf(const weights::Checkpoint& checkpoint);
+Result<Pipeline> from_gguf(const weights::GgufMetadata& gguf);
 
 }  // namespace miser::text::tokenizer

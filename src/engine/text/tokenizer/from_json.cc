@@ -87,13 +87,18 @@ Status read_config(const Files& files, Blueprint& out) {
   return apply_llama_class(files, out);
 }
 
-Result<Pipeline> read(Files files) {
+Result<Blueprint> read_blueprint(Files& files) {
   Blueprint blueprint;
   if (const Status status = read_tokenizer(std::move(files.tokenizer_json), blueprint); !status.ok()) {
     return status.error().within(files.tokenizer_path);
   }
   if (const Status status = read_config(files, blueprint); !status.ok())
     return status.error().within(files.config_path);
+  return blueprint;
+}
+
+Result<Pipeline> read(Files files) {
+  MISER_ASSIGN(Blueprint blueprint, read_blueprint(files));
   Result<Pipeline> pipeline = assemble(std::move(blueprint));
   if (!pipeline.ok()) return pipeline.error().within(files.tokenizer_path);
   return pipeline;
@@ -107,9 +112,7 @@ Result<Json> read_if_present(const weights::Checkpoint& checkpoint, std::string_
   return object;
 }
 
-}  // namespace
-
-Result<Pipeline> from_folder(const weights::Checkpoint& checkpoint) {
+Result<Files> read_files(const weights::Checkpoint& checkpoint) {
   Files files = {.tokenizer_path = checkpoint.file("tokenizer.json")};
   if (files.tokenizer_path.empty()) return invalid("{} has no tokenizer.json", checkpoint.path());
   files.config_path = checkpoint.path() + "/" + files.config_path;
@@ -121,7 +124,19 @@ Result<Pipeline> from_folder(const weights::Checkpoint& checkpoint) {
   }
   MISER_ASSIGN(const Json model_config, read_if_present(checkpoint, "config.json"));
   MISER_ASSIGN(files.model_type, text_field(model_config, "model_type", ""));
+  return files;
+}
+
+}  // namespace
+
+Result<Pipeline> from_folder(const weights::Checkpoint& checkpoint) {
+  MISER_ASSIGN(Files files, read_files(checkpoint));
   return read(std::move(files));
+}
+
+Result<Blueprint> blueprint_of_folder(const weights::Checkpoint& checkpoint) {
+  MISER_ASSIGN(Files files, read_files(checkpoint));
+  return read_blueprint(files);
 }
 
 Result<Pipeline> from_json(std::string tokenizer_json, std::string_view config_json) {

@@ -36,6 +36,8 @@ constexpr auto kFamilies = std::to_array<GgufFamily>({
 
 }  // namespace
 
+std::span<const GgufFamily> gguf_families() { return kFamilies; }
+
 Result<GgufFamily> gguf_family(std::string_view name) {
   std::string known;
   for (const GgufFamily& family : kFamilies) {

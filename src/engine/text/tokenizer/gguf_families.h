@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 #include <string_view>
 
 #include "core/base/result.h"
@@ -16,6 +17,7 @@ struct GgufFamily {
   bool adds_bos = false;  // unless the file says otherwise
 };
 
+std::span<const GgufFamily> gguf_families();
 Result<GgufFamily> gguf_family(std::string_view name);
 
 }  // namespace miser::text::tokenizer

@@ -92,6 +92,19 @@ Merge Merges::find(TokenId left, TokenId right, const Vocabulary& vocabulary, st
   return {rank, token_of_rank_[rank]};
 }
 
+std::vector<Merges::Pair> Merges::pairs() const {
+  std::vector<Pair> pairs(token_of_rank_.size(), {kNoToken, kNoToken, kNoToken});
+  for (const uint64_t slot : slots_) {
+    if (slot == 0) continue;
+    const uint64_t rank = (slot & kRankMask) - 1;
+    const uint64_t pair = slot >> kRankBits;
+    pairs[rank] = {static_cast<TokenId>(pair >> kIdBits), static_cast<TokenId>(pair % (uint64_t{1} << kIdBits)),
+                   token_of_rank_[rank]};
+  }
+  std::erase_if(pairs, [](const Pair& pair) { return pair.joined == kNoToken; });
+  return pairs;
+}
+
 size_t Merges::home_of(uint64_t pair) const {
   return (pair * 0x9E3779B97F4A7C15) >> std::countl_zero(slots_.size() - 1);
 }

@@ -35,6 +35,12 @@ class Merges {
   // `joined` is working space.
   Merge find(TokenId left, TokenId right, const Vocabulary& vocabulary, std::string& joined) const;
 
+  // Of listed merges, in their order.
+  struct Pair {
+    TokenId left, right, joined;
+  };
+  std::vector<Pair> pairs() const;
+
  private:
   void add_batch(std::span<const TokenId> ids);  // left, right and result of each merge
   size_t home_of(uint64_t pair) const;

@@ -44,7 +44,9 @@ std::string describe(int error) {
 
 Result<Regex> Regex::compile(std::string_view oniguruma_pattern) {
   MISER_ASSIGN(const std::string pattern, to_pcre(oniguruma_pattern));
-  return from_pcre(pattern, PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C);
+  MISER_ASSIGN(Regex regex, from_pcre(pattern, PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C));
+  regex.source_ = oniguruma_pattern;
+  return regex;
 }
 
 Result<Regex> Regex::literal(std::string_view text) { return from_pcre(text, PCRE2_LITERAL); }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -22,6 +23,8 @@ class Regex {
   static Result<Regex> compile(std::string_view oniguruma_pattern);
   static Result<Regex> literal(std::string_view text);
 
+  const std::string& source() const { return source_; }  // empty for a literal
+
   // Replaces `matches` by those in `text`, which must be valid UTF-8, from left to right.
   Status find_all(std::string_view text, std::vector<Span>& matches) const;
 
@@ -29,6 +32,7 @@ class Regex {
   static Result<Regex> from_pcre(std::string_view pattern, uint32_t options);
 
   std::shared_ptr<const void> code_;
+  std::string source_;
 };
 
 }  // namespace miser::text::tokenizer

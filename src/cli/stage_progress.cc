@@ -1,0 +1,57 @@
+#include "cli/stage_progress.h"
+
+#include <unistd.h>
+
+#include <cmath>
+#include <csignal>
+
+#include "core/base/log.h"
+
+namespace miser::cli {
+namespace {
+
+using namespace std::chrono_literals;
+
+volatile std::sig_atomic_t stage_interrupted = 0;
+
+std::string minutes_and_seconds(double seconds) {
+  const long whole = std::lround(seconds);
+  return fmt::format("{}:{:02}", whole / 60, whole % 60);
+}
+
+}  // namespace
+
+StageProgress::StageProgress() : on_terminal_(isatty(STDERR_FILENO) != 0) {
+  for (const int signal : {SIGINT, SIGTERM}) {
+    std::signal(signal, [](int caught) {
+      stage_interrupted = 1;
+      std::signal(caught, SIG_DFL);
+    });
+  }
+}
+
+StageProgress::~StageProgress() {
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
+}
+
+Status StageProgress::show(std::string_view stage, int64_t done, int64_t total) {
+  const base::TimePoint now = base::Clock::now();
+  const bool ends = done == total || stage_interrupted != 0;
+  if (!ends && (done == 0 || now - shown_ < (on_terminal_ ? 200ms : 20s))) return {};
+  shown_ = now;
+  if (on_terminal_) fmt::print(stderr, "\r\033[K");
+  if (stage_interrupted != 0) return failure(ErrorKind::unavailable, "interrupted while {}", stage);
+  const double spent = base::to_seconds(now - started_);
+  if (ends) {
+    started_ = now;
+    base::log("{}: done in {}", stage, minutes_and_seconds(spent));
+    return {};
+  }
+  const double share = static_cast<double>(done) / static_cast<double>(total);
+  const std::string line =
+      fmt::format("{}: {:.0f}%, about {} left", stage, 100 * share, minutes_and_seconds(spent / share - spent));
+  on_terminal_ ? fmt::print(stderr, "{}", line) : base::log_line(line);
+  return {};
+}
+
+}  // namespace miser::cli

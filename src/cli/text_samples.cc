@@ -1,0 +1,78 @@
+#include "cli/text_samples.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "cli/local_model.h"
+#include "core/base/file.h"
+#include "core/base/log.h"
+#include "core/base/words.h"
+#include "engine/text/chat_template.h"
+#include "loop/measure/workload/workload.h"
+#include "serving/wire/openai_request.h"
+
+namespace miser::cli {
+namespace {
+
+constexpr int64_t kMostPromptsRead = 4096;  // spread over the file
+
+Result<std::vector<api::TokenId>> tokens_of(const measure::Call& call, const text::Tokenizer& tokenizer,
+                                            const text::ChatTemplate& chat_template) {
+  if (call.messages.empty() && chat_template.problem()) return tokenizer.encode_prompt(call.text);
+  Json body = {{"messages", Json::array()}};
+  for (const measure::Message& message : call.messages) {
+    Json& added = body["messages"].emplace_back(Json{{"role", message.role}, {"content", message.content}});
+    if (message.json.empty()) continue;
+    MISER_ASSIGN(added, base::parse_json(message.json));
+  }
+  if (call.messages.empty()) body["messages"].push_back({{"role", "user"}, {"content", call.text}});
+  if (!call.tools.empty()) {
+    MISER_ASSIGN(body["tools"], base::parse_json(call.tools));
+  }
+  MISER_ASSIGN(const wire::GenerationCall parsed,
+               wire::parse_generation(wire::Endpoint::chat, base::to_text(body), {}));
+  MISER_ASSIGN(const text::MarkedText prompt,
+               chat_template.render(std::get<api::Chat>(parsed.requests.front().prompt)));
+  return tokenizer.encode(prompt);
+}
+
+}  // namespace
+
+Result<shrink::Workshop> make_workshop(const base::Settings& settings, StageProgress& progress) {
+  MISER_TRY(make_backend(settings));
+  MISER_ASSIGN(auto algebra, shrink::Algebra::create(isa_name(settings), thread_count(settings)));
+  return shrink::Workshop{std::move(algebra), [&settings] { return make_backend(settings); },
+                          std::bind_front(&StageProgress::show, &progress)};
+}
+
+Result<shrink::Samples> read_text_samples(const std::string& path, const text::Tokenizer& tokenizer, int length) {
+  MISER_ASSIGN(std::string text, base::read_text_file(path));
+  std::erase(text, '\r');
+  auto samples = shrink::cut_text(text, tokenizer, length);
+  if (!samples.ok()) return samples.error().within(path);
+  if (samples->empty()) return invalid("{} has too little text to predict a token of", path);
+  return samples;
+}
+
+bool is_workload_file(const std::string& path) {
+  const std::string extension = base::lower_case(std::filesystem::path(path).extension().string());
+  return std::ranges::count(base::split(".jsonl .ndjson .json .csv .tsv", ' '), extension) > 0;
+}
+
+Result<shrink::Samples> read_prompt_samples(const std::string& path, const shrink::Original& original) {
+  MISER_ASSIGN(const measure::Workload workload, measure::Workload::load({.source = path}));
+  for (const std::string& note : workload.notes()) base::log_line(note);
+  MISER_ASSIGN(const auto chat_template, text::ChatTemplate::load(original.checkpoint));
+  const int64_t size = *workload.size();
+  const int64_t count = std::min(size, kMostPromptsRead);
+  shrink::Samples prompts;
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t index = i * size / count;
+    auto tokens = tokens_of(workload.conversation({}, index).next().call, original.tokenizer, chat_template);
+    if (!tokens.ok()) return tokens.error().within(fmt::format("{}, prompt {}", path, index + 1));
+    prompts.push_back(*std::move(tokens));
+  }
+  return prompts;
+}
+
+}  // namespace miser::cli

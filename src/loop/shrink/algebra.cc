@@ -1,0 +1,48 @@
+#include "loop/shrink/algebra.h"
+
+#include <algorithm>
+
+#include "engine/compute/cpu/cpu_backend.h"
+
+namespace miser::shrink {
+namespace {
+
+constexpr int64_t kMomentRows = 192;  // of the sum, for one thread at a time
+
+const Kernels& kernels_for([[maybe_unused]] std::string_view isa) {
+#if defined(__x86_64__)
+  if (isa == "avx512") return avx512::kKernels;
+  if (isa == "avx2" || isa == "avx-vnni") return avx2::kKernels;
+#endif
+  return portable::kKernels;
+}
+
+}  // namespace
+
+Result<Algebra> Algebra::create(std::string_view isa, int threads) {
+  MISER_ASSIGN(auto pool, base::ThreadPool::start(threads));
+  return Algebra(kernels_for(isa == "auto" ? compute::usable_isas().front() : isa), std::move(pool));
+}
+
+void Algebra::in_runs(int64_t total, int64_t size, const std::function<void(int64_t, int64_t)>& work) const {
+  pool_->run([&](base::ThreadPool::Member& member) {
+    member.share((total + size - 1) / size, [&](int64_t run) { work(run * size, std::min(size, total - run * size)); });
+  });
+}
+
+void Algebra::add_moments(const Matrix& a, const Matrix& b, Matrix& sum) const {
+  in_runs(sum.rows(), kMomentRows, [&](int64_t first, int64_t count) {
+    kernels_->add_transposed_product(a.view(0, first, a.rows(), count), b.view(), sum.view(first, 0, count, b.cols()));
+  });
+}
+
+void Algebra::add_moments(const Matrix& a, Matrix& sum) const {
+  // Each strip runs from the diagonal down, so the longest come first.
+  in_runs(sum.cols(), kMomentRows, [&](int64_t first, int64_t count) {
+    const int64_t below = sum.rows() - first;
+    kernels_->add_transposed_product(a.view(0, first, a.rows(), below), a.view(0, first, a.rows(), count),
+                                     sum.view(first, first, below, count));
+  });
+}
+
+}  // namespace miser::shrink

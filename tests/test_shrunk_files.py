@@ -1,0 +1,126 @@
+"""What a shrunk file says besides its weights: the architecture, the tokenizer and the template."""
+
+import subprocess
+
+import gguf
+import pytest
+import test_tokenizer
+import test_tokenizer_files
+import vocabularies as v
+from generated_models import ModelDriver, edit_json, transformers_logits
+from gguf_export import export_gguf
+from small_language_models import TEMPLATE, byte_tokenizer, language_model, random_text
+from test_models import FOLDER_VARIANTS, TOKENS, VARIANTS, worst_row_error
+from tokenizers import normalizers, pre_tokenizers
+
+pieces = test_tokenizer_files.pieces
+real = test_tokenizer.real
+
+# Weights and activations in eight bits each move a product by about 0.5%. A misplaced row or scale moves it by 50%.
+Q8_0_ERROR = 0.05
+TINY = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+
+
+def shrink(miser, model, folder):
+    (folder / "text.txt").write_text(random_text(2500))
+    flags = [
+        "--quant=q8_0",
+        "--calibration",
+        folder / "text.txt",
+        "--calibration-tokens=1024",
+        "-o",
+        folder / "out.gguf",
+    ]
+    return subprocess.run([miser, "shrink", model, *flags], capture_output=True, text=True, timeout=600)
+
+
+def shrunk(miser, model, folder):
+    done = shrink(miser, model, folder)
+    assert done.returncode == 0, done.stderr
+    return folder / "out.gguf"
+
+
+def keys_of(path):
+    return {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
+
+
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name != "llama-odd-sizes"])
+def test_each_architecture_matches_transformers_and_the_usual_conversion(miser, build_dir, tmp_path, name):
+    folder = language_model(tmp_path / "model", **VARIANTS[name])
+    path = shrunk(miser, folder, tmp_path)
+    logits = ModelDriver(build_dir, tmp_path).logits(path, TOKENS, backend="auto")
+    assert worst_row_error(logits, transformers_logits(folder, TOKENS)) < Q8_0_ERROR
+
+    (folder / "tokenizer.json").unlink()
+    usual = export_gguf(folder, tmp_path / "usual.gguf")
+    assert shapes_of(path) == shapes_of(usual)
+    ours, theirs = keys_of(path), keys_of(usual)
+    for key, value in theirs.items():
+        if not key.startswith("GGUF.") and not key.endswith("yarn_attn_factor"):
+            assert ours[key] == pytest.approx(value), key
+
+
+def shapes_of(path):
+    return {tensor.name: tensor.shape.tolist() for tensor in gguf.GGUFReader(path).tensors}
+
+
+def test_a_gguf_file_keeps_its_keys(miser, build_dir, tmp_path):
+    folder = language_model(tmp_path / "model", **VARIANTS["llama-llama3"])
+    source = shrunk(miser, folder, tmp_path).rename(tmp_path / "source.gguf")
+    done = shrink(miser, source, tmp_path)
+    assert "quantised already" in done.stdout
+    assert keys_of(tmp_path / "out.gguf") == keys_of(source)
+    logits = ModelDriver(build_dir, tmp_path).logits(tmp_path / "out.gguf", TOKENS, backend="auto")
+    assert worst_row_error(logits, transformers_logits(folder, TOKENS)) < Q8_0_ERROR
+
+
+def test_the_template_sampling_and_stop_tokens_are_kept(miser, build_dir, tmp_path):
+    folder = language_model(tmp_path / "model")
+    edit_json(folder / "generation_config.json", do_sample=True, temperature=0.5, top_k=7, eos_token_id=[257, 258])
+    path = shrunk(miser, folder, tmp_path)
+    keys = keys_of(path)
+    assert keys["tokenizer.chat_template"] == TEMPLATE
+    assert (keys["general.sampling.temp"], keys["general.sampling.top_k"]) == (0.5, 7)
+    assert (keys["tokenizer.ggml.eos_token_id"], keys["tokenizer.ggml.eot_token_id"]) == (257, 258)
+    assert keys["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q8_0
+    assert keys["tokenizer.ggml.token_type"][256:262] == [1, 3, 3, 3, 5, 5]
+
+
+def assert_same_tokens(miser, build_dir, reference, tmp_path):
+    size = reference.get_vocab_size()
+    folder = language_model(tmp_path / "model", tokenizer=reference, vocab_size=size, eos_token_id=None, **TINY)
+    texts = v.SAMPLES + v.random_texts(200)
+    expected = [encoding.ids for encoding in reference.encode_batch(texts, add_special_tokens=False)]
+    assert v.Driver(build_dir / "tokenize_batch").ask(shrunk(miser, folder, tmp_path), "encode", texts) == expected
+
+
+def test_real_byte_level_vocabularies(miser, build_dir, real, tmp_path):
+    assert_same_tokens(miser, build_dir, real.reference, tmp_path)
+
+
+def test_a_sentencepiece_vocabulary(miser, build_dir, pieces, tmp_path):
+    assert_same_tokens(
+        miser, build_dir, test_tokenizer_files.llama_style(pieces, test_tokenizer_files.LEGACY), tmp_path
+    )
+
+
+def with_stage(**stages):
+    tokenizer = byte_tokenizer()
+    for name, stage in stages.items():
+        setattr(tokenizer, name, stage)
+    return {"tokenizer": tokenizer}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (VARIANTS["llama-odd-sizes"], "the smallest block holds 32"),
+        (FOLDER_VARIANTS["llama-yarn-mscale"], "GGUF has no key for YaRN"),
+        (with_stage(normalizer=normalizers.Lowercase()), "GGUF cannot describe this tokenizer"),
+        (with_stage(pre_tokenizer=pre_tokenizers.ByteLevel(use_regex=False)), "GGUF has no name"),
+    ],
+)
+def test_what_gguf_cannot_say_is_refused(miser, tmp_path, settings, cause):
+    done = shrink(miser, language_model(tmp_path / "model", **settings), tmp_path)
+    assert done.returncode == 1
+    assert cause in done.stderr
