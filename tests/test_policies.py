@@ -283,3 +283,26 @@ def test_a_follower_outlives_its_cancelled_leader_up_to_the_output_cap(server):
     )
     assert metric(server, "response_cache_requests_total", '"shared"') == metric(server, "context_capped_total") == 1
     assert text.startswith(first) and server.chat(max_tokens=None, ignore_eos=True).choices[0].message.content == text
+
+
+def test_each_model_can_have_policies_of_its_own(miser, smollm, tmp_path):
+    own = ["--model-policy=b:keep-documents=2", "--model-policy=b:output_cap=3", "--model-policy=c:keep-documents="]
+    with serving(
+        [miser, "serve", *(f"{name}={smollm}" for name in "abc"), "--keep-documents=1", *own], tmp_path
+    ) as running:
+        bodies = [chat_body(QUESTION, documents=FACTS) | {"model": name, "max_tokens": 4} for name in "abc"]
+        a, b, c = (running.send(CHAT, body).json.get("context") for body in bodies)
+    assert (len(a["documents_kept"]), a["output_cap"]) == (1, None)
+    assert (len(b["documents_kept"]), b["output_cap"]) == (2, 3)
+    assert c is None
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [("a:threads=1", "a context setting"), ("a:output-cap=0", "from 1 to"), ("z:output-cap=1", "not served here")],
+)
+def test_a_wrong_model_policy_is_refused(miser, smollm, given, cause):
+    command = [miser, "serve", f"a={smollm}", "--port=0", "--model-policy", given]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 2
+    assert cause in done.stderr

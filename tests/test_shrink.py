@@ -4,6 +4,7 @@ import json
 import resource
 import signal
 import subprocess
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -25,7 +26,7 @@ class Shrinker:
         self.miser, self.model, self.output = miser, model, folder / "out" / "small.gguf"
         self.output.parent.mkdir()
         self.text = folder / "text.txt"
-        self.text.write_text(random_text(6000))
+        self.text.write_text(random_text(3500))
 
     def command(self, *flags):
         return [str(word) for word in (self.miser, "shrink", self.model, "-o", self.output, *flags)]
@@ -159,12 +160,13 @@ def test_a_workload_calibrates_with_the_models_replies(shrinker, tmp_path):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_stopping_it_leaves_nothing_that_passes_for_a_model(shrinker, stop):
-    shrinker.text.write_text(random_text(300_000))
-    command = shrinker.command("--quant=q4_k", "--calibration", shrinker.text, "--calibration-tokens=200000")
+    shrinker.text.write_text(random_text(30_000))
+    command = shrinker.command("--quant=q4_k", "--calibration", shrinker.text)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert "running the original" in process.stderr.readline()
         while not any(path.stat().st_size for path in shrinker.output.parent.iterdir()):
             assert process.poll() is None
+            time.sleep(0.005)
         process.send_signal(stop)
         assert process.wait(120) == (-stop if stop == signal.SIGKILL else 1)
     left = [(path.suffix, path.read_bytes()[:4]) for path in shrinker.output.parent.iterdir()]

@@ -3,6 +3,7 @@
 import subprocess
 
 import gguf
+import numpy as np
 import pytest
 import test_tokenizer
 import test_tokenizer_files
@@ -10,14 +11,12 @@ import vocabularies as v
 from generated_models import ModelDriver, edit_json, transformers_logits
 from gguf_export import export_gguf
 from small_language_models import TEMPLATE, byte_tokenizer, language_model, random_text
-from test_models import FOLDER_VARIANTS, TOKENS, VARIANTS, worst_row_error
+from test_models import FOLDER_VARIANTS, TOKENS, VARIANTS
 from tokenizers import normalizers, pre_tokenizers
 
 pieces = test_tokenizer_files.pieces
 real = test_tokenizer.real
 
-# Weights and activations in eight bits each move a product by about 0.5%. A misplaced row or scale moves it by 50%.
-Q8_0_ERROR = 0.05
 TINY = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
 
 
@@ -40,6 +39,13 @@ def shrunk(miser, model, folder):
     return folder / "out.gguf"
 
 
+def assert_close(driver, path, folder, roundings):
+    """Each rounding may cost twice the squared error of q8_0 at load. A misplaced row or scale costs far more."""
+    expected = transformers_logits(folder, TOKENS)
+    found, plain = (driver.logits(each, TOKENS, backend="auto", quant="q8_0") - expected for each in (path, folder))
+    assert np.square(found).sum() < 2 * roundings * np.square(plain).sum()
+
+
 def keys_of(path):
     return {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
 
@@ -48,8 +54,7 @@ def keys_of(path):
 def test_each_architecture_matches_transformers_and_the_usual_conversion(miser, build_dir, tmp_path, name):
     folder = language_model(tmp_path / "model", **VARIANTS[name])
     path = shrunk(miser, folder, tmp_path)
-    logits = ModelDriver(build_dir, tmp_path).logits(path, TOKENS, backend="auto")
-    assert worst_row_error(logits, transformers_logits(folder, TOKENS)) < Q8_0_ERROR
+    assert_close(ModelDriver(build_dir, tmp_path), path, folder, 1)
 
     (folder / "tokenizer.json").unlink()
     usual = export_gguf(folder, tmp_path / "usual.gguf")
@@ -70,8 +75,7 @@ def test_a_gguf_file_keeps_its_keys(miser, build_dir, tmp_path):
     done = shrink(miser, source, tmp_path)
     assert "quantised already" in done.stdout
     assert keys_of(tmp_path / "out.gguf") == keys_of(source)
-    logits = ModelDriver(build_dir, tmp_path).logits(tmp_path / "out.gguf", TOKENS, backend="auto")
-    assert worst_row_error(logits, transformers_logits(folder, TOKENS)) < Q8_0_ERROR
+    assert_close(ModelDriver(build_dir, tmp_path), tmp_path / "out.gguf", folder, 2)
 
 
 def test_the_template_sampling_and_stop_tokens_are_kept(miser, build_dir, tmp_path):

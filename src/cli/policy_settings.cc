@@ -1,5 +1,8 @@
 #include "cli/policy_settings.h"
 
+#include <algorithm>
+#include <array>
+
 #include "core/api/documents.h"
 #include "serving/policy/response_cache.h"
 
@@ -50,6 +53,14 @@ constexpr base::Setting kOutputCap{
     .help =
         "The most tokens in a reply, whatever its request asks. Without it, only max_tokens and the context limit one.",
 };
+constexpr base::Setting kModelPolicy{
+    .name = "model-policy",
+    .kind = base::Setting::Kind::list,
+    .unit = "MODEL:NAME=VALUE",
+    .help = "One of the six settings above for one model only, such as small:keep-documents=3. No VALUE turns it off.",
+};
+constexpr std::array kContextSettings = {&kPromptBudget,      &kSummarizeHistory, &kKeepDocuments,
+                                         &kDocumentDelimiter, &kDropRepeats,      &kOutputCap};
 constexpr base::Setting kResponseCache{
     .name = "response-cache",
     .kind = base::Setting::Kind::toggle,
@@ -91,16 +102,49 @@ Result<policy::ContextPolicy::Options> context_options(const base::Settings& set
   return options;
 }
 
+Status read_own_contexts(const base::Settings& settings, Policies& policies) {
+  std::map<std::string, base::Settings> by_model;
+  for (const std::string& item : settings.list(kModelPolicy)) {
+    const size_t equals = item.find('=');
+    const size_t colon = item.rfind(':', equals);
+    const std::string name =
+        equals == std::string::npos || colon == std::string::npos ? "" : item.substr(colon + 1, equals - colon - 1);
+    const auto* found = std::ranges::find_if(
+        kContextSettings, [&](const base::Setting* known) { return known->name == name || known->key() == name; });
+    if (found == kContextSettings.end()) {
+      return failure(ErrorKind::usage,
+                     "--model-policy must be a model and a context setting, such as small:keep-documents=3, not {}",
+                     base::excerpt(item));
+    }
+    const base::Setting& setting = **found;
+    std::vector<std::string> values;
+    if (equals + 1 < item.size()) {
+      const auto checked =
+          base::Settings::resolve(std::array{&setting}, {{std::string(setting.name), {item.substr(equals + 1)}}}, "");
+      if (!checked.ok()) return checked.error().within("--model-policy");
+      values = checked->list(setting);
+    }
+    by_model.try_emplace(item.substr(0, colon), settings).first->second.replace(setting, values);
+  }
+  for (const auto& [model, own] : by_model) {
+    MISER_ASSIGN(policies.own_contexts[model], context_options(own));
+  }
+  return {};
+}
+
 }  // namespace
 
 std::vector<const base::Setting*> policy_settings() {
-  return {&kPromptBudget, &kSummarizeHistory, &kKeepDocuments,        &kDocumentDelimiter, &kDropRepeats,
-          &kOutputCap,    &kResponseCache,    &kResponseCacheSampled, &kResponseCacheTtl,  &kResponseCacheMemory};
+  std::vector<const base::Setting*> all(kContextSettings.begin(), kContextSettings.end());
+  all.insert(all.end(),
+             {&kModelPolicy, &kResponseCache, &kResponseCacheSampled, &kResponseCacheTtl, &kResponseCacheMemory});
+  return all;
 }
 
 Result<Policies> read_policies(const base::Settings& settings) {
   Policies policies = {.cache_sampled = settings.toggle(kResponseCacheSampled)};
   MISER_ASSIGN(policies.context, context_options(settings));
+  MISER_TRY(read_own_contexts(settings, policies));
   if (!settings.toggle(kResponseCache)) {
     for (const base::Setting* setting : {&kResponseCacheSampled, &kResponseCacheTtl, &kResponseCacheMemory}) {
       if (setting == &kResponseCacheSampled ? !policies.cache_sampled : !settings.has(*setting)) continue;
@@ -115,8 +159,18 @@ Result<Policies> read_policies(const base::Settings& settings) {
   return policies;
 }
 
+Status check_models_of(const Policies& policies, const std::set<std::string>& served) {
+  for (const auto& [model, context] : policies.own_contexts) {
+    if (!served.contains(model))
+      return failure(ErrorKind::usage, "--model-policy: the model {} is not served here", base::excerpt(model));
+  }
+  return {};
+}
+
 Result<std::shared_ptr<api::Service>> with_policies(std::shared_ptr<api::Service> model, const Policies& policies) {
-  MISER_ASSIGN(model, policy::ContextPolicy::wrap(std::move(model), policies.context));
+  const auto own = policies.own_contexts.find(model->card().name);
+  MISER_ASSIGN(model, policy::ContextPolicy::wrap(std::move(model),
+                                                  own == policies.own_contexts.end() ? policies.context : own->second));
   if (!policies.responses) return model;
   return std::make_shared<policy::ResponseCache>(std::move(model), policies.responses, policies.cache_sampled);
 }

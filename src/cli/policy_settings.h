@@ -1,6 +1,9 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "core/base/settings.h"
@@ -12,12 +15,15 @@ namespace miser::cli {
 
 struct Policies {
   policy::ContextPolicy::Options context;
+  std::map<std::string, policy::ContextPolicy::Options> own_contexts;  // by model, in place of that
   std::shared_ptr<policy::ResponseStore> responses;  // for all models; null while the response cache is off
   bool cache_sampled = false;
 };
 
 std::vector<const base::Setting*> policy_settings();
 Result<Policies> read_policies(const base::Settings& settings);
+
+Status check_models_of(const Policies& policies, const std::set<std::string>& served);
 
 // The response cache is outermost, so that a hit does none of the context policies' work.
 Result<std::shared_ptr<api::Service>> with_policies(std::shared_ptr<api::Service> model, const Policies& policies);

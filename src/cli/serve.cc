@@ -181,6 +181,7 @@ Result<server::Catalog::Models> load_all(std::vector<std::string> models, const 
     }
   }
   MISER_TRY(check_models_of(warm, names));
+  MISER_TRY(check_models_of(policies, names));
   server::Catalog::Models loaded;
   for (const std::string& model : models) {
     MISER_ASSIGN(auto engine, load_engine(model, settings, service, static_cast<int>(models.size())));

@@ -34,13 +34,19 @@ StageProgress::~StageProgress() {
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
 }
 
+Status StageProgress::go_on() const {
+  if (stage_interrupted == 0) return {};
+  if (on_terminal_) fmt::print(stderr, "\n");
+  return failure(ErrorKind::unavailable, "interrupted");
+}
+
 Status StageProgress::show(std::string_view stage, int64_t done, int64_t total) {
+  MISER_TRY(go_on());
   const base::TimePoint now = base::Clock::now();
-  const bool ends = done == total || stage_interrupted != 0;
+  const bool ends = done == total;
   if (!ends && (done == 0 || now - shown_ < (on_terminal_ ? 200ms : 20s))) return {};
   shown_ = now;
   if (on_terminal_) fmt::print(stderr, "\r\033[K");
-  if (stage_interrupted != 0) return failure(ErrorKind::unavailable, "interrupted while {}", stage);
   const double spent = base::to_seconds(now - started_);
   if (ends) {
     started_ = now;

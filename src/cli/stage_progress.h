@@ -9,7 +9,7 @@
 namespace miser::cli {
 
 // Shows on standard error how far the stages of long work are: in place on a terminal, and as a line now and then
-// anywhere else. While it exists, SIGINT and SIGTERM make show() fail, so the work can clean up; a second one kills.
+// anywhere else. While it exists, SIGINT and SIGTERM make its calls fail, so the work can clean up; a second one kills.
 class StageProgress {
  public:
   StageProgress();
@@ -18,6 +18,7 @@ class StageProgress {
   ~StageProgress();
 
   Status show(std::string_view stage, int64_t done, int64_t total);
+  Status go_on() const;
 
  private:
   bool on_terminal_;

@@ -42,7 +42,8 @@ Result<shrink::Workshop> make_workshop(const base::Settings& settings, StageProg
   MISER_TRY(make_backend(settings));
   MISER_ASSIGN(auto algebra, shrink::Algebra::create(isa_name(settings), thread_count(settings)));
   return shrink::Workshop{std::move(algebra), [&settings] { return make_backend(settings); },
-                          std::bind_front(&StageProgress::show, &progress)};
+                          std::bind_front(&StageProgress::show, &progress),
+                          std::bind_front(&StageProgress::go_on, &progress)};
 }
 
 Result<shrink::Samples> read_text_samples(const std::string& path, const text::Tokenizer& tokenizer, int length) {

@@ -70,7 +70,7 @@ Result<HalfWeights> Calibration::round_half(Place place, std::span<const TensorT
     return half;
   }
   MISER_ASSIGN(auto loaded, LoadedHalf::load(original_, place, half.parameters(types.size(), {}), workshop_));
-  loaded.advance(samples_, student_);
+  MISER_TRY(loaded.advance(samples_, student_));
   return half;
 }
 
@@ -86,14 +86,15 @@ Result<Rounded> Calibration::round_head(TensorType type) const {
 Result<std::vector<float>> Calibration::run_teacher(Place place, const HalfWeights& half) {
   MISER_ASSIGN(auto loaded, LoadedHalf::load(original_, place, half.parameters(0, options_.teacher), workshop_));
   std::vector<float> energies(half.exact.back().cols());
-  loaded.observe(samples_, teacher_, [&](int64_t first, Matrix& inner, const Matrix& after) {
+  const auto add = [&](int64_t first, Matrix& inner, const Matrix& after) {
     for (int64_t row = 0; row < inner.rows(); ++row) {
       const std::span<float> values = inner[row];
       scale(values, importance_of(after[row]));
       for (size_t col = 0; col < values.size(); ++col) energies[col] += values[col] * values[col];
     }
     std::ranges::copy(after.values(), teacher_[first].begin());
-  });
+  };
+  MISER_TRY(loaded.observe(samples_, teacher_, add));
   return energies;
 }
 
@@ -129,7 +130,7 @@ Status Calibration::round_writer(Place place, HalfWeights& half, TensorType type
   MISER_ASSIGN(auto loaded,
                LoadedHalf::load(original_, place, half.parameters(half.rounded.size(), options_.teacher), workshop_));
   size_t step = 0;
-  loaded.observe(samples_, student_, [&](int64_t first, Matrix& inner, const Matrix& after) {
+  const auto add = [&](int64_t first, Matrix& inner, const Matrix& after) {
     Matrix misses(after.rows(), after.cols());
     for (int64_t row = 0; row < after.rows(); ++row) {
       const double importance = importance_of(teacher_[first + row]);
@@ -139,7 +140,8 @@ Status Calibration::round_writer(Place place, HalfWeights& half, TensorType type
     }
     algebra.add_moments(inner, moments);
     if (options_.corrects) algebra.add_moments(inner, misses, folds[step++ % 2]);
-  });
+  };
+  MISER_TRY(loaded.observe(samples_, student_, add));
   MISER_ASSIGN(const Curvature curvature,
                Curvature::of(moments, grids_of(type).group, damping(writer.cols()), algebra));
   if (options_.corrects) add_correction(folds, curvature, algebra, writer);

@@ -8,7 +8,7 @@ Result<Check> Check::prepare(const Original& original, const Samples& held_out, 
   const std::vector<Place> places = places_of(original.config);
   for (int64_t done = 0; const Place place : places) {
     MISER_ASSIGN(LoadedHalf half, LoadedHalf::load(original, place, original.parameters.layers[place.layer], workshop));
-    half.advance(held_out, check.residuals_);
+    MISER_TRY(half.advance(held_out, check.residuals_));
     MISER_TRY(workshop.progress("running the original", ++done, std::ssize(places)));
   }
   return check;

@@ -49,6 +49,7 @@ Result<LoadedHalf> LoadedHalf::load(const Original& original, Place place, const
                                     const Workshop& workshop) {
   const model::Config& config = original.config;
   LoadedHalf loaded;
+  loaded.go_on_ = workshop.go_on;
   MISER_ASSIGN(loaded.backend_, workshop.make_backend());
   compute::Backend& backend = *loaded.backend_;
   if (place.half == model::Half::attention) {
@@ -67,21 +68,21 @@ Result<LoadedHalf> LoadedHalf::load(const Original& original, Place place, const
   return loaded;
 }
 
-void LoadedHalf::observe(const Samples& samples, const Matrix& residuals, const Observer& observer) {
+Status LoadedHalf::observe(const Samples& samples, const Matrix& residuals, const Observer& observer) {
   const bool attends = std::holds_alternative<model::AttentionHalf>(half_);
-  run(samples, residuals, [&](int64_t first, int rows) {
+  return run(samples, residuals, [&](int64_t first, int rows) {
     Matrix inner = read(attends ? buffers_.attended : buffers_.inner, rows, inner_width_);
     observer(first, inner, read(buffers_.residual, rows, residuals.cols()));
   });
 }
 
-void LoadedHalf::advance(const Samples& samples, Matrix& residuals) {
-  run(samples, residuals, [&](int64_t first, int rows) {
+Status LoadedHalf::advance(const Samples& samples, Matrix& residuals) {
+  return run(samples, residuals, [&](int64_t first, int rows) {
     for (int row = 0; row < rows; ++row) backend_->read_row(buffers_.residual, row, residuals[first + row]);
   });
 }
 
-void LoadedHalf::run(const Samples& samples, const Matrix& residuals, const std::function<void(int64_t, int)>& ran) {
+Status LoadedHalf::run(const Samples& samples, const Matrix& residuals, const std::function<void(int64_t, int)>& ran) {
   std::array<api::PageId, kStepPages> pages;
   for (int page = 0; page < kStepPages; ++page) pages[page] = api::PageId{page};
   int64_t first = 0;
@@ -104,7 +105,9 @@ void LoadedHalf::run(const Samples& samples, const Matrix& residuals, const std:
     backend_->finish(nothing);
     ran(first, rows);
     first += rows;
+    MISER_TRY(go_on_());
   }
+  return {};
 }
 
 Matrix LoadedHalf::read(compute::Buffer buffer, int rows, int64_t width) const {

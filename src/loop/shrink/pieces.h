@@ -36,18 +36,19 @@ class LoadedHalf {
 
   // Gets the rows from `first` on: their inner activations, and their residuals after this half.
   using Observer = std::function<void(int64_t first, Matrix& inner, const Matrix& after)>;
-  void observe(const Samples& samples, const Matrix& residuals, const Observer& observer);
-  void advance(const Samples& samples, Matrix& residuals);
+  Status observe(const Samples& samples, const Matrix& residuals, const Observer& observer);
+  Status advance(const Samples& samples, Matrix& residuals);
 
  private:
   // Calls ran(first, count) while the buffers hold those rows.
-  void run(const Samples& samples, const Matrix& residuals, const std::function<void(int64_t, int)>& ran);
+  Status run(const Samples& samples, const Matrix& residuals, const std::function<void(int64_t, int)>& ran);
   Matrix read(compute::Buffer buffer, int rows, int64_t width) const;
 
   std::unique_ptr<compute::Backend> backend_;
   std::variant<model::AttentionHalf, model::FeedForwardHalf> half_;
   model::LayerBuffers buffers_;
   int inner_width_ = 0;
+  std::function<Status()> go_on_;
 };
 
 // The final norm and the output head.

@@ -82,8 +82,8 @@ class Prober {
     };
     {
       MISER_ASSIGN(LoadedHalf loaded, load());
-      loaded.advance(text_, clean_);
-      for (Probe& probe : probes_) loaded.advance(text_, probe.residuals);
+      MISER_TRY(loaded.advance(text_, clean_));
+      for (Probe& probe : probes_) MISER_TRY(loaded.advance(text_, probe.residuals));
     }
     for (size_t i = 0; i < half.exact.size(); ++i) {
       menus.push_back(relative_menu(half.exact[i].tensor(), workshop_.algebra));
@@ -94,7 +94,7 @@ class Prober {
       MISER_ASSIGN(LoadedHalf loaded, load());
       std::swap(magnified, half.exact[i]);
       Matrix changed = before;
-      loaded.advance(text_, changed);
+      MISER_TRY(loaded.advance(text_, changed));
       probes_.push_back(make_probe(std::move(changed), clean_, kMagnification));
     }
     return {};

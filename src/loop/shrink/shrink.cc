@@ -20,10 +20,10 @@ using Types = std::vector<TensorType>;
 
 constexpr int64_t kAnyBytes = std::numeric_limits<int64_t>::max();
 
-// A file is written for this share of --max-kl, and one that uses less than the second share is tried smaller, once.
+// A file is written for this share of --max-kl, and one that uses less than the second share is tried smaller.
 constexpr double kAimedShare = 0.9;
 constexpr double kWastefulShare = 0.7;
-constexpr int kAimedAttempts = 4;  // after so many misses, every matrix gets q8_0
+constexpr int kAimedAttempts = 3;  // if all of them miss, every matrix gets q8_0
 
 // The same types as --quant gives at load.
 Types uniform_types(const Original& original, TensorType wanted, std::vector<std::string>& notes) {
@@ -50,8 +50,13 @@ int64_t working_bytes(const model::Config& config, int64_t tokens) {
   return 4 * (2 * tokens * config.width + 8 * inner * config.width + 2 * inner * inner);
 }
 
-class Attempts {
- public:
+// A file's divergence.
+struct Trial {
+  double expected = 0;
+  double measured = 0;
+};
+
+struct Attempts {
   const Original& original;
   const Samples& calibration;
   Check& check;
@@ -67,26 +72,31 @@ class Attempts {
     return shrunk;
   }
 
-  // The menus only rank the matrices well. Each file shows how their sum relates to what is measured.
+  // The menus' sum is only an estimate. Each file shows how it relates to what is measured.
   Result<Shrunk> within(double most_kl, std::span<const Menu> menus) const {
     std::optional<Shrunk> passed;
+    std::optional<Trial> below;
+    std::optional<Trial> above;
     double expected = kAimedShare * most_kl;
     for (int attempt = 1;; ++attempt) {
       const Allocation allocation = allocate(menus, kAnyBytes, attempt > kAimedAttempts ? 0 : expected);
-      if (passed && allocation.types == passed->types) return *std::move(passed);
+      if (passed && allocation.bytes >= passed->bytes) return *std::move(passed);
       MISER_ASSIGN(Shrunk shrunk, with(allocation.types));
       const double kl = shrunk.quality.divergence->kl.value;
       base::log("attempt {}: {} has a KL divergence of {:.4f}", attempt, base::format_bytes(shrunk.bytes), kl);
-      if (kl <= most_kl && (attempt > 1 || kl >= kWastefulShare * most_kl)) return shrunk;
-      if (passed) return *std::move(passed);
-      if (kl <= most_kl) {
-        passed = std::move(shrunk);
-      } else if (allocation.types == allocate(menus, kAnyBytes, 0).types) {
+      (kl <= most_kl ? below : above) = {allocation.kl, kl};
+      if (kl <= most_kl) passed = std::move(shrunk);
+      if (passed && (below->measured >= kWastefulShare * most_kl || attempt >= kAimedAttempts))
+        return *std::move(passed);
+      if (!passed && allocation.types == allocate(menus, kAnyBytes, 0).types) {
         return failure(ErrorKind::missed,
                        "even q8_0 has a KL divergence of {:.3g}, above --max-kl {}; nothing was written", kl, most_kl);
       }
-      // What the rounding of activations adds does not fall with the weights' errors, so later misses weigh more.
-      expected = allocation.kl * std::pow(kAimedShare * most_kl / kl, attempt);
+      const double aim = kAimedShare * most_kl;
+      // Rounded activations add a part that no type removes, so each further miss moves the estimate more.
+      expected = below && above ? std::lerp(below->expected, above->expected,
+                                            (aim - below->measured) / (above->measured - below->measured))
+                                : allocation.kl * std::pow(aim / kl, attempt);
     }
   }
 };

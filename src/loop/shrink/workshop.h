@@ -14,8 +14,9 @@ namespace miser::shrink {
 struct Workshop {
   Algebra algebra;
   std::function<Result<std::unique_ptr<compute::Backend>>()> make_backend;
-  // An error stops the work.
+  // An error from either stops the work. The second is asked often.
   std::function<Status(std::string_view stage, int64_t done, int64_t total)> progress;
+  std::function<Status()> go_on;
 };
 
 }  // namespace miser::shrink
