@@ -84,6 +84,12 @@ def round_trips(port: int, body: dict[str, Any], count: int) -> list[float]:
     return times
 
 
+def cpu_ticks() -> tuple[int, int]:
+    """Those that a hypervisor gave to other guests, and all."""
+    ticks = [int(word) for word in Path("/proc/stat").read_text().split()[1:9]]
+    return ticks[-1], sum(ticks)
+
+
 def hits(args: argparse.Namespace) -> None:
     case = read_cases(args.prompts / "xquad.en.json", same_article=True)[0]
     short = {
@@ -92,14 +98,17 @@ def hits(args: argparse.Namespace) -> None:
         "max_tokens": 128,
         "ignore_eos": True,
     }
-    print("| request | reply | p50 | p99 | p99.9 |\n| --- | --- | --: | --: | --: |")
+    print("| request | reply | p50 | p99 | p99.9 | stolen |\n| --- | --- | --: | --: | --: | --: |")
     with served(args.miser, args.model, "--response-cache") as server:
         for body in (short, {**short, "documents": case.passages, "keep_documents": KEEP}):
             with closing(server.post("/v1/chat/completions", body)) as connection:
                 connection.getresponse().read()
             for stream in (False, True):
+                before = cpu_ticks()
                 cuts = quantiles(round_trips(server.port, {**body, "stream": stream}, args.hits), n=1000)
                 figures = " | ".join(f"{cuts[place]:.3f} ms" for place in (499, 989, 998))
+                stolen, spent = (now - then for now, then in zip(cpu_ticks(), before, strict=True))
+                figures += f" | {stolen / spent:.1%}"
                 print(f"| {len(json.dumps(body)):,} bytes | {'streamed' if stream else 'whole'} | {figures} |")
 
 

@@ -82,6 +82,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, required=True, metavar="DIR")
     parser.add_argument("--work", type=Path, required=True, metavar="DIR")
     parser.add_argument("--chunks", type=int, default=12, help="of 512 tokens, in each language")
+    parser.add_argument("--skip-peer", action="store_true", help="leave out llama.cpp's row")
     parser.add_argument("--miser", type=Path, default=Path(__file__).parent.parent / "build/release/miser")
     args = parser.parse_args()
 
@@ -95,7 +96,8 @@ def main() -> None:
 
     print("| file | MB | English KL | p99 | same top | Hindi KL | p99 | same top | took |\n| --- |" + " --: |" * 8)
     theirs = peer.quantize(args.type)
-    row(f"llama.cpp {args.type}", theirs, "")
+    if not args.skip_peer:
+        row(f"llama.cpp {args.type}", theirs, "")
     for run in args.runs:
         goal, _, generated = run.partition(",")
         flags = ["--size", str(theirs.stat().st_size)] if goal == "size" else ["--quant", goal]

@@ -52,3 +52,11 @@ def test_kernels_share_no_code_with_other_files(build_dir, isa):
     functions = re.findall(r"^\w+ [TW] (.*)", run("nm", "--demangle", kernels), re.MULTILINE)
     assert functions
     assert [name for name in functions if f"miser::compute::{isa}::" not in name] == []
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+def test_the_linear_algebra_shares_no_code_with_other_files(build_dir, isa):
+    kernels = build_dir / f"src/loop/shrink/CMakeFiles/miser_shrink.dir/kernels/{isa}.cc.o"
+    functions = re.findall(r"^\w+ [TW] (.*)", run("nm", "--demangle", kernels), re.MULTILINE)
+    assert functions
+    assert [name for name in functions if f"{isa}::" not in name] == []

@@ -88,9 +88,10 @@ def test_each_window_begins_with_bos_and_may_be_longer_than_the_attention(miser,
     assert found["perplexity"]["value"] == pytest.approx(np.exp(expected.mean()), rel=0.001)
 
 
-def test_each_file_gets_its_figures_however_it_was_saved(miser, small, text, tmp_path):
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_each_file_gets_its_figures_however_it_was_saved(miser, small, text, tmp_path, newline):
     windows = tmp_path / "windows.txt"
-    windows.write_text(text.read_text(), encoding="utf-8-sig", newline="\r\n")
+    windows.write_text(text.read_text(), encoding="utf-8-sig", newline=newline)
     clean, saved = figures(miser, small, "--text", text, "--text", windows)
     assert saved == clean | {"file": str(windows)}
     shown = evaluate(miser, small, "--text", text, "--reference", small).stdout

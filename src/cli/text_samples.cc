@@ -1,6 +1,7 @@
 #include "cli/text_samples.h"
 
 #include <algorithm>
+#include <boost/algorithm/string/replace.hpp>
 #include <filesystem>
 
 #include "cli/local_model.h"
@@ -48,7 +49,8 @@ Result<shrink::Workshop> make_workshop(const base::Settings& settings, StageProg
 
 Result<shrink::Samples> read_text_samples(const std::string& path, const text::Tokenizer& tokenizer, int length) {
   MISER_ASSIGN(std::string text, base::read_text_file(path));
-  std::erase(text, '\r');
+  boost::replace_all(text, "\r\n", "\n");
+  std::ranges::replace(text, '\r', '\n');
   auto samples = shrink::cut_text(text, tokenizer, length);
   if (!samples.ok()) return samples.error().within(path);
   if (samples->empty()) return invalid("{} has too little text to predict a token of", path);

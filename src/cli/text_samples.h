@@ -13,7 +13,7 @@ namespace miser::cli {
 // Reads isa and threads. Both arguments must outlive it.
 Result<shrink::Workshop> make_workshop(const base::Settings& settings, StageProgress& progress);
 
-// A UTF-8 text file in samples of up to `length` tokens; at least one. CRLF counts as LF.
+// A UTF-8 text file in samples of up to `length` tokens; at least one. CRLF and CR count as LF.
 Result<shrink::Samples> read_text_samples(const std::string& path, const text::Tokenizer& tokenizer, int length);
 
 // By its extension.

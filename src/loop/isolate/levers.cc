@@ -38,6 +38,10 @@ constexpr std::array kServerSettings = std::to_array<ServerSetting>({
     {"kv_memory", "sglang", "--kv-cache-dtype fp8_e5m2"},
     {"kv_memory", "ollama", "OLLAMA_KV_CACHE_TYPE=q8_0"},
 
+    {"trim_history", "miser", "--prompt-budget TOKENS"},
+    {"trim_documents", "miser", "--keep-documents N"},
+    {"shorter_replies", "miser", "--output-cap TOKENS"},
+
     {"quantize", "miser", "--quant q4_k"},
     {"quantize", "vllm", "--quantization fp8"},
     {"quantize", "sglang", "--quantization fp8"},
