@@ -22,7 +22,8 @@ def byte_tokenizer() -> Tokenizer:
 
 
 def language_model(folder: Path, family: str = "llama", tokenizer: Tokenizer | None = None, **settings: Any) -> Path:
-    generate_model(folder, family, **({"vocab_size": ROWS, "bos_token_id": None, "eos_token_id": 257} | settings))
+    usual: dict[str, Any] = {"vocab_size": ROWS, "bos_token_id": None, "eos_token_id": 257}
+    generate_model(folder, family, **(usual | settings))
     if tokenizer:
         return write_folder(folder, tokenizer)
     return write_folder(folder, byte_tokenizer(), eos_token="<|end|>", chat_template=TEMPLATE)
