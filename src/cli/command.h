@@ -31,6 +31,14 @@ Command measure_command();
 Command isolate_command();
 Command eval_command();
 Command reassess_command();
+Command tune_command();
+Command demo_command();
 Command report_command();
+
+const std::vector<Command>& commands();
+
+// What a config file may hold for this command, and what it may hold for others.
+std::vector<const base::Setting*> keys_of(const Command& command);
+std::vector<const base::Setting*> foreign_keys(const Command& command);
 
 }  // namespace miser::cli

@@ -143,17 +143,12 @@ model::Options model_options(const Settings& settings) {
   return options;
 }
 
-runner::Options engine_options(runner::Options options, const std::string& name, const model::Description& model,
-                               const Settings& settings) {
+runner::Options engine_options(runner::Options options, const std::string& name, const model::Description& model) {
   options.name = name;
   options.numerics =
       fmt::format("miser {}, {} of {} parameters, {}", MISER_VERSION, model.family, model.parameters, model.numerics);
   options.defaults = model.generation.sampling;
-  options.schedule.max_sequences = count(settings, kMaxSequences);
   options.schedule.stop_tokens = model.generation.stop_tokens;
-  options.cache = settings.toggle(kPrefixCache);
-  options.speculate = settings.toggle(kSpeculate);
-  options.parse_control_tokens = settings.toggle(kParseControlTokens);
   return options;
 }
 
@@ -247,8 +242,18 @@ Result<std::unique_ptr<model::Model>> load_model(std::string_view model, const S
   return loaded;
 }
 
+void apply_engine_settings(const Settings& settings, runner::Options& options, api::ExecutorLimits& limits) {
+  options.schedule.max_sequences = count(settings, kMaxSequences);
+  options.cache = settings.toggle(kPrefixCache);
+  options.speculate = settings.toggle(kSpeculate);
+  options.parse_control_tokens = settings.toggle(kParseControlTokens);
+  const model::Options sizes = model_options(settings);
+  limits.step_tokens = sizes.step_tokens;
+  limits.step_outputs = sizes.step_outputs + 2 * schedule::kMaxDraft;
+}
+
 Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, const Settings& settings,
-                                                    const runner::Options& service, int models) {
+                                                    const runner::Options& service, int models, const WrapModel& wrap) {
   MISER_ASSIGN(Source source, open_source(model, settings));
   // The quick parts first: a fault in one of them should not wait for the weights.
   MISER_ASSIGN(text::Tokenizer tokenizer, text::Tokenizer::load(source.checkpoint));
@@ -260,18 +265,22 @@ Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, cons
     MISER_ASSIGN(draft, open_draft(tokenizer, settings));
   }
 
+  runner::Options running = service;
+  api::ExecutorLimits limits;
+  apply_engine_settings(settings, running, limits);
   model::Options options = model_options(settings);
   options.vocabulary = tokenizer.size();
-  options.step_outputs += 2 * schedule::kMaxDraft;
+  options.step_outputs = limits.step_outputs;
   options.kv_share /= models;
   MISER_ASSIGN(auto loaded, model::Model::load(source.checkpoint, std::move(source.backend), options));
   const model::Model& facts = *loaded;
   runner::Engine::Models both = {std::move(loaded)};
+  if (wrap) both.main = wrap(std::move(both.main));
   if (draft) {
     MISER_ASSIGN(both.draft, load_draft(*std::move(draft), options, settings));
   }
   auto engine = runner::Engine::start(std::move(both), std::move(tokenizer), chat_template,
-                                      engine_options(service, source.name, facts.description(), settings));
+                                      engine_options(running, source.name, facts.description()));
   if (!engine.ok()) return engine.error().within(source.name);
 
   log_loaded(source, facts, settings);

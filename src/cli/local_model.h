@@ -31,9 +31,16 @@ const std::string& isa_name(const base::Settings& settings);
 // The bare model, for a caller that plans its own steps.
 Result<std::unique_ptr<model::Model>> load_model(std::string_view model, const base::Settings& settings);
 
+// Sets the options and the limits that these settings decide, whatever the model.
+void apply_engine_settings(const base::Settings& settings, runner::Options& options, api::ExecutorLimits& limits);
+
+// Gets the model before the engine does, and returns what the engine is to run.
+using WrapModel = std::function<std::unique_ptr<api::Executor>(std::unique_ptr<api::Executor>)>;
+
 // Warmed up and ready for requests. `model` may be "alias=MODEL". `service` has the options that are not the model's or
 // these settings' to decide, and `models` is how many share the machine's memory.
 Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, const base::Settings& settings,
-                                                    const runner::Options& service, int models = 1);
+                                                    const runner::Options& service, int models = 1,
+                                                    const WrapModel& wrap = {});
 
 }  // namespace miser::cli

@@ -31,26 +31,6 @@ Status print(std::string_view text) {
   return {};
 }
 
-const std::vector<Command>& commands() {
-  static const std::vector<Command> all = {
-      serve_command(),
-      chat_command(),
-      pull_command(),
-      tokenize_command(),
-      bench_command(),
-      shrink_command(),
-      measure_command(),
-      isolate_command(),
-      eval_command(),
-      reassess_command(),
-      report_command(),
-      {.name = "settings",
-       .summary = "Print the reference of all commands and settings, as Markdown.",
-       .run = [](const Words&, const Settings&) { return print(reference_page(commands())); }},
-  };
-  return all;
-}
-
 std::string flag_name(const Setting& setting) { return fmt::format("--{}", setting.name); }
 
 // CLI11 only picks out the flags. Settings checks their values, as it does those of variables and config files.
@@ -74,24 +54,11 @@ Error unknown_word(const std::string& word, const Words& known, std::string_view
                  hint.empty() ? fmt::format("; see `{} --help`", help) : hint);
 }
 
-// What a config file may hold for this command.
-std::vector<const Setting*> keys_of(const Command& command) {
-  std::vector<const Setting*> keys = command.settings;
-  std::erase(keys, &kConfig);
-  if (reads_models(command)) keys.push_back(&kModels);
-  return keys;
-}
-
 Result<Settings> resolve_settings(const Command& command, const Settings::Given& flags) {
   if (std::ranges::count(command.settings, &kConfig) == 0) return Settings::resolve(command.settings, flags, "");
   MISER_ASSIGN(const Settings file, Settings::resolve(std::array{&kConfig}, flags, ""));
   if (file.has(kConfig) && file.text(kConfig).empty()) return failure(ErrorKind::usage, "--config needs a file's name");
-  std::vector<const Setting*> others;
-  // Not all commands share a file, or a server would pass over `model` and `timeout`, which are a client's.
-  for (const Command& other : commands()) {
-    if (reads_models(other) == reads_models(command)) std::ranges::copy(keys_of(other), std::back_inserter(others));
-  }
-  return Settings::resolve(keys_of(command), flags, file.has(kConfig) ? file.text(kConfig) : "", others);
+  return Settings::resolve(keys_of(command), flags, file.has(kConfig) ? file.text(kConfig) : "", foreign_keys(command));
 }
 
 Status run_command(const Command& command, const CLI::App& app, const Words& after_dashes) {

@@ -33,17 +33,6 @@ run::Ms time_if_given(const Settings& settings, const Setting& setting) {
   return time ? run::Ms(base::to_ms(*time)) : std::nullopt;
 }
 
-Result<double> share_from(const Settings& settings, const Setting& setting) {
-  if (!settings.has(setting)) return 0.0;
-  std::string_view text = base::trimmed(settings.text(setting));
-  const double whole = text.ends_with('%') ? 100 : 1;
-  if (text.ends_with('%')) text.remove_suffix(1);
-  const std::optional<double> share = base::parse_number<double>(base::trimmed(text));
-  if (share && *share >= 0 && *share <= whole) return *share / whole;
-  return failure(ErrorKind::usage, "--{} must be a share such as 10% or 0.1, not \"{}\"", setting.name,
-                 settings.text(setting));
-}
-
 Status at_most_one(const Settings& settings, const SettingList& rivals) {
   const Setting* first = nullptr;
   for (const Setting* setting : rivals) {
@@ -174,6 +163,17 @@ SettingList price_settings() {
 
 bool is_given(const Settings& settings, const Setting& setting) {
   return setting.kind == Setting::Kind::toggle ? settings.toggle(setting) : settings.has(setting);
+}
+
+Result<double> share_from(const Settings& settings, const Setting& setting) {
+  if (!settings.has(setting)) return 0.0;
+  std::string_view text = base::trimmed(settings.text(setting));
+  const double whole = text.ends_with('%') ? 100 : 1;
+  if (text.ends_with('%')) text.remove_suffix(1);
+  const std::optional<double> share = base::parse_number<double>(base::trimmed(text));
+  if (share && *share >= 0 && *share <= whole) return *share / whole;
+  return failure(ErrorKind::usage, "--{} must be a share such as 10% or 0.1, not \"{}\"", setting.name,
+                 settings.text(setting));
 }
 
 bool is_inline_json(std::string_view value) { return base::trimmed(value).find_first_of("{[\"") == 0; }

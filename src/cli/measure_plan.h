@@ -20,6 +20,9 @@ SettingList price_settings();
 // Set, and not a toggle that is off.
 bool is_given(const base::Settings& settings, const base::Setting& setting);
 
+// From 0 to 1, given as 10% or 0.1; 0 if it was not given.
+Result<double> share_from(const base::Settings& settings, const base::Setting& setting);
+
 // Whether the value of a JSON|FILE setting is the JSON itself.
 bool is_inline_json(std::string_view value);
 

@@ -25,7 +25,8 @@ void redraw_line(std::string_view text) { std::fputs(fmt::format("\r\x1b[K\x1b[?
 
 std::string phase_label(const run::Phase& phase) {
   if (phase.kind == run::Phase::Kind::cold) return "cold";
-  if (phase.kind == run::Phase::Kind::probe) return phase.name == "calibration" ? phase.name : "probe " + phase.name;
+  if (phase.name == "calibration" || phase.name == "quality") return phase.name;
+  if (phase.kind == run::Phase::Kind::probe) return "probe " + phase.name;
   if (phase.concurrency) return fmt::format("{} client{}", *phase.concurrency, phase.concurrency == 1 ? "" : "s");
   return phase.rate ? fmt::format("{}/s", run::format_number(phase.rate)) : "replay";
 }

@@ -168,9 +168,8 @@ Status check_models_of(const Policies& policies, const std::set<std::string>& se
 }
 
 Result<std::shared_ptr<api::Service>> with_policies(std::shared_ptr<api::Service> model, const Policies& policies) {
-  const auto own = policies.own_contexts.find(model->card().name);
-  MISER_ASSIGN(model, policy::ContextPolicy::wrap(std::move(model),
-                                                  own == policies.own_contexts.end() ? policies.context : own->second));
+  const policy::ContextPolicy::Options& context = policies.context_of(model->card().name);
+  MISER_ASSIGN(model, policy::ContextPolicy::wrap(std::move(model), context));
   if (!policies.responses) return model;
   return std::make_shared<policy::ResponseCache>(std::move(model), policies.responses, policies.cache_sampled);
 }

@@ -18,6 +18,11 @@ struct Policies {
   std::map<std::string, policy::ContextPolicy::Options> own_contexts;  // by model, in place of that
   std::shared_ptr<policy::ResponseStore> responses;  // for all models; null while the response cache is off
   bool cache_sampled = false;
+
+  const policy::ContextPolicy::Options& context_of(const std::string& model) const {
+    const auto own = own_contexts.find(model);
+    return own == own_contexts.end() ? context : own->second;
+  }
 };
 
 std::vector<const base::Setting*> policy_settings();

@@ -19,6 +19,13 @@ constexpr base::Setting kWorkloadSeed{
     .unit = "N",
     .help = "Picks the generated prompts, their lengths and their arrival times. Without it, 0.",
 };
+constexpr base::Setting kSkip{
+    .name = "skip",
+    .kind = base::Setting::Kind::integer,
+    .unit = "N",
+    .max = 1e9,
+    .help = "Pass over the workload's first N conversations. Without it, none.",
+};
 constexpr base::Setting kReplyLimit{
     .name = "max-tokens",
     .kind = base::Setting::Kind::integer,
@@ -116,18 +123,21 @@ Result<std::optional<measure::Range>> given_range(const base::Settings& settings
 }  // namespace
 
 std::vector<const base::Setting*> workload_settings() {
-  return {&kWorkload, &kWorkloadSeed,    &kReplyLimit,  &kPromptTokens, &kOutputTokens, &kSharedPrefix, &kTurns,
-          &kShuffle,  &kMaxPromptTokens, &kLengthScale, &kBlockTokens,  &kScorer,       &kSalt,         &kCalibration};
+  return {&kWorkload,     &kWorkloadSeed, &kSkip,   &kReplyLimit, &kPromptTokens,
+          &kOutputTokens, &kSharedPrefix, &kTurns,  &kShuffle,    &kMaxPromptTokens,
+          &kLengthScale,  &kBlockTokens,  &kScorer, &kSalt,       &kCalibration};
 }
 
-Result<measure::Workload> load_workload(const base::Settings& settings) {
+Result<measure::Workload> load_workload(const base::Settings& settings, bool mix) {
   measure::WorkloadOptions options{.shared_prefix = given_count(settings, kSharedPrefix),
                                    .max_tokens = given_count(settings, kReplyLimit),
                                    .shuffle = settings.toggle(kShuffle),
                                    .max_prompt_tokens = given_count(settings, kMaxPromptTokens),
                                    .block_tokens = given_count(settings, kBlockTokens)};
+  options.mix = mix;
   if (settings.has(kWorkload)) options.source = settings.text(kWorkload);
   if (settings.has(kWorkloadSeed)) options.seed = settings.integer(kWorkloadSeed);
+  if (settings.has(kSkip)) options.skip = settings.integer(kSkip);
   if (settings.has(kLengthScale)) options.length_scale = settings.number(kLengthScale);
   if (settings.has(kScorer)) {
     options.scorer = run::scorer_named(settings.text(kScorer));
@@ -164,6 +174,7 @@ base::Settings::Given stored_settings(const measure::Workload& workload) {
   const std::string path = std::filesystem::absolute(options.source, failed).string();
   store(kWorkload, std::optional(workload.size() && !failed ? path : options.source));
   store(kWorkloadSeed, std::optional(options.seed));
+  if (options.skip > 0) store(kSkip, std::optional(options.skip));
   store(kReplyLimit, options.max_tokens);
   store(kPromptTokens, options.prompt_tokens);
   store(kOutputTokens, options.output_tokens);

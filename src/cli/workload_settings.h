@@ -12,8 +12,8 @@ namespace miser::cli {
 // whether it was given.
 std::vector<const base::Setting*> workload_settings();
 
-// Each call draws a new salt.
-Result<measure::Workload> load_workload(const base::Settings& settings);
+// Each call draws a new salt. `mix` is as in WorkloadOptions.
+Result<measure::Workload> load_workload(const base::Settings& settings, bool mix = false);
 
 // What makes the same prompts again, by setting name, for run::Run::settings: with the seed, a file's absolute path
 // and, if this is asked after Workload::calibrate(), the calibration.

@@ -3,6 +3,7 @@
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
+#include <algorithm>
 #include <sstream>
 
 #include "core/base/file.h"
@@ -74,6 +75,15 @@ Result<std::vector<ConfigEntry>> read_entries(const std::string& path, const std
   return entries;
 }
 
+std::string comment_lines(const std::vector<std::string>& lines) {
+  std::string text;
+  for (std::string line : lines) {
+    std::ranges::replace_if(line, [](unsigned char c) { return c < ' '; }, ' ');
+    text += fmt::format("# {}\n", line);
+  }
+  return text;
+}
+
 }  // namespace
 
 Result<std::vector<ConfigEntry>> read_config_file(const std::string& path) {
@@ -84,6 +94,18 @@ Result<std::vector<ConfigEntry>> read_config_file(const std::string& path) {
   } catch (const YAML::Exception& error) {
     return invalid("{}: not valid YAML: {}", place_of(path, error.mark), error.msg);
   }
+}
+
+std::string config_text(const std::vector<std::string>& heading, const std::vector<ConfigEntry>& entries) {
+  std::string text = comment_lines(heading);
+  for (const ConfigEntry& entry : entries) {
+    YAML::Emitter yaml;
+    yaml << YAML::BeginMap << YAML::Key << entry.key << YAML::Value;
+    entry.is_list ? yaml << entry.values : yaml << entry.values.at(0);
+    yaml << YAML::EndMap;
+    text += fmt::format("\n{}{}\n", comment_lines(entry.comments), yaml.c_str());
+  }
+  return text;
 }
 
 }  // namespace miser::base

@@ -14,9 +14,13 @@ struct ConfigEntry {
   std::string key;
   std::vector<std::string> values;  // one, unless `is_list`
   bool is_list = false;
+  std::vector<std::string> comments;  // the lines above it; only written
 };
 
 // A YAML mapping of scalars and lists of scalars, in the file's order, with any repeated keys.
 Result<std::vector<ConfigEntry>> read_config_file(const std::string& path);
+
+// What read_config_file() reads back, under a heading of comment lines.
+std::string config_text(const std::vector<std::string>& heading, const std::vector<ConfigEntry>& entries);
 
 }  // namespace miser::base

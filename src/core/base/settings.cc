@@ -110,30 +110,6 @@ Error unknown_key(const ConfigEntry& entry, Settings::Declared declared, Setting
                  hint.empty() ? "; `miser settings` lists them all" : hint);
 }
 
-Result<Settings::Given> from_file(const std::string& path, Settings::Declared declared, Settings::Declared others) {
-  Settings::Given given;
-  if (path.empty()) return given;
-  const auto entries = read_config_file(path);
-  if (!entries.ok()) return Error{ErrorKind::usage, entries.error().message};
-
-  std::map<std::string, std::string> places;
-  for (const ConfigEntry& entry : *entries) {
-    const std::string key = with_underscores(entry.key);
-    const std::string origin = fmt::format("{}: {}", entry.place, entry.key);
-    const Setting* setting = with_key(declared, key);
-    if (setting == nullptr && with_key(others, key) == nullptr) return unknown_key(entry, declared, others);
-    if (const auto [first, is_new] = places.try_emplace(key, entry.place); !is_new) {
-      return failure(ErrorKind::usage, "{} is already set at {}; remove one of them", origin, first->second);
-    }
-    if (setting == nullptr) continue;
-    if (entry.is_list && setting->kind != Kind::list) {
-      return failure(ErrorKind::usage, "{} takes one value, not a list", origin);
-    }
-    MISER_ASSIGN(given[std::string(setting->name)], checked(*setting, entry.values, origin));
-  }
-  return given;
-}
-
 Values named(const Settings::Given& given, const Setting& setting) {
   const auto found = given.find(setting.name);
   return found == given.end() ? Values() : found->second;
@@ -177,9 +153,39 @@ std::string Setting::allowed() const {
   return "";
 }
 
+Result<Settings::Given> Settings::read_file(const std::string& path, Declared declared, Declared others) {
+  Given given;
+  if (path.empty()) return given;
+  const auto entries = read_config_file(path);
+  if (!entries.ok()) return Error{ErrorKind::usage, entries.error().message};
+
+  std::map<std::string, std::string> places;
+  for (const ConfigEntry& entry : *entries) {
+    const std::string key = with_underscores(entry.key);
+    const std::string origin = fmt::format("{}: {}", entry.place, entry.key);
+    const Setting* setting = with_key(declared, key);
+    if (setting == nullptr && with_key(others, key) == nullptr) return unknown_key(entry, declared, others);
+    if (const auto [first, is_new] = places.try_emplace(key, entry.place); !is_new) {
+      return failure(ErrorKind::usage, "{} is already set at {}; remove one of them", origin, first->second);
+    }
+    if (setting == nullptr) continue;
+    if (entry.is_list && setting->kind != Kind::list) {
+      return failure(ErrorKind::usage, "{} takes one value, not a list", origin);
+    }
+    MISER_ASSIGN(given[std::string(setting->name)], checked(*setting, entry.values, origin));
+  }
+  return given;
+}
+
+Settings Settings::of(Given values) {
+  Settings settings;
+  settings.values_ = std::move(values);
+  return settings;
+}
+
 Result<Settings> Settings::resolve(Declared declared, const Given& flags, const std::string& config_path,
                                    Declared others) {
-  MISER_ASSIGN(const Given file, from_file(config_path, declared, others));
+  MISER_ASSIGN(const Given file, read_file(config_path, declared, others));
   Settings settings;
   for (const Setting* setting : declared) {
     const auto preset = checked(*setting, from_text(*setting, setting->preset), "the default");
@@ -188,6 +194,7 @@ Result<Settings> Settings::resolve(Declared declared, const Given& flags, const 
     if (values.empty()) {
       MISER_ASSIGN(values, checked(*setting, from_variable(*setting), setting->variable()));
     }
+    if (!values.empty()) settings.typed_.insert(setting->name);
     if (values.empty()) values = file.contains(setting->name) ? named(file, *setting) : *preset;
     settings.values_[std::string(setting->name)] = std::move(values);
   }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -47,6 +48,14 @@ class Settings {
   static Result<Settings> resolve(Declared declared, const Given& flags, const std::string& config_path,
                                   Declared others = {});
 
+  // What the file alone says, checked as resolve() does.
+  static Result<Given> read_file(const std::string& path, Declared declared, Declared others = {});
+  // Of values that have been checked, with an entry for every setting that will be asked for.
+  static Settings of(Given values);
+
+  const Given& values() const { return values_; }
+  bool typed(const Setting& setting) const { return typed_.contains(setting.name); }  // as a flag or a variable
+
   bool has(const Setting& setting) const;         // given, or has a default
   bool toggle(const Setting& setting) const;      // false if absent
   int64_t integer(const Setting& setting) const;  // also of bytes
@@ -60,6 +69,7 @@ class Settings {
 
  private:
   Given values_;  // has an entry for every declared setting
+  std::set<std::string_view> typed_;
 };
 
 }  // namespace miser::base

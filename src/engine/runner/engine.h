@@ -36,6 +36,8 @@ class Engine final : public api::Service {
   // Of one stream at the start of its context, as measured in the warm-up.
   base::Seconds token_time() const { return token_time_; }
 
+  const Intake& intake() const { return intake_; }
+
   const api::ModelCard& card() const override { return card_; }
   api::Load load() const override;
   api::Ticket submit(api::Request request, api::Sink sink) override {

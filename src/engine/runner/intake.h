@@ -31,6 +31,7 @@ class Intake {
 
   Result<Order> order_for(const api::Request& request) const;
 
+  const text::Tokenizer& tokenizer() const { return tokenizer_; }
   bool caches() const { return options_.cache; }
   Result<text::MarkedText> render(const api::Chat& chat) const;
   Result<std::vector<api::TokenId>> encode_chat(const api::Chat& chat) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <numeric>
 
 namespace miser::schedule {
@@ -12,6 +13,7 @@ constexpr double kNewestShare = 0.2;  // of a step in its kind's mean
 constexpr double kHiccup = 1.6;       // a step moves its kind's mean as if it took at most this many times as long
 constexpr double kHalfWeightAge = 8;  // in steps; the machine's speed drifts, so recent kinds count most
 constexpr double kLeastWeight = 0.01;
+constexpr int kSweepsFromAfar = 5000;
 
 constexpr double kLateShare = 0.002;  // a reply has dozens of gaps, and one late step spoils it
 constexpr double kHeadroomStep = 0.08;
@@ -60,10 +62,29 @@ int StepCost::rows_within(const StepShape& shape, int from, int most, Seconds bu
   return fits;
 }
 
+StepCost::Kind& StepCost::kind_of(const StepShape& shape) {
+  const size_t depth = octave(shape.attended / shape.rows / 128, 7);
+  return kinds_[(octave(shape.rows - 1, 11) * 8 + depth) * 2 + (shape.outputs > kFreeOutputs ? 1 : 0)];
+}
+
+void StepCost::blend(Kind& kind, const Terms& terms, double seconds, double least_share) {
+  const double share = std::max(least_share, 1 / static_cast<double>(++kind.seen));
+  for (int i = 0; i < kTerms; ++i) kind.terms[i] += share * (terms[i] - kind.terms[i]);
+  kind.seconds += share * (seconds - kind.seconds);
+  kind.last_step = ++steps_;
+}
+
+StepCost StepCost::fitted(std::span<const TimedStep> steps) {
+  StepCost cost;
+  for (const auto& [shape, time] : steps)
+    cost.blend(cost.kind_of(shape), terms_of(shape), std::max(time.count(), 1e-9), 0);
+  cost.fit(kSweepsFromAfar, false);
+  return cost;
+}
+
 void StepCost::observe(const StepShape& shape, Seconds time) {
   const Terms terms = terms_of(shape);
-  const size_t depth = octave(shape.attended / shape.rows / 128, 7);
-  Kind& kind = kinds_[(octave(shape.rows - 1, 11) * 8 + depth) * 2 + (shape.outputs > kFreeOutputs ? 1 : 0)];
+  Kind& kind = kind_of(shape);
   double seconds = std::max(time.count(), 1e-9);
   if (kind.seen > 0) {
     // A running quantile: it rests where the few late steps push it up as far as the others push it down.
@@ -71,28 +92,26 @@ void StepCost::observe(const StepShape& shape, Seconds time) {
     headroom_ = std::clamp(headroom_ + kHeadroomStep * ((late ? 1 : 0) - kLateShare), kLeastHeadroom, kMostHeadroom);
     seconds = std::min(seconds, kHiccup * kind.seconds * predict(terms) / predict(kind.terms));
   }
-  const double share = std::max(kNewestShare, 1 / static_cast<double>(++kind.seen));
-  for (int i = 0; i < kTerms; ++i) kind.terms[i] += share * (terms[i] - kind.terms[i]);
-  kind.seconds += share * (seconds - kind.seconds);
-  kind.last_step = ++steps_;
-  fit();
+  blend(kind, terms, seconds, kNewestShare);
+  // The first fits start far from their solution, and have only warm-up steps to delay.
+  fit(steps_ < 32 ? kSweepsFromAfar : 60, true);
 }
 
 // Least squares of the relative error with no weight below 0, by coordinate descent from the last solution.
-void StepCost::fit() {
+void StepCost::fit(int sweeps, bool by_age) {
   std::array<Terms, kTerms> products{};
   Terms targets{};
   for (const Kind& kind : kinds_) {
     if (kind.seen == 0) continue;
     const double age = static_cast<double>(steps_ - kind.last_step) / kHalfWeightAge;
-    const double weight = (kLeastWeight + 1 / (1 + age * age)) / (kind.seconds * kind.seconds);
+    const double trust = by_age ? kLeastWeight + 1 / (1 + age * age) : std::sqrt(static_cast<double>(kind.seen));
+    const double weight = trust / (kind.seconds * kind.seconds);
     for (int i = 0; i < kTerms; ++i) {
       targets[i] += weight * kind.terms[i] * kind.seconds;
       for (int j = 0; j < kTerms; ++j) products[i][j] += weight * kind.terms[i] * kind.terms[j];
     }
   }
-  // The first fits start far from their solution, and have only warm-up steps to delay.
-  for (int sweeps = steps_ < 32 ? 5000 : 60; sweeps > 0; --sweeps) {
+  for (; sweeps > 0; --sweeps) {
     for (int i = 0; i < kTerms; ++i) {
       if (products[i][i] == 0) continue;
       weights_[i] = std::max(0.0, weights_[i] + (targets[i] - predict(products[i])) / products[i][i]);

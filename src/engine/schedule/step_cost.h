@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 
 #include "core/api/step.h"
 #include "core/base/time.h"
@@ -30,6 +31,11 @@ struct StepShape {
   StepShape with_draft(int position) const { return {rows + 1, outputs + 1, attended + position, context}; }
 };
 
+struct TimedStep {
+  StepShape shape;
+  Seconds time{};
+};
+
 // Predicts how long a step takes, from the steps that have run.
 //
 // The first few rows are nearly free, since the weights must be read anyway, and later ones cost their arithmetic. So
@@ -38,6 +44,9 @@ struct StepShape {
 // drown what a few prompts showed.
 class StepCost {
  public:
+  // For steps that are all in the past: the latest count no more than the earliest.
+  static StepCost fitted(std::span<const TimedStep> steps);
+
   void observe(const StepShape& shape, Seconds time);
 
   Seconds operator()(const StepShape& shape) const;
@@ -63,7 +72,9 @@ class StepCost {
 
   static Terms terms_of(const StepShape& shape);
   double predict(const Terms& terms) const;
-  void fit();
+  Kind& kind_of(const StepShape& shape);
+  void blend(Kind& kind, const Terms& terms, double seconds, double least_share);
+  void fit(int sweeps, bool by_age);
 
   std::array<Kind, kKinds> kinds_{};
   Terms weights_{};

@@ -112,6 +112,7 @@ void Recorder::score_replies() {
 
 void Recorder::note_reply(const Reply& reply) {
   const run::Record& record = reply.record;
+  watcher_.reply(record, reply.text);
   ++progress_.ended;
   if (run::failed(record)) ++progress_.failed;
   if (const run::Ms ttft = run::ttft(record)) latest_ttfts_.push_back(*ttft);

@@ -22,7 +22,7 @@ class Traffic {
         load_(load),
         go_on_(go_on),
         stream_{.number = number},
-        seed_(workload.options().seed),
+        seed_(workload.options().seed + workload.options().skip),
         requests_(load.requests.value_or(kMaxRequests)) {
     if (load.kind == Load::Kind::open) arrivals_ = arrival_times(load, seed_);
   }

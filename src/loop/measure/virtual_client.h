@@ -4,13 +4,12 @@
 
 #include <algorithm>
 #include <list>
-#include <map>
 
-#include "loop/measure/client/client.h"
+#include "loop/measure/virtual_time.h"
 
 namespace miser::measure {
 
-class VirtualClient final : public Client {
+class VirtualClient final : public VirtualTime {
  public:
   // The endpoint.
   size_t slots = 1'000'000;  // the others wait, in order
@@ -27,26 +26,13 @@ class VirtualClient final : public Client {
   std::vector<Call> calls;
   size_t most_open = 0;
 
-  double now() const override { return now_; }
-
-  Timer at(double moment, std::function<void()> action) override {
-    moment = std::max(moment, now_);
-    timers_[++last_timer_] = moment;
-    agenda_[{moment, last_timer_}] = std::move(action);
-    return last_timer_;
-  }
-
-  void cancel(Timer timer) override {
-    if (const auto node = timers_.extract(timer)) agenda_.erase({node.mapped(), timer});
-  }
-
   void start(const Call& call, run::Record record, std::function<void(Reply)> done) override {
-    record.sent = record.ended = now_;
+    record.sent = record.ended = now();
     Reply reply{std::move(record), fmt::format("reply {}.", calls.size())};
     if (spoil) spoil(calls.size(), reply);
     calls.push_back(call);
     if (reply.record.outcome != run::Outcome::ok) {
-      at(now_, [reply, done] { done(reply); });
+      at(now(), [reply, done] { done(reply); });
       return;
     }
     waiting_.push_back({call, std::move(reply), std::move(done)});
@@ -58,27 +44,17 @@ class VirtualClient final : public Client {
     running_.splice(running_.end(), waiting_);
     for (auto open = running_.begin(); open != running_.end(); ++open) {
       cancel(open->ending);
-      std::erase_if(open->reply.record.chunks, [this](const run::Chunk& chunk) { return chunk.at > now_; });
+      std::erase_if(open->reply.record.chunks, [this](const run::Chunk& chunk) { return chunk.at > now(); });
       open->reply.record.outcome = run::Outcome::interrupted;
-      open->ending = at(now_, [this, open] { end(open); });
+      open->ending = at(now(), [this, open] { end(open); });
     }
   }
 
   void scrape(std::function<void(std::optional<run::MetricsSample>)> done) override {
-    at(now_ + 1, [this, done] { done(run::MetricsSample{now_, {{"running", static_cast<double>(running_.size())}}}); });
+    at(now() + 1,
+       [this, done] { done(run::MetricsSample{now(), {{"running", static_cast<double>(running_.size())}}}); });
   }
 
-  void run() override {
-    for (stopped_ = false; !stopped_ && !agenda_.empty();) {
-      const auto node = agenda_.extract(agenda_.begin());
-      timers_.erase(node.key().second);
-      now_ = std::max(now_, node.key().first);
-      if (now_ >= frozen_from && now_ < frozen_until) now_ = frozen_until;
-      node.mapped()();
-    }
-  }
-
-  void stop() override { stopped_ = true; }
   double longest_stall_ms() const override { return frozen_until - frozen_from; }
 
  private:
@@ -89,6 +65,8 @@ class VirtualClient final : public Client {
     Timer ending = 0;
   };
 
+  double waking(double due) const override { return due >= frozen_from && due < frozen_until ? frozen_until : due; }
+
   void admit() {
     if (waiting_.empty() || running_.size() >= slots) return;
     const double gap = gap_ms * (1 + slowdown * static_cast<double>(running_.size()));
@@ -97,8 +75,8 @@ class VirtualClient final : public Client {
     run::Record& record = open->reply.record;
     const int chunks = open->call.cancel_after_chunks.value_or(open->call.max_tokens.value_or(1));
     if (open->call.cancel_after_chunks) record.outcome = run::Outcome::cancelled;
-    for (int i = 0; i < chunks; ++i) record.chunks.push_back({.at = now_ + first_ms + i * gap});
-    record.first_answer = now_ + first_ms;
+    for (int i = 0; i < chunks; ++i) record.chunks.push_back({.at = now() + first_ms + i * gap});
+    record.first_answer = now() + first_ms;
     record.tokens.prompt = record.tokens.planned_prompt.value_or(100) * prompt_tokens_factor;
     record.tokens.output = chunks;
     open->ending = at(record.chunks.back().at, [this, open] { end(open); });
@@ -108,15 +86,10 @@ class VirtualClient final : public Client {
     Open open = std::move(*place);
     running_.erase(place);
     admit();
-    open.reply.record.ended = now_;
+    open.reply.record.ended = now();
     open.done(std::move(open.reply));
   }
 
-  double now_ = 0;
-  bool stopped_ = false;
-  Timer last_timer_ = 0;
-  std::map<std::pair<double, Timer>, std::function<void()>> agenda_;
-  std::map<Timer, double> timers_;
   std::list<Open> waiting_;
   std::list<Open> running_;
 };

@@ -27,6 +27,7 @@ struct Watcher {
   std::function<void(const std::string&)> note = [](const std::string&) {};  // a sentence for the user
   std::function<void(const Progress&)> progress = [](const Progress&) {};    // many times a second
   std::function<bool()> stop = [] { return false; };                         // true ends the run, keeping what it has
+  std::function<void(const run::Record&, const std::string& text)> reply = [](const auto&, const auto&) {};
 };
 
 }  // namespace miser::measure

@@ -47,7 +47,7 @@ std::string embedded(const Json& data) {
 
 }  // namespace
 
-Report assess(std::span<const NamedRun> runs, const std::optional<run::Slo>& slo) {
+Report assess(std::span<const NamedRun> runs, const std::optional<run::Slo>& slo, std::optional<size_t> after) {
   MISER_CHECK(!runs.empty());
   Report report;
   for (const NamedRun& named : runs) {
@@ -55,9 +55,10 @@ Report assess(std::span<const NamedRun> runs, const std::optional<run::Slo>& slo
     report.runs.push_back({&named, run::summarize(named.run, named.run.main_phase, target),
                            isolate::diagnose(named.run, target.value_or(run::Slo::chat()))});
   }
-  if (runs.size() > 1) report.comparison = reassess::compare(runs.front().run, runs.back().run, slo);
-  report.verdict = runs.size() == 2 ? comparison_verdict(*report.comparison)
-                                    : run_verdict(runs.back().run, report.runs.back().summary);
+  report.after = after.value_or(runs.size() - 1);
+  if (report.after > 0) report.comparison = reassess::compare(runs.front().run, runs[report.after].run, slo);
+  report.verdict = runs.size() == 2 && report.comparison ? comparison_verdict(*report.comparison)
+                                                         : run_verdict(runs.back().run, report.runs.back().summary);
   return report;
 }
 

@@ -11,7 +11,7 @@
 #include "loop/isolate/diagnosis.h"
 #include "loop/reassess/comparison.h"
 #include "loop/report/named_run.h"
-#include "loop/report/table.h"
+#include "loop/report/story.h"
 
 namespace miser::report {
 
@@ -27,11 +27,13 @@ struct Assessment {
 struct Report {
   Cell verdict;  // of two runs, the comparison's; otherwise the last run's
   std::vector<Assessment> runs;
-  std::optional<reassess::Comparison> comparison;  // of the last run with the first
+  std::optional<reassess::Comparison> comparison;  // of the run `after` with the first
+  size_t after = 0;
+  std::optional<Story> story;
 };
 
-// Of at least one run. Without `slo`, each is judged by its own target.
-Report assess(std::span<const NamedRun> runs, const std::optional<run::Slo>& slo);
+// Of at least one run. Without `slo`, each is judged by its own target. `after` is the last unless given.
+Report assess(std::span<const NamedRun> runs, const std::optional<run::Slo>& slo, std::optional<size_t> after = {});
 
 nlohmann::ordered_json to_json(const Report& report);
 

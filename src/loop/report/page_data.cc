@@ -183,7 +183,7 @@ Json run_data(const Report& report, const Assessment& assessment) {
 Json comparison_data(const Report& report) {
   const reassess::Comparison& comparison = *report.comparison;
   const NamedRun& before = *report.runs.front().named;
-  const NamedRun& after = *report.runs.back().named;
+  const NamedRun& after = *report.runs[report.after].named;
   const std::array curves = {Curve{"before", &before.run, &comparison.before},
                              Curve{"after", &after.run, &comparison.after}};
   return {{"verdict", cell_data(comparison_verdict(comparison))},
@@ -196,10 +196,20 @@ Json comparison_data(const Report& report) {
           {"curves", percentile_data(curves)}};
 }
 
+Json story_data(const Story& story) {
+  Json chapters = Json::array();
+  for (const auto& [id, title, table, sentences] : story.chapters) {
+    chapters.push_back(
+        {{"id", id}, {"title", title}, {"rows", table_data(table)}, {"sentences", sentence_data(sentences)}});
+  }
+  return {{"context", sentence_data(story.context)}, {"chapters", std::move(chapters)}};
+}
+
 }  // namespace
 
 Json page_data(const Report& report) {
-  Json data = {{"verdict", cell_data(report.verdict)},
+  Json data = {{"verdict", cell_data(report.story ? report.story->verdict : report.verdict)},
+               {"story", report.story ? story_data(*report.story) : Json()},
                {"comparison", report.comparison ? comparison_data(report) : Json()}};
   for (const run::Segment segment : run::kSegments) data["segments"].push_back(name(segment));
   for (const Assessment& assessment : report.runs) data["runs"].push_back(run_data(report, assessment));

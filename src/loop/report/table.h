@@ -20,7 +20,7 @@ struct Cell {
 using Row = std::vector<Cell>;
 
 struct Table {
-  std::string_view align;           // a letter for each column: l or r
+  std::string align;                // a letter for each column: l or r
   std::vector<std::string> header;  // empty, or one for each column
   std::vector<Row> rows;
 };

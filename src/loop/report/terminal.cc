@@ -119,4 +119,19 @@ std::string report_text(const Report& report, Style style) {
   return summary_text(report.runs.back().named->run, report.runs.back().summary, style);
 }
 
+std::string story_text(const Story& story, Style style) {
+  Screen screen(style.colour);
+  screen.verdict(story.verdict, story.context);
+  for (const Chapter& chapter : story.chapters) {
+    if (chapter.table.rows.empty()) {
+      screen.list(chapter.title, chapter.sentences);
+      continue;
+    }
+    screen.heading(chapter.title);
+    screen.rows(chapter.table);
+    for (const std::string& sentence : chapter.sentences) screen.footnote(sentence);
+  }
+  return screen.text();
+}
+
 }  // namespace miser::report

@@ -31,4 +31,7 @@ std::string comparison_text(const reassess::Comparison& comparison, Style style 
 struct Report;
 std::string report_text(const Report& report, Style style = standard_output_style());
 
+struct Story;
+std::string story_text(const Story& story, Style style = standard_output_style());
+
 }  // namespace miser::report

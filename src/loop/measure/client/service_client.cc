@@ -37,9 +37,11 @@ class ServiceCalls final : public Client {
       const double moment = now();
       at(moment, [this, id, moment, event = std::move(event)] { take(id, event, moment); });
     };
-    Result<api::Request> request = request_for(call);
-    if (!request.ok()) return sink(api::Failed{request.error()});
-    open.ticket = service_.submit(*std::move(request), sink);
+    Result<std::vector<api::Request>> requests = requests_of(target_, call);
+    if (!requests.ok()) return sink(api::Failed{requests.error()});
+    if (requests->size() * requests->front().choices != 1)
+      return sink(api::Failed{invalid("a request must ask for one reply")});
+    open.ticket = service_.submit(std::move(requests->front()), sink);
   }
 
   void interrupt() override {
@@ -77,14 +79,6 @@ class ServiceCalls final : public Client {
     std::function<void(Reply)> done;
     api::Ticket ticket;
   };
-
-  Result<api::Request> request_for(const Call& call) const {
-    MISER_ASSIGN(const std::string body, request_body(target_, {.cache_salt = true, .ignore_eos = true}, call));
-    const auto endpoint = target_.api == Api::chat ? wire::Endpoint::chat : wire::Endpoint::completions;
-    MISER_ASSIGN(wire::GenerationCall parsed, wire::parse_generation(endpoint, body, base::Clock::now()));
-    if (parsed.requests.size() * parsed.form.choices != 1) return invalid("a request must ask for one reply");
-    return std::move(parsed.requests[0]);
-  }
 
   void take(uint64_t id, const api::Event& event, double moment) {
     const auto open = calls_.find(id);
@@ -132,6 +126,13 @@ class ServiceCalls final : public Client {
 };
 
 }  // namespace
+
+Result<std::vector<api::Request>> requests_of(const Target& target, const Call& call) {
+  MISER_ASSIGN(const std::string body, request_body(target, {.cache_salt = true, .ignore_eos = true}, call));
+  const auto endpoint = target.api == Api::chat ? wire::Endpoint::chat : wire::Endpoint::completions;
+  MISER_ASSIGN(wire::GenerationCall parsed, wire::parse_generation(endpoint, body, base::Clock::now()));
+  return std::move(parsed.requests);
+}
 
 std::unique_ptr<Client> service_client(api::Service& service, Target target) {
   return std::make_unique<ServiceCalls>(service, std::move(target));

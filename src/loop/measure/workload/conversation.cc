@@ -47,6 +47,7 @@ Turn Conversation::next(std::string_view reply) {
             .record = {.turn = turn_, .tag = script_.tag, .prompt = shape_of(said_, script_.tools)},
             .answers = std::move(step.answers),
             .scorer = step.scorer};
+  turn.record.prompt.documents += script_.body_documents;
   if (step.scorer) turn.record.task = step.task;
   if (const Part* question = last_question(said_)) turn.record.excerpt = start_of(question->message.content);
 

@@ -19,7 +19,7 @@ constexpr double kSessionGapMs = 1000;  // stands for the time during which a re
 template <class Entry>
 std::vector<double> arrange(std::vector<Entry>& entries, const std::vector<EntryTime>& arrivals,
                             const WorkloadOptions& options) {
-  if (options.shuffle) {
+  if (options.shuffle || (options.mix && arrivals.empty())) {
     Dice dice(mixed(options.seed, "order"));
     for (size_t left = entries.size(); left > 1; --left) std::swap(entries[left - 1], entries[dice.below(left)]);
   }

@@ -39,6 +39,7 @@ struct Calibration {
 struct WorkloadOptions {
   std::string source = "chat";  // a built-in workload's name, or a file
   uint64_t seed = 0;
+  int64_t skip = 0;  // conversations that are passed over
 
   std::optional<Range> prompt_tokens;  // of a conversation's whole first prompt
   std::optional<int> shared_prefix;    // how many of those all conversations have in common
@@ -48,6 +49,7 @@ struct WorkloadOptions {
 
   // For files.
   bool shuffle = false;
+  bool mix = false;  // turns `shuffle` on for a file that has no arrival times
   std::optional<int> max_prompt_tokens;
   bool scored = true;                 // where they have expected answers
   std::optional<run::Scorer> scorer;  // for entries that name none

@@ -215,6 +215,8 @@ Result<Script> read_body(const Field& body, bool exact_length) {
   for (const std::string_view name : kDecidedMembers) rest.erase(std::string(name));
   if (text && text.value->is_string()) rest.erase(std::string(text.name));
   if (exact_length) rest.erase("stop");
+  if (const Json* documents = base::member(rest, "documents"))
+    script.body_documents = std::ssize(base::to_text(*documents));
   if (!rest.empty()) script.body = base::to_text(rest);
   return script;
 }

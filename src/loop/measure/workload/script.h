@@ -38,9 +38,10 @@ struct Script {
 
   std::string tools;  // as in Call
   double tools_tokens = 0;
-  std::string body;      // as in Call
-  bool planned = false;  // the parts' tokens are planned, not estimated
-  uint64_t seed = 0;     // of the text that stands in for a missing reply
+  std::string body;            // as in Call
+  int64_t body_documents = 0;  // the bytes of its `documents`
+  bool planned = false;        // the parts' tokens are planned, not estimated
+  uint64_t seed = 0;           // of the text that stands in for a missing reply
 };
 
 // Mixes all that the script would send into `digest`.

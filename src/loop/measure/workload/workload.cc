@@ -36,6 +36,7 @@ Result<std::shared_ptr<Source>> source_for(const WorkloadOptions& options) {
 
 Workload::Workload(WorkloadOptions options, std::shared_ptr<const Source> source)
     : options_(std::move(options)), source_(std::move(source)), notes_(source_->facts.notes) {
+  options_.shuffle = options_.shuffle || (options_.mix && size() && !timed());
   if (!options_.salt)
     notes_.emplace_back("Salting is off, so prompts may be found in a cache that earlier ones filled.");
 }
@@ -71,7 +72,14 @@ void Workload::set_lengths(Script& script, int64_t index) const {
   }
 }
 
+Workload Workload::skipping(int64_t count) const {
+  Workload rest = *this;
+  rest.options_.skip += count;
+  return rest;
+}
+
 Conversation Workload::conversation(Stream stream, int64_t index) const {
+  index += options_.skip;
   const bool cold = stream.kind == run::Phase::Kind::cold;
   const std::optional<int64_t> count = size();
   const int64_t lap = count ? index / *count : 0;
@@ -120,8 +128,11 @@ double Workload::arrival_ms(int64_t index) const {
   const auto count = static_cast<int64_t>(arrivals.size());
   const double span = arrivals.back();
   const double period = span > 0 ? span + span / static_cast<double>(count - 1) : kBurstPeriodMs;
-  const int64_t lap = index / count;
-  return static_cast<double>(lap) * period + arrivals[index % count];
+  const auto time_of = [&](int64_t nth) {
+    const int64_t lap = nth / count;
+    return static_cast<double>(lap) * period + arrivals[nth % count];
+  };
+  return time_of(options_.skip + index) - time_of(options_.skip);
 }
 
 std::vector<Call> Workload::calibration_calls() const {
@@ -145,6 +156,7 @@ std::string Workload::hash() const {
     digest = mixed(digest, range ? range->text() : "");
     seeded |= range && range->low < range->high;
   }
+  if (options_.skip > 0) digest = mixed(digest, options_.skip);
   return fmt::format("{:016x}", mixed(digest, seeded ? options_.seed : 0));
 }
 

@@ -30,6 +30,9 @@ class Workload {
  public:
   static Result<Workload> load(WorkloadOptions options);
 
+  // The same, but without its first `count` conversations.
+  Workload skipping(int64_t count) const;
+
   Conversation conversation(Stream stream, int64_t index) const;
 
   // One turn of generated text that shares no prefix with any other, whatever the workload.

@@ -77,8 +77,10 @@ function introduction({name, subject, diagnosis, diagnosed_at: load, targeted}, 
     html("div", {}, runCount > 1 && quiet(`${name}, the last of ${runCount} runs`), subject.map(quiet))];
 }
 
-function layOut({verdict, runs, comparison}) {
-  const compared = runs.length === 2;
+const chapterSection = ({id, title, rows, sentences}) => section(id, title, "", table(rows, "prose"), bullets(sentences));
+
+function layOut({verdict, story, runs, comparison}) {
+  const compared = runs.length === 2 && !story;
   const [headline, ...further] = verdict.text.split(/(?<=\.) /);
   const view = html("div", {class: "stack", id: "run"});
   const {show, nav} = runPicker(view);
@@ -93,9 +95,10 @@ function layOut({verdict, runs, comparison}) {
       html("h1", {}, headline, verdict.note && [" ", html("small", {}, verdict.note)]),
       further.length > 0 && html("p", {class: "lead"}, further.join(" ")),
       compared ? html("div", {}, comparison.findings.map(text => html("p", {}, text)))
-        : introduction(runs.at(-1), runs.length)),
+        : story ? html("div", {}, story.context.map(quiet)) : introduction(runs.at(-1), runs.length)),
+    story && [story.chapters.map(chapterSection), comparison && comparisonSection(comparison, false)],
     compared && comparisonSection(comparison, true), nav, view,
-    runs.length > 2 && comparisonSection(comparison, false),
+    runs.length > 2 && !story && comparisonSection(comparison, false),
   ]);
   show(runs.length - 1);
 }

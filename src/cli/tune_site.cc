@@ -1,0 +1,120 @@
+#include "cli/tune_site.h"
+
+#include <algorithm>
+
+#include "cli/command.h"
+#include "cli/common_settings.h"
+#include "cli/find_model.h"
+#include "cli/local_model.h"
+#include "cli/policy_settings.h"
+#include "cli/service_settings.h"
+#include "cli/warm_prompts.h"
+#include "core/base/log.h"
+#include "serving/server/server.h"
+
+namespace miser::cli {
+namespace {
+
+using base::Setting;
+using base::Settings;
+
+Result<tune::Blueprint> blueprint_of(const tune::Config& config, const std::string& model_name) {
+  const Settings settings = Settings::of(config.values);
+  MISER_ASSIGN(const Policies policies, read_policies(settings));
+  tune::Blueprint blueprint{.context = policies.context_of(model_name),
+                            .response_cache = policies.responses != nullptr,
+                            .cache_sampled = policies.cache_sampled};
+  MISER_ASSIGN(blueprint.engine, service_options(settings, 0));
+  apply_engine_settings(settings, blueprint.engine, blueprint.limits);
+  MISER_ASSIGN(std::vector<WarmPrompt> warm, read_warm_prompts(settings.list(kWarm)));
+  for (WarmPrompt& each : warm) blueprint.warm.push_back(std::move(each.prompt));
+  return blueprint;
+}
+
+Result<tune::Deployment> deploy_locally(const tune::Config& config) {
+  const Settings settings = Settings::of(config.values);
+  MISER_ASSIGN(const runner::Options service, service_options(settings, 0));
+  MISER_ASSIGN(const Policies policies, read_policies(settings));
+  MISER_ASSIGN(const std::vector<WarmPrompt> warm, read_warm_prompts(settings.list(kWarm)));
+  tune::Deployment deployment;
+  const WrapModel tapped = [&](std::unique_ptr<api::Executor> model) {
+    auto tap = std::make_unique<tune::Tap>(std::move(model));
+    deployment.tap = tap.get();
+    return tap;
+  };
+  MISER_ASSIGN(auto engine, load_engine(config.model, settings, service, 1, tapped));
+  MISER_TRY(check_models_of(warm, {engine->card().name}));
+  MISER_TRY(check_models_of(policies, {engine->card().name}));
+  MISER_TRY(pin(warm, *engine));
+  deployment.intake = &engine->intake();
+  MISER_ASSIGN(deployment.service, with_policies(std::move(engine), policies));
+  MISER_ASSIGN(auto server,
+               server::Server::listen({.listen = {.host = "127.0.0.1", .port = 0}, .responses = policies.responses}));
+  server->ready({deployment.service});
+  deployment.url = server->http().url();
+  deployment.server = std::move(server);
+  return deployment;
+}
+
+Status name_models(const std::vector<std::string>& models, Start& start) {
+  MISER_ASSIGN(const hub::LocalModel first, find_model(models.front(), hub::Need::everything));
+  start.config.model = models.front();
+  for (const std::string& model : std::span(models).subspan(1)) {
+    MISER_ASSIGN(const hub::LocalModel other, find_model(model, hub::Need::everything));
+    const bool has_alias = model.starts_with(other.name + "=");
+    start.other_models.push_back(first.name + "=" + model.substr(has_alias ? other.name.size() + 1 : 0));
+  }
+  return {};
+}
+
+}  // namespace
+
+std::vector<const Setting*> tunable_settings() {
+  std::vector<const Setting*> settings = engine_settings();
+  std::ranges::copy(service_settings(), std::back_inserter(settings));
+  std::ranges::copy(policy_settings(), std::back_inserter(settings));
+  settings.push_back(&kWarm);
+  return settings;
+}
+
+Result<Start> start_from(std::vector<std::string> models, const Settings& settings, const std::string& path) {
+  const Command serve = serve_command();
+  MISER_ASSIGN(Settings::Given file, Settings::read_file(path, keys_of(serve), foreign_keys(serve)));
+  const std::vector<std::string> served = file[std::string(kModels.name)];
+  if (served.size() > 1) {
+    return failure(ErrorKind::usage, "{} serves {} models, but a tuning is for a server of one", path, served.size());
+  }
+  if (models.empty()) models = served;
+  if (models.empty() && !path.empty()) models.emplace_back(kDefaultModel);
+  if (models.empty()) return failure(ErrorKind::usage, "MODEL is missing; name one, or a deployment with --config");
+
+  Start start;
+  start.entries.push_back({.key = kModels.key(), .values = {models.front()}, .is_list = true});
+  if (!path.empty()) {
+    MISER_ASSIGN(std::vector<base::ConfigEntry> entries, base::read_config_file(path));
+    for (base::ConfigEntry& entry : entries) {
+      entry.key = Setting{.name = entry.key}.key();
+      entry.comments = {"As it was."};
+      if (entry.key != kModels.key() && !entry.values.empty()) start.entries.push_back(std::move(entry));
+    }
+  }
+  for (const Setting* setting : tunable_settings()) {
+    const std::string name(setting->name);
+    const bool typed = setting != &kSlo && settings.typed(*setting);
+    const bool from_file = !typed && (setting == &kSlo || file.contains(name));
+    start.config.values[name] = from_file ? file[name] : settings.list(*setting);
+    if (!typed) continue;
+    std::erase_if(start.entries, [&](const base::ConfigEntry& entry) { return entry.key == setting->key(); });
+    start.entries.push_back(
+        {"", setting->key(), settings.list(*setting), setting->kind == Setting::Kind::list, {"As given."}});
+  }
+  MISER_TRY(blueprint_of(start.config, ""));
+  MISER_TRY(name_models(models, start));
+  return start;
+}
+
+tune::Site local_site() {
+  return {.space = tune::Space(tunable_settings()), .deploy = deploy_locally, .blueprint = blueprint_of};
+}
+
+}  // namespace miser::cli

@@ -1,0 +1,1 @@
+miser_room(tune USES miser_report miser_measure miser_runner miser_policy)

@@ -1,0 +1,208 @@
+#include "loop/tune/lab/examiner.h"
+
+#include <deque>
+
+#include "core/run/scorer.h"
+#include "loop/measure/client/service_client.h"
+#include "loop/tune/lab/batch.h"
+
+namespace miser::tune {
+namespace {
+
+constexpr size_t kAskedTogether = 8;  // conversations
+
+// One turn's.
+struct Answer {
+  std::optional<double> score;
+  std::string text;
+  Tokens tokens;         // that the model chose
+  std::string spelling;  // of those tokens, by which another vocabulary is told
+  int agreed = 0;        // these two: of a forced reply
+  int places = 0;
+};
+using Sheet = std::vector<Answer>;  // of a conversation
+
+void to_json(Json& json, const Answer& answer) {
+  json = {answer.score.value_or(-1), answer.text, answer.tokens, answer.spelling, answer.agreed, answer.places};
+}
+
+void from_json(const Json& json, Answer& answer) {
+  answer = {{}, json.at(1), json.at(2), json.at(3), json.at(4), json.at(5)};
+  if (json.at(0) >= 0) answer.score = json.at(0);
+}
+
+std::string sheet_key(const Config& config, int64_t conversation, const Experiment& experiment) {
+  return fmt::format("{} {}", conversation, experiment.site.space.unhindered(config).key());
+}
+
+// One config's answers to some conversations.
+class Exam {
+ public:
+  enum class Need { scores, tokens };
+
+  // With a `lead`, which has a sheet for each conversation, every reply is made to follow that one's.
+  Exam(const Config& config, const Experiment& experiment, const std::vector<Sheet>* lead = nullptr)
+      : config_(config), experiment_(experiment), lead_(lead) {}
+
+  Result<std::vector<Sheet>> sit(const Slice& slice, Need need) && {
+    std::deque<Sitting> waiting;
+    for (int64_t turns = 0; turns < slice.requests;) {
+      const int64_t index = slice.skip + std::ssize(sheets_);
+      measure::Conversation conversation = experiment_.workload.conversation({}, index);
+      turns += conversation.turns();
+      const std::string key = (lead_ != nullptr ? "forced " : "free ") + sheet_key(config_, index, experiment_);
+      std::optional<Json> stored = experiment_.journal.get(key);
+      if (!stored && need == Need::scores)
+        stored = experiment_.journal.get("run " + sheet_key(config_, index, experiment_));
+      if (!stored) waiting.push_back({sheets_.size(), key, std::move(conversation)});
+      sheets_.push_back(stored ? stored->get<Sheet>() : Sheet());
+    }
+    if (!waiting.empty()) MISER_TRY(ask(waiting));
+    return std::move(sheets_);
+  }
+
+ private:
+  struct Sitting {
+    size_t sheet = 0;
+    std::string key;
+    measure::Conversation conversation;
+    measure::Turn turn;
+    Tokens forced;
+  };
+
+  Status ask(std::deque<Sitting>& waiting) {
+    MISER_ASSIGN(const Deployment deployment, experiment_.site.deploy(experiment_.site.space.unhindered(config_)));
+    const base::TimePoint start = base::Clock::now();
+    measure::Progress progress{.phase = {.name = "quality"}, .requests = std::ssize(waiting)};
+    while (!waiting.empty()) {
+      std::vector<api::Request> requests;
+      while (requests.size() < std::min(kAskedTogether, waiting.size())) {
+        MISER_ASSIGN(api::Request request, next_request(waiting[requests.size()], deployment));
+        requests.push_back(std::move(request));
+      }
+      progress.open = std::ssize(requests);
+      progress.elapsed_ms = base::to_ms(base::Clock::now() - start);
+      experiment_.watcher.progress(progress);
+      MISER_ASSIGN(const std::vector<Said> replies, ask_all(*deployment.service, std::move(requests), experiment_));
+      for (size_t i = 0; i < replies.size(); ++i) {
+        MISER_TRY(mark(waiting[i], replies[i], deployment));
+        if (waiting[i].conversation.done())
+          MISER_TRY(experiment_.journal.put(waiting[i].key, sheets_[waiting[i].sheet]));
+      }
+      progress.ended += std::erase_if(waiting, [](const Sitting& sitting) { return sitting.conversation.done(); });
+    }
+    return {};
+  }
+
+  Result<api::Request> next_request(Sitting& sitting, const Deployment& deployment) {
+    const size_t turn = sheets_[sitting.sheet].size();
+    const Sheet& said = lead_ != nullptr ? (*lead_)[sitting.sheet] : sheets_[sitting.sheet];
+    sitting.turn = sitting.conversation.next(turn == 0 ? "" : said[turn - 1].text);
+    MISER_ASSIGN(std::vector<api::Request> requests, measure::requests_of(experiment_.target, sitting.turn.call));
+    api::Request& request = requests.front();
+    request.choices = 1;
+    request.sampling.temperature = 0;
+    request.sampling.seed = sitting.sheet;
+    request.deadline = request.timeout = std::nullopt;
+    if (lead_ != nullptr) {
+      const Answer& lead = said[turn];
+      const Result<std::string> spelling = deployment.service->detokenize(lead.tokens);
+      const bool same_vocabulary = spelling.ok() && base::to_text(*spelling) == lead.spelling;
+      MISER_ASSIGN(sitting.forced, same_vocabulary ? lead.tokens : deployment.service->tokenize(lead.text));
+      request.max_tokens = std::max<int>(1, static_cast<int>(sitting.forced.size()));
+      request.prediction = lead.text;
+    }
+    deployment.tap->follow(sitting.sheet, sitting.forced);
+    return std::move(request);
+  }
+
+  // A place that a shortened reply never reaches counts as a disagreement.
+  Status mark(const Sitting& sitting, const Said& reply, const Deployment& deployment) {
+    Answer& answer = sheets_[sitting.sheet].emplace_back(Answer{.text = reply.text});
+    answer.tokens = deployment.tap->take_choices(sitting.sheet, reply.tokens);
+    MISER_ASSIGN(const std::string spelling, deployment.service->detokenize(answer.tokens));
+    answer.spelling = base::to_text(spelling);
+    answer.places = static_cast<int>(sitting.forced.size());
+    for (size_t i = 0; i < std::min(answer.tokens.size(), sitting.forced.size()); ++i) {
+      answer.agreed += answer.tokens[i] == sitting.forced[i] ? 1 : 0;
+    }
+    if (!sitting.turn.scorer) return {};
+    MISER_ASSIGN(answer.score, reply.error ? 0.0 : run::score(*sitting.turn.scorer, sitting.turn.answers, reply.text));
+    return {};
+  }
+
+  const Config& config_;
+  const Experiment& experiment_;
+  const std::vector<Sheet>* lead_;
+  std::vector<Sheet> sheets_;
+};
+
+std::deque<run::Record> scored_records(const std::vector<Sheet>& sheets) {
+  std::deque<run::Record> records;
+  for (const Sheet& sheet : sheets) {
+    for (const Answer& answer : sheet) {
+      if (answer.score) records.push_back({.score = answer.score, .task = std::ssize(records)});
+    }
+  }
+  return records;
+}
+
+run::Records pointers_to(const std::deque<run::Record>& records) {
+  run::Records pointers;
+  for (const run::Record& record : records) pointers.push_back(&record);
+  return pointers;
+}
+
+Result<Quality> compare_tokens(const Config& untuned, const Config& config, const Slice& slice,
+                               const Experiment& experiment) {
+  MISER_ASSIGN(const std::vector<Sheet> lead, Exam(untuned, experiment).sit(slice, Exam::Need::tokens));
+  MISER_ASSIGN(const std::vector<Sheet> sheets, Exam(config, experiment, &lead).sit(slice, Exam::Need::tokens));
+  Quality quality{.kind = Quality::Kind::agreement};
+  double agreed = 0;
+  for (const Sheet& sheet : sheets) {
+    for (const Answer& answer : sheet) {
+      agreed += answer.agreed;
+      quality.count += answer.places;
+    }
+  }
+  if (quality.count == 0) return invalid("quality cannot be compared: the untuned server answers no request");
+  quality.after = agreed / quality.count;
+  return quality;
+}
+
+}  // namespace
+
+Result<Quality> compare_quality(const Config& untuned, const Config& config, const Slice& slice,
+                                const Experiment& experiment) {
+  if (experiment.workload.scorer().empty()) return compare_tokens(untuned, config, slice, experiment);
+  MISER_ASSIGN(const std::vector<Sheet> lead, Exam(untuned, experiment).sit(slice, Exam::Need::scores));
+  const std::deque<run::Record> before = scored_records(lead);
+  const std::optional<run::Accuracy> accuracy = run::accuracy_of(pointers_to(before));
+  if (accuracy && accuracy->overall.mean >= kLeastAccuracy) {
+    MISER_ASSIGN(const std::vector<Sheet> sheets, Exam(config, experiment).sit(slice, Exam::Need::scores));
+    const std::deque<run::Record> after = scored_records(sheets);
+    const run::ScoreChange change =
+        run::compare_accuracy(pointers_to(before), pointers_to(after)).value_or(run::AccuracyChange()).overall;
+    return Quality{Quality::Kind::accuracy, change.before.mean, change.after.mean, change.after.tasks, change.interval};
+  }
+  MISER_ASSIGN(Quality quality, compare_tokens(untuned, config, slice, experiment));
+  if (accuracy) quality.low_accuracy = accuracy->overall.mean;
+  return quality;
+}
+
+Status keep_scores(const Trial& trial, bool greedy_by_default, const Experiment& experiment) {
+  for (const run::Record& record : trial.run->requests) {
+    if (!record.score || record.outcome != run::Outcome::ok) continue;
+    const int64_t index = trial.slice.skip + record.conversation;
+    measure::Conversation conversation = experiment.workload.conversation({}, index);
+    if (conversation.turns() > 1) continue;
+    MISER_ASSIGN(const std::vector<api::Request> requests,
+                 measure::requests_of(experiment.target, conversation.next().call));
+    const std::optional<float> temperature = requests.front().sampling.temperature;
+    if (temperature ? temperature != 0 : !greedy_by_default) continue;
+    MISER_TRY(experiment.journal.put("run " + sheet_key(trial.config, index, experiment), Sheet{{record.score}}));
+  }
+  return {};
+}
+
+}  // namespace miser::tune

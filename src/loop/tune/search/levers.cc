@@ -1,0 +1,261 @@
+#include "loop/tune/search/levers.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/base/words.h"
+#include "core/run/units.h"
+
+namespace miser::tune {
+namespace {
+
+using Facts = Levers::Facts;
+using isolate::Cause;
+
+constexpr double kSlowestDraft = 0.35;  // of the model's time for a token
+
+Change setting(std::string name, const auto& value, std::string effect) {
+  return {.values = {{std::move(name), {fmt::format("{}", value)}}}, .effect = std::move(effect)};
+}
+
+Ladder numbers(const Facts& facts, const char* name, const std::vector<int>& values, fmt::format_string<int> effect) {
+  Ladder ladder;
+  for (int value : values) {
+    if (facts.space.allows(name, value)) ladder.push_back(setting(name, value, fmt::format(effect, int{value})));
+  }
+  return ladder;
+}
+
+std::vector<int> shares_of(int whole, std::initializer_list<double> shares) {
+  std::vector<int> parts;
+  for (const double share : shares) {
+    const auto part = static_cast<int>(share * whole);
+    if (parts.empty() || part != parts.back()) parts.push_back(part);
+  }
+  return parts;
+}
+
+bool limits_gaps(const run::Limit& limit) {
+  return limit.metric == run::Metric::itl || limit.metric == run::Metric::tpot;
+}
+
+// The server's own targets, with these in place of those of their kinds.
+Change server_targets(const Config& config, const std::vector<run::Limit>& limits, std::string effect) {
+  std::vector<std::string> texts;
+  if (const Result<run::Slo> own = run::Slo::parse(config.text("slo")); own.ok()) {
+    for (const run::Limit& old : own->limits) {
+      if (std::ranges::count(limits, limits_gaps(old), limits_gaps) == 0) texts.push_back(old.text());
+    }
+  }
+  for (const run::Limit& limit : limits) texts.push_back(limit.text());
+  return setting("slo", base::join(texts, ","), std::move(effect));
+}
+
+Ladder prefix_cache(const Facts&, const Config&) {
+  return {setting("prefix-cache", true, "Prompts that begin alike share the work on that beginning.")};
+}
+
+Ladder warm_prompts(const Facts& facts, const Config& config) {
+  std::vector<std::string> files = config.list("warm");
+  const std::string& file = facts.traits.warm_file;
+  if (file.empty() || !config.on("prefix-cache") || std::ranges::count(files, file) > 0) return {};
+  files.push_back(file);
+  return {{.values = {{"warm", files}}, .effect = "The shared instructions are computed before the first request."}};
+}
+
+Ladder response_cache(const Facts&, const Config&) {
+  return {setting("response-cache", true, "A repeated greedy or seeded request gets the stored reply.")};
+}
+
+Ladder speculation(const Facts&, const Config&) {
+  return {setting("speculate", true, "Guessed tokens are checked several to a step.")};
+}
+
+Ladder draft_model(const Facts& facts, const Config& config) {
+  Ladder ladder;
+  for (const Traits::Model& model : facts.traits.models) {
+    if (!config.on("speculate") || !model.may_draft || model.time > kSlowestDraft || model.operand == config.model)
+      continue;
+    ladder.insert(ladder.begin(), setting("draft", model.operand.substr(model.operand.find('=') + 1),
+                                          "A smaller model guesses tokens, which this one checks."));
+  }
+  return ladder;
+}
+
+Ladder max_sequences(const Facts& facts, const Config&) {
+  return numbers(facts, "max-sequences", {64, 256, 32, 16, 8, 4, 2, 1}, "Up to {} requests run at once.");
+}
+
+// Streams and prompts share each step, so its length trades the gaps of the one for the wait of the other.
+Ladder step_budget(const Facts& facts, const Config& config) {
+  const auto given = std::ranges::find_if(facts.slo.limits, limits_gaps);
+  const bool limited = given != facts.slo.limits.end();
+  const std::vector<double> gaps =
+      limited ? std::vector{given->ms, 0.8 * given->ms, 0.6 * given->ms} : std::vector{250.0, 500.0};
+  Ladder ladder;
+  for (const double gap : gaps) {
+    run::Limit limit = limited ? *given : run::Limit{run::Metric::itl, 99};
+    limit.ms = std::ceil(gap);
+    ladder.push_back(
+        server_targets(config, {limit},
+                       fmt::format("Each step reads as much of the prompts as leaves streams a token every {}.",
+                                   run::format_ms(limit.ms))));
+  }
+  return ladder;
+}
+
+Ladder step_tokens(const Facts& facts, const Config&) {
+  return numbers(facts, "step-tokens", {512, 128, 64, 32, 16, 8}, "A step has at most {} tokens.");
+}
+
+Ladder deadlines(const Facts& facts, const Config& config) {
+  std::vector<run::Limit> limits = facts.slo.limits;
+  std::erase_if(limits, limits_gaps);
+  if (limits.empty()) return {};
+  return {server_targets(config, limits, "The server orders its work by the target, and refuses what would be late.")};
+}
+
+Ladder no_refusals(const Facts& facts, const Config& config) {
+  Change change = setting("max-queue", facts.space["max-queue"].preset, "Requests wait instead of being refused.");
+  if (config.number("max-queue") >= base::parse_number<double>(facts.space["max-queue"].preset)) change.values.clear();
+  for (const char* name : {"max-queue-delay", "slo", "reply-timeout"}) {
+    if (!config.list(name).empty()) change.values[name] = {};
+  }
+  return {change};
+}
+
+Ladder priority_share(const Facts& facts, const Config&) {
+  const std::string effect = "This share of the server is kept for the service tier `priority`.";
+  if (!facts.traits.priorities) return {setting("priority-share", 0, "No part of the server is kept idle.")};
+  return {setting("priority-share", 0, effect), setting("priority-share", 0.25, effect),
+          setting("priority-share", 0.5, effect)};
+}
+
+Ladder with_delimiter(Ladder ladder, const Facts& facts) {
+  if (facts.traits.delimiter.empty()) return ladder;
+  for (Change& change : ladder) change.values["document-delimiter"] = {facts.traits.delimiter};
+  return ladder;
+}
+
+Ladder drop_repeats(const Facts& facts, const Config&) {
+  if (!facts.traits.history) return {};
+  return with_delimiter({setting("drop-repeats", true, "Passages that a chat already holds are left out.")}, facts);
+}
+
+Ladder keep_documents(const Facts& facts, const Config&) {
+  std::vector<int> counts;
+  for (int count = facts.traits.documents; count > 1;) counts.push_back(count = (count + 1) / 2);
+  return with_delimiter(numbers(facts, "keep-documents", counts, "Only the {} most relevant documents are read."),
+                        facts);
+}
+
+Ladder prompt_budget(const Facts& facts, const Config&) {
+  if (!facts.traits.history) return {};
+  return numbers(facts, "prompt-budget",
+                 shares_of(std::min(facts.longest_prompt, facts.traits.context), {0.75, 0.5, 0.25}),
+                 "A chat's oldest turns are dropped until its prompt has at most {} tokens.");
+}
+
+Ladder output_cap(const Facts& facts, const Config&) {
+  return numbers(facts, "output-cap", shares_of(facts.longest_reply, {0.85, 0.7, 0.5, 0.35, 0.25}),
+                 "Replies end after {} tokens.");
+}
+
+Ladder kv_precision(const Facts&, const Config&) { return {setting("kv", "q8", "The KV cache has 8 bits a value.")}; }
+
+// The declaration lists the types from the most bits to the fewest, and then `none`.
+Ladder quantize(const Facts& facts, const Config&) {
+  Ladder ladder;
+  for (const std::string& type : base::split(facts.space["quant"].choices, '|')) {
+    if (type != "none")
+      ladder.push_back(setting("quant", type, "Weights have fewer bits, so each token reads less memory."));
+  }
+  return ladder;
+}
+
+Ladder smaller_model(const Facts& facts, const Config& config) {
+  Ladder ladder;
+  for (const Traits::Model& model : facts.traits.models) {
+    if (model.time >= 1) continue;
+    ladder.push_back({.model = model.operand, .effect = "A faster model answers under the same name."});
+    if (!config.list("draft").empty()) ladder.back().values["draft"] = {};
+  }
+  return ladder;
+}
+
+constexpr unsigned bit_of(Cause cause) { return 1U << static_cast<unsigned>(cause); }
+
+constexpr unsigned kPrefill = bit_of(Cause::prefill);
+constexpr unsigned kDecode = bit_of(Cause::decode);
+constexpr unsigned kQueue = bit_of(Cause::queue) | bit_of(Cause::errors);  // refusals are a queue that is not allowed
+constexpr unsigned kBatching = bit_of(Cause::batching);
+constexpr unsigned kCold = bit_of(Cause::cold_start);
+
+struct Lever {
+  std::string_view id;
+  Levers::Kind kind;
+  unsigned causes;
+  Ladder (*ladder)(const Facts&, const Config&);
+};
+
+using enum Levers::Kind;
+
+constexpr std::array kLevers = {
+    Lever{"prefix_cache", exact, kPrefill | kQueue | kCold, prefix_cache},
+    Lever{"warm_prompts", exact, kPrefill | kQueue | kCold, warm_prompts},
+    Lever{"response_cache", exact, kPrefill | kQueue | kDecode, response_cache},
+    Lever{"speculation", exact, kDecode | kQueue, speculation},
+    Lever{"draft_model", exact, kDecode, draft_model},
+    Lever{"no_refusals", exact, bit_of(Cause::errors), no_refusals},
+    Lever{"step_budget", exact, kBatching | kQueue, step_budget},
+    Lever{"max_sequences", exact, kQueue | kDecode | kBatching, max_sequences},
+    Lever{"step_tokens", exact, kBatching | kPrefill | kQueue, step_tokens},
+    Lever{"priority_share", exact, kQueue, priority_share},
+    Lever{"deadlines", exact, kQueue, deadlines},
+    Lever{"drop_repeats", lossy, kPrefill | kQueue, drop_repeats},
+    Lever{"keep_documents", lossy, kPrefill | kQueue, keep_documents},
+    Lever{"prompt_budget", lossy, kPrefill | kQueue, prompt_budget},
+    Lever{"output_cap", lossy, kDecode | kQueue, output_cap},
+    Lever{"kv_precision", model, kDecode, kv_precision},
+    Lever{"quantize", model, kDecode, quantize},
+    Lever{"smaller_model", model, kDecode, smaller_model},
+};
+
+}  // namespace
+
+Levers::Levers(Space space, Traits traits, run::Slo slo, const run::Run& untuned)
+    : facts_{std::move(space), std::move(traits), std::move(slo)} {
+  for (const run::Record& record : untuned.requests) {
+    const bool overflowed = record.error_code == "context_length_exceeded";
+    facts_.longest_prompt =
+        std::max(facts_.longest_prompt, overflowed ? facts_.traits.context : record.tokens.prompt.value_or(0));
+    facts_.longest_reply = std::max(facts_.longest_reply, record.tokens.output.value_or(0));
+  }
+}
+
+std::vector<Ladder> Levers::against(Cause cause, Kind kind, const Config& config) const {
+  return ladders(bit_of(cause), kind, config);
+}
+
+std::vector<Ladder> Levers::all_exact(const Config& config) const { return ladders(~0U, exact, config); }
+
+std::vector<Ladder> Levers::ladders(unsigned causes, Kind kind, const Config& config) const {
+  std::vector<Ladder> all;
+  for (const Lever& lever : kLevers) {
+    if (lever.kind != kind || (lever.causes & causes) == 0) continue;
+    Ladder ladder = lever.ladder(facts_, config);
+    for (int rung = 0; Change & change : ladder) {
+      change.lever = lever.id;
+      change.rung = rung++;
+      change.lossy = kind != exact;
+    }
+    // What gives up quality only goes further.
+    const auto is_in_force = [&](const Change& change) { return change.applied_to(config) == config; };
+    const auto current = std::ranges::find_if(ladder, is_in_force);
+    if (current != ladder.end()) ladder.erase(kind == exact ? current : ladder.begin(), current + 1);
+    if (!ladder.empty()) all.push_back(std::move(ladder));
+  }
+  return all;
+}
+
+}  // namespace miser::tune

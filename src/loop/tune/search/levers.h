@@ -1,0 +1,45 @@
+#pragma once
+
+#include <vector>
+
+#include "core/run/slo.h"
+#include "loop/isolate/diagnosis.h"
+#include "loop/tune/config.h"
+#include "loop/tune/traits.h"
+
+namespace miser::tune {
+
+using Ladder = std::vector<Change>;  // one lever's settings, from mild to strong
+
+// What could be changed about a config, and against which cause.
+class Levers {
+ public:
+  enum class Kind {
+    exact,  // cannot change an answer
+    lossy,  // leaves something out of a request or a reply
+    model,  // changes the weights or their arithmetic
+  };
+
+  // `untuned` says how long prompts and replies are.
+  Levers(Space space, Traits traits, run::Slo slo, const run::Run& untuned);
+
+  // The least harmful first. No ladder is empty, and no rung leaves the config as it is.
+  std::vector<Ladder> against(isolate::Cause cause, Kind kind, const Config& config) const;
+  std::vector<Ladder> all_exact(const Config& config) const;
+
+  // What the ladders are made from.
+  struct Facts {
+    Space space;
+    Traits traits;
+    run::Slo slo;
+    int longest_prompt = 0;
+    int longest_reply = 0;
+  };
+
+ private:
+  std::vector<Ladder> ladders(unsigned causes, Kind kind, const Config& config) const;
+
+  Facts facts_;
+};
+
+}  // namespace miser::tune

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "loop/tune/bench.h"
+#include "loop/tune/search/levers.h"
+#include "loop/tune/search/standing.h"
+
+namespace miser::tune {
+
+struct Proposal {
+  Change change;
+  isolate::Cause cause = isolate::Cause::none;  // that it answers; none for goodput's sake
+  std::optional<Standing> predicted;            // empty for a lever that the simulator leaves out
+};
+
+// What real runs have ruled out.
+class Lessons {
+ public:
+  void did_not_help(const Change& change);
+  void cost_too_much(const Change& change);  // so would the stronger rungs
+  bool allow(const Change& change) const;
+
+ private:
+  std::set<std::string> useless_;
+  std::map<std::string, int> failures_;    // by lever
+  std::map<std::string, int> too_strong_;  // likewise
+};
+
+// Picks the next change by simulating the candidates. The simulator's error on `current` is taken out of its figures.
+class Proposer {
+ public:
+  // All must outlive it.
+  Proposer(Bench& bench, const Levers& levers, const Lessons& lessons, const Trial& current, const run::Slo& slo)
+      : bench_(bench), levers_(levers), lessons_(lessons), current_(current), slo_(slo) {}
+
+  // The exact lever that helps most, for the largest cause that has one.
+  Result<std::optional<Proposal>> exact(const isolate::Diagnosis& diagnosis);
+  // The mildest loss with which the target comes within reach, or else one that goes a good part of the way.
+  Result<std::optional<Proposal>> lossy(const isolate::Diagnosis& diagnosis);
+  // The exact lever that gets the most requests answered in time, even by refusing others. Only as a first call.
+  Result<std::optional<Proposal>> for_goodput();
+
+  int simulations() const { return static_cast<int>(known_.size()); }
+
+ private:
+  struct Forecast {
+    Standing aimed;      // against tighter limits, so that the real ones are met with something to spare
+    Standing corrected;  // against the real ones
+  };
+  struct Candidate {
+    Change change;
+    const Forecast* forecast = nullptr;
+  };
+
+  Result<const Forecast*> forecast(const Config& config);  // null if the server would not take it
+  Result<std::vector<Candidate>> helpful(const std::vector<Ladder>& ladders, const Config& config);
+  Result<std::optional<Candidate>> best_of(const std::vector<Ladder>& ladders, const Config& config);
+  Result<bool> reaches_target(const Candidate& candidate);
+
+  Bench& bench_;
+  const Levers& levers_;
+  const Lessons& lessons_;
+  const Trial& current_;
+  const run::Slo& slo_;
+  std::vector<double> errors_;  // by limit: the simulated figure over the real one
+  std::map<std::string, Forecast> known_;
+};
+
+}  // namespace miser::tune

@@ -1,0 +1,80 @@
+#include "loop/tune/sim/prompter.h"
+
+#include <future>
+
+#include "loop/measure/client/service_client.h"
+#include "serving/policy/request_key.h"
+
+namespace miser::tune {
+
+// In the engine's place: keeps a request's order, and fails the request.
+class Prompter::Catcher final : public api::Service {
+ public:
+  Catcher(runner::Intake own, api::ModelCard card) : intake(std::move(own)), card_(std::move(card)) {}
+
+  const api::ModelCard& card() const override { return card_; }
+  api::Load load() const override { return {}; }
+
+  api::Ticket submit(api::Request request, api::Sink sink) override {
+    Result<runner::Order> order = intake.order_for(request);
+    if (order.ok()) caught = *std::move(order);
+    sink(api::Failed{caught ? Error() : order.error()});
+    return {};
+  }
+
+  Result<Tokens> tokenize(std::string_view text) const override { return intake.tokenizer().encode(text); }
+  Result<std::string> detokenize(std::span<const api::TokenId> tokens) const override {
+    return intake.tokenizer().decode(tokens);
+  }
+  Result<int> count_tokens(const api::Chat& chat) const override {
+    MISER_ASSIGN(const Tokens tokens, intake.encode_chat(chat));
+    return static_cast<int>(tokens.size());
+  }
+  Result<api::Rendering> apply_template(const api::Request& request) const override {
+    MISER_ASSIGN(text::MarkedText prompt, intake.render(std::get<api::Chat>(request.prompt)));
+    return api::Rendering{std::move(prompt.text)};
+  }
+
+  const runner::Intake intake;
+  std::optional<runner::Order> caught;
+
+ private:
+  api::ModelCard card_;
+};
+
+Prompter::Prompter(runner::Intake intake, api::ModelCard card, measure::Target target)
+    : catcher_(std::make_shared<Catcher>(std::move(intake), std::move(card))),
+      policies_(catcher_),
+      target_(std::move(target)) {}
+
+const api::ModelCard& Prompter::card() const { return catcher_->card(); }
+
+const runner::Intake& Prompter::intake() const { return catcher_->intake; }
+
+Status Prompter::use(const policy::ContextPolicy::Options& context) {
+  MISER_ASSIGN(policies_, policy::ContextPolicy::wrap(catcher_, context));
+  return {};
+}
+
+Result<const Prompted*> Prompter::prompt(const measure::Call& call) {
+  MISER_ASSIGN(std::vector<api::Request> requests, measure::requests_of(target_, call));
+  api::Request& request = requests.front();
+  request.choices = 1;
+  const api::SamplingOptions& sampling = request.sampling;
+  Prompted prompted{.key = policy::request_key(policies_->card(), request),
+                    .repeatable = sampling.seed || (sampling.temperature ? sampling.temperature == 0 : card().greedy),
+                    .may_cache = request.cache};
+  if (const auto found = known_.find(prompted.key); found != known_.end()) return &found->second;
+
+  std::promise<Error> ending;
+  catcher_->caught.reset();
+  const api::Ticket ticket = policies_->submit(
+      std::move(request), [&](const api::Event& event) { ending.set_value(std::get<api::Failed>(event).error); });
+  const Error error = ending.get_future().get();
+  std::optional<runner::Order>& caught = catcher_->caught;
+  if (!caught) return error;
+  prompted.order = *std::move(caught);
+  return &(known_[prompted.key] = prompted);
+}
+
+}  // namespace miser::tune

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+
+#include "loop/measure/client/call.h"
+#include "loop/measure/client/target.h"
+#include "loop/tune/site.h"
+#include "serving/policy/digest.h"
+
+namespace miser::tune {
+
+// A call, as it would reach the scheduler of a server that has its prefix cache and speculation on.
+struct Prompted {
+  runner::Order order;
+  policy::Digest key;       // the response cache's
+  bool repeatable = false;  // greedy or seeded
+  bool may_cache = true;
+};
+
+// Takes calls through the server's own parser, context policies, chat template and tokenizer, once each.
+class Prompter {
+ public:
+  // `intake` has its prefix cache and speculation on.
+  Prompter(runner::Intake intake, api::ModelCard card, measure::Target target);
+
+  const api::ModelCard& card() const;
+  const runner::Intake& intake() const;
+
+  // For the calls that follow.
+  Status use(const policy::ContextPolicy::Options& context);
+
+  // Of a call with several prompts or choices, the first. The result lasts as long as this does.
+  Result<const Prompted*> prompt(const measure::Call& call);
+
+ private:
+  class Catcher;
+
+  std::shared_ptr<Catcher> catcher_;
+  std::shared_ptr<api::Service> policies_;
+  measure::Target target_;
+  std::map<policy::Digest, Prompted> known_;
+};
+
+}  // namespace miser::tune
