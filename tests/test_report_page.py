@@ -5,7 +5,9 @@ import shutil
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
+from quiz import run as run_miser
 from report_runs import ROUND_TRIP, refusal, reply, report, run_of, saved, sweep, traffic, ttft
+from small_language_models import language_model
 
 PHONE = {"width": 360, "height": 740}
 MARKUP = "</script><img src=x id=planted onerror=alert(1)><!-- \"'&amp; =1+1"
@@ -287,3 +289,23 @@ def test_accuracy_is_shown_by_tag(show):
     page = show(run_of(requests, scorer=MARKUP))
     assert "en 10 100.0% (72.2–100.0)" in " ".join(page.inner_text("#accuracy").split())
     assert page.locator("#planted").count() == 0
+
+
+def test_a_tunings_page_tells_its_passes(browser, miser, tmp_path):
+    model = language_model(tmp_path / "model", max_position_embeddings=4096)
+    load = "--prompt-tokens 200 --shared-prefix 0 --output-tokens 500 --turns 1 --requests 8 --confirm-requests 8"
+    start = "--concurrency 8 --max-sequences 1 --max-queue 0 --slo ttft.p95=10m"
+    done = run_miser(miser, "tune", f"<b>bold={model}", *f"{load} {start}".split(), "-o", tmp_path / "m.yaml")
+    assert done.returncode == 0, done.stderr
+    page = browser.new_page(viewport=PHONE)
+    complaints = []
+    page.on("pageerror", lambda error: complaints.append(error.message))
+    page.goto((tmp_path / "m-tuning" / "report.html").as_uri())
+    assert page.inner_text("h1").startswith("Target met")
+    assert "<b>bold" in page.inner_text("header")
+    first = page.locator("#passes tbody tr").first.locator("td").all_inner_texts()
+    assert (first[1].split()[0], first[3], first[5:]) == ("errors", "errors", ["0%", "same", "kept"])
+    assert "had not seen" in page.inner_text("#confirmation")
+    assert page.locator("nav button b").all_inner_texts()[0] == "01-untuned.json"
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+    assert complaints == []

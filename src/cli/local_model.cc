@@ -253,7 +253,7 @@ void apply_engine_settings(const Settings& settings, runner::Options& options, a
 }
 
 Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, const Settings& settings,
-                                                    const runner::Options& service, int models, const WrapModel& wrap) {
+                                                    const runner::Options& service, const Loading& loading) {
   MISER_ASSIGN(Source source, open_source(model, settings));
   // The quick parts first: a fault in one of them should not wait for the weights.
   MISER_ASSIGN(text::Tokenizer tokenizer, text::Tokenizer::load(source.checkpoint));
@@ -271,11 +271,11 @@ Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, cons
   model::Options options = model_options(settings);
   options.vocabulary = tokenizer.size();
   options.step_outputs = limits.step_outputs;
-  options.kv_share /= models;
+  options.kv_share /= loading.models;
   MISER_ASSIGN(auto loaded, model::Model::load(source.checkpoint, std::move(source.backend), options));
   const model::Model& facts = *loaded;
   runner::Engine::Models both = {std::move(loaded)};
-  if (wrap) both.main = wrap(std::move(both.main));
+  if (loading.wrap) both.main = loading.wrap(std::move(both.main));
   if (draft) {
     MISER_ASSIGN(both.draft, load_draft(*std::move(draft), options, settings));
   }
@@ -283,6 +283,7 @@ Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, cons
                                       engine_options(running, source.name, facts.description()));
   if (!engine.ok()) return engine.error().within(source.name);
 
+  if (loading.quiet) return engine;
   log_loaded(source, facts, settings);
   if (const auto& problem = chat_template.problem()) base::log("chats will be refused: {}", problem->message);
   return engine;

@@ -34,13 +34,16 @@ Result<std::unique_ptr<model::Model>> load_model(std::string_view model, const b
 // Sets the options and the limits that these settings decide, whatever the model.
 void apply_engine_settings(const base::Settings& settings, runner::Options& options, api::ExecutorLimits& limits);
 
-// Gets the model before the engine does, and returns what the engine is to run.
-using WrapModel = std::function<std::unique_ptr<api::Executor>(std::unique_ptr<api::Executor>)>;
+struct Loading {
+  int models = 1;  // that share the machine's memory
+  bool quiet = false;
+  // Gets the model before the engine does, and returns what the engine is to run.
+  std::function<std::unique_ptr<api::Executor>(std::unique_ptr<api::Executor>)> wrap;
+};
 
 // Warmed up and ready for requests. `model` may be "alias=MODEL". `service` has the options that are not the model's or
-// these settings' to decide, and `models` is how many share the machine's memory.
+// these settings' to decide.
 Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, const base::Settings& settings,
-                                                    const runner::Options& service, int models = 1,
-                                                    const WrapModel& wrap = {});
+                                                    const runner::Options& service, const Loading& loading = {});
 
 }  // namespace miser::cli

@@ -184,7 +184,7 @@ Result<server::Catalog::Models> load_all(std::vector<std::string> models, const 
   MISER_TRY(check_models_of(policies, names));
   server::Catalog::Models loaded;
   for (const std::string& model : models) {
-    MISER_ASSIGN(auto engine, load_engine(model, settings, service, static_cast<int>(models.size())));
+    MISER_ASSIGN(auto engine, load_engine(model, settings, service, {.models = static_cast<int>(models.size())}));
     MISER_TRY(pin(warm, *engine));
     report_targets(service.schedule.targets, *engine);
     MISER_ASSIGN(loaded.emplace_back(), with_policies(std::move(engine), policies));

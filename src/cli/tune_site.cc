@@ -31,18 +31,18 @@ Result<tune::Blueprint> blueprint_of(const tune::Config& config, const std::stri
   return blueprint;
 }
 
-Result<tune::Deployment> deploy_locally(const tune::Config& config) {
+Result<tune::Deployment> deploy_locally(const tune::Config& config, bool quiet) {
   const Settings settings = Settings::of(config.values);
   MISER_ASSIGN(const runner::Options service, service_options(settings, 0));
   MISER_ASSIGN(const Policies policies, read_policies(settings));
   MISER_ASSIGN(const std::vector<WarmPrompt> warm, read_warm_prompts(settings.list(kWarm)));
   tune::Deployment deployment;
-  const WrapModel tapped = [&](std::unique_ptr<api::Executor> model) {
+  const auto tapped = [&](std::unique_ptr<api::Executor> model) {
     auto tap = std::make_unique<tune::Tap>(std::move(model));
     deployment.tap = tap.get();
     return tap;
   };
-  MISER_ASSIGN(auto engine, load_engine(config.model, settings, service, 1, tapped));
+  MISER_ASSIGN(auto engine, load_engine(config.model, settings, service, {.quiet = quiet, .wrap = tapped}));
   MISER_TRY(check_models_of(warm, {engine->card().name}));
   MISER_TRY(check_models_of(policies, {engine->card().name}));
   MISER_TRY(pin(warm, *engine));
@@ -114,7 +114,10 @@ Result<Start> start_from(std::vector<std::string> models, const Settings& settin
 }
 
 tune::Site local_site() {
-  return {.space = tune::Space(tunable_settings()), .deploy = deploy_locally, .blueprint = blueprint_of};
+  const auto deploy = [loaded = std::make_shared<std::set<std::string>>()](const tune::Config& config) {
+    return deploy_locally(config, !loaded->insert(config.speed_key()).second);
+  };
+  return {.space = tune::Space(tunable_settings()), .deploy = deploy, .blueprint = blueprint_of};
 }
 
 }  // namespace miser::cli

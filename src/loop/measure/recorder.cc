@@ -8,7 +8,6 @@
 namespace miser::measure {
 namespace {
 
-constexpr double kTickMs = 50;
 constexpr double kScrapeEveryMs = 500;
 constexpr double kSettleMs = 200;
 constexpr double kLongestSettleMs = 10'000;  // other people's requests may keep a server busy for ever
@@ -157,7 +156,7 @@ void Recorder::wake_if_idle() {
 
 void Recorder::wait() {
   while (progress_.open > 0 || !due_.empty() || (scraping_ && !stopped())) {
-    ticker_ = client_.at(now() + kTickMs, [this] { tick(); });
+    ticker_ = client_.at(now() + watcher_.every_ms, [this] { tick(); });
     client_.run();
     client_.cancel(ticker_);
   }
@@ -165,7 +164,7 @@ void Recorder::wait() {
 }
 
 void Recorder::tick() {
-  ticker_ = client_.at(now() + kTickMs, [this] { tick(); });
+  ticker_ = client_.at(now() + watcher_.every_ms, [this] { tick(); });
   if (watcher_.stop()) stop("interrupt", true);
   if (budget_.exceeded(now())) stop("max_cost", true);
   const bool loaded = progress_.phase.kind == run::Phase::Kind::load;

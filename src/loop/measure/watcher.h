@@ -25,9 +25,10 @@ struct Progress {
 // How a run speaks to whoever waits for it. All are called on the measuring thread, so they must be brief.
 struct Watcher {
   std::function<void(const std::string&)> note = [](const std::string&) {};  // a sentence for the user
-  std::function<void(const Progress&)> progress = [](const Progress&) {};    // many times a second
-  std::function<bool()> stop = [] { return false; };                         // true ends the run, keeping what it has
+  std::function<void(const Progress&)> progress = [](const Progress&) {};
+  std::function<bool()> stop = [] { return false; };  // true ends the run, keeping what it has
   std::function<void(const run::Record&, const std::string& text)> reply = [](const auto&, const auto&) {};
+  double every_ms = 50;  // how often `progress` and `stop` are called
 };
 
 }  // namespace miser::measure

@@ -135,7 +135,7 @@ Result<run::Run> Lab::simulate(const Config& config, const Slice& slice, const T
   const Likeness likeness{profile->prompter, profile->limits, times,
                           replies_[experiment_.site.space.unhindered(basis.config).key()], overhead_of(*basis.run)};
   Result<run::Run> run = tune::simulate(blueprint, likeness, experiment_.plan_for(slice),
-                                        experiment_.workload.skipping(slice.skip), {.stop = experiment_.watcher.stop});
+                                        experiment_.workload.skipping(slice.skip), experiment_.watcher.stop);
   MISER_TRY(experiment_.go_on());
   return run;
 }

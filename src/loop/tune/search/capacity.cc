@@ -56,11 +56,12 @@ void describe_load(const run::Run& run, const Trial& current, double pace, Capac
 Result<std::optional<Capacity>> plan_capacity(Bench& bench, const Trial& current, const run::Slo& slo,
                                               const TryForReal& try_for_real) {
   Capacity capacity{.slo = slo};
-  MISER_ASSIGN(double pace, highest_pace(bench, current, slo));
+  const Slice one_by_one = {current.slice.skip, std::max(current.slice.requests, kSimulatedRequests), 0};
+  MISER_ASSIGN(const run::Run lone, bench.simulate(current.config, one_by_one, current));
+  const Standing alone = standing_of(lone, slo);
+  MISER_ASSIGN(double pace, alone.met() ? highest_pace(bench, current, slo) : 0.0);
   if (pace == 0) {
-    const Slice one_by_one = {current.slice.skip, current.slice.requests, 0};
-    MISER_ASSIGN(const run::Run lone, bench.simulate(current.config, one_by_one, current));
-    capacity.alone = standing_of(lone, slo).verdict;
+    capacity.alone = alone.verdict;
     for (size_t i = 0; i < slo.limits.size(); ++i) {
       const std::optional<run::Estimate>& observed = capacity.alone->limits[i].observed;
       if (observed) capacity.slo.limits[i].ms = std::max(slo.limits[i].ms, two_digits_up(kRelaxedBy * observed->value));

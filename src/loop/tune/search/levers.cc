@@ -12,7 +12,8 @@ namespace {
 using Facts = Levers::Facts;
 using isolate::Cause;
 
-constexpr double kSlowestDraft = 0.35;  // of the model's time for a token
+constexpr double kUnlimitedGapMs = 250;  // the most that is taken from streams of which the target says nothing
+constexpr double kSlowestDraft = 0.35;   // of the model's time for a token
 
 Change setting(std::string name, const auto& value, std::string effect) {
   return {.values = {{std::move(name), {fmt::format("{}", value)}}}, .effect = std::move(effect)};
@@ -91,7 +92,7 @@ Ladder step_budget(const Facts& facts, const Config& config) {
   const auto given = std::ranges::find_if(facts.slo.limits, limits_gaps);
   const bool limited = given != facts.slo.limits.end();
   const std::vector<double> gaps =
-      limited ? std::vector{given->ms, 0.8 * given->ms, 0.6 * given->ms} : std::vector{250.0, 500.0};
+      limited ? std::vector{given->ms, 0.8 * given->ms, 0.6 * given->ms} : std::vector{kUnlimitedGapMs};
   Ladder ladder;
   for (const double gap : gaps) {
     run::Limit limit = limited ? *given : run::Limit{run::Metric::itl, 99};

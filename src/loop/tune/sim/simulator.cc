@@ -9,6 +9,8 @@
 namespace miser::tune {
 namespace {
 
+constexpr double kVirtualTickMs = 60'000;
+
 api::ExecutorLimits with_step_limits(api::ExecutorLimits limits, const Blueprint& blueprint) {
   limits.step_tokens = blueprint.limits.step_tokens;
   limits.step_outputs = blueprint.limits.step_outputs;
@@ -137,7 +139,7 @@ class VirtualServer final : public measure::VirtualTime {
 }  // namespace
 
 Result<run::Run> simulate(const Blueprint& blueprint, const Likeness& likeness, const measure::Plan& plan,
-                          measure::Workload workload, const measure::Watcher& watcher) {
+                          measure::Workload workload, const std::function<bool()>& stop) {
   MISER_TRY(likeness.prompter.use(blueprint.context));
   VirtualServer server(blueprint, likeness, workload.options().skip);
   for (const api::Prompt& prompt : blueprint.warm) MISER_TRY(server.pin(prompt));
@@ -145,7 +147,7 @@ Result<run::Run> simulate(const Blueprint& blueprint, const Likeness& likeness, 
   unscored.scored = false;
   const measure::ServerFacts facts{
       .endpoint = {.api = "chat", .model = likeness.prompter.card().name, .server = "miser", .slots = server.slots()}};
-  return measure::measure_on(server, facts, unscored, workload, watcher);
+  return measure::measure_on(server, facts, unscored, workload, {.stop = stop, .every_ms = kVirtualTickMs});
 }
 
 }  // namespace miser::tune

@@ -19,6 +19,6 @@ struct Likeness {
 // The run that measure::measure() would make of this server, without the time that it would take. Draft models,
 // timeouts and summaries of dropped turns are left out.
 Result<run::Run> simulate(const Blueprint& blueprint, const Likeness& likeness, const measure::Plan& plan,
-                          measure::Workload workload, const measure::Watcher& watcher = {});
+                          measure::Workload workload, const std::function<bool()>& stop = measure::Watcher().stop);
 
 }  // namespace miser::tune
