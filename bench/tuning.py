@@ -50,7 +50,7 @@ def cases(args: argparse.Namespace) -> None:
     lone = measured(args, LARGE, essays)["total_ms"]["p95"]
     commands = {
         "long answers": f"{LARGE} {SMALL} {essays} --confirm-requests 20 --max-quality-loss 20%"
-        f" --slo total.p95={0.85 * lone:.0f}ms",
+        f" --slo total.p95={0.7 * lone:.0f}ms",
         "bursts": f"{SMALL} {short} --rate 2 --arrival bursty --max-sequences 2 --slo ttft.p95=1s",
         "long among short": f"{SMALL} --workload mixed.jsonl --confirm-requests 50 --slo itl.p99=35ms",
         "too much load": f"{SMALL} {CHATS} --rate 16 --requests 100 --slo ttft.p95=600ms --hourly-price 0.1",
@@ -65,10 +65,7 @@ def cases(args: argparse.Namespace) -> None:
         causes = ", ".join(dict.fromkeys(each["cause"] for each in tuning["passes"]))
         kept = ", ".join(f"`{key}: {value}`" for key, value in tuning["changes"].items())
         cells = [name, tuning["slo"], causes, kept, figures(tuning["untuned"]), figures(tuning["tuned"])]
-        print(
-            f"| {' | '.join(cells)} | {len(tuning['runs'])} | {tuning['status']} | {tuning['capacity'] or ''}",
-            flush=True,
-        )
+        print(f"| {' | '.join(cells)} | {len(tuning['runs'])} | {tuning['status']} |", flush=True)
 
 
 def simulator(args: argparse.Namespace) -> None:
@@ -83,13 +80,13 @@ def simulator(args: argparse.Namespace) -> None:
             first, real = guess["figures"]["ttft.p95"], truth["ttft_ms"]["p95"]
             print(
                 f"| {guess['rate']:g} | {first:,.0f} ms | {real:,.0f} ms | {first / real - 1:+.0%} |"
-                f" {guess['goodput_rps']:.2f} | {goodput(truth):.2f} | {guess['goodput_rps'] / goodput(truth) - 1:+.0%} |",
+                f" {goodput(guess):.2f} | {goodput(truth):.2f} | {goodput(guess) / goodput(truth) - 1:+.0%} |",
                 flush=True,
             )
 
 
 def grid(args: argparse.Namespace) -> None:
-    """The best of many noisy runs is partly luck, so the grid's best three and tune's choice then run again, in turns."""
+    """The best of many noisy runs is partly luck, so the best three and tune's choice then run again, in turns."""
     first, gap = "ttft.p95=600ms", "itl.p95=60ms"
     load = f"{CHATS} --rate {args.rate} --requests {args.requests} --slo {first},{gap}"
     tuning = result(args, f"tune {SMALL} {load} --no-prefix-cache --max-sequences 2 -o grid.yaml")
@@ -124,12 +121,12 @@ def main() -> None:
     each.add_argument("--only", nargs="+")
     each.set_defaults(run=cases)
     each = commands.add_parser("simulator")
-    each.add_argument("--rates", type=float, nargs=3, default=[2, 4, 5])
+    each.add_argument("--rates", type=float, nargs=3, default=[4, 8, 11])
     each.add_argument("--requests", type=int, default=100)
     each.add_argument("--rounds", type=int, default=3)
     each.set_defaults(run=simulator)
     each = commands.add_parser("grid")
-    each.add_argument("--rate", type=float, default=8)
+    each.add_argument("--rate", type=float, default=12)
     each.add_argument("--requests", type=int, default=100)
     each.add_argument("--rounds", type=int, default=3)
     each.set_defaults(run=grid)

@@ -1,5 +1,6 @@
 """`miser tune` on real servers. Targets are far out of reach or far within it, so no test depends on the machine."""
 
+import itertools
 import json
 import re
 import signal
@@ -17,6 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 SHORT = ["--prompt-tokens", 200, "--shared-prefix", 0, "--output-tokens", 8, "--turns", 1, "--requests", 8]
 EASY = [*SHORT, "--confirm-requests", 8, "--slo", "ttft.p95=10m"]
 FILLER = " ".join(f"Lorem {i} ipsum dolor sit amet." for i in range(30))
+QUESTION = "What is the colour of {}?"
+OPEN_TASK = "Write a poem about the colour of {}."
 FACTS = {
     "the lighthouse": "red",
     "the barn": "green",
@@ -50,14 +53,10 @@ def documents_for(thing):
     return [FILLER, f"The colour of {thing} is {FACTS[thing]}."]
 
 
-def question_about(thing):
-    return f"Write a poem about the colour of {thing}."
-
-
-def write_questions(answer=None):
+def write_questions(question, answer=None):
     lines = []
     for thing in FACTS:
-        messages = [{"role": "user", "content": question_about(thing)}]
+        messages = [{"role": "user", "content": question.format(thing)}]
         body = {"messages": messages, "documents": documents_for(thing), "temperature": 0, "max_tokens": 16}
         lines.append({"body": body} | ({"answer": answer(thing), "scorer": "contains"} if answer else {}))
     Path("questions.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
@@ -67,12 +66,12 @@ def write_questions(answer=None):
 
 @pytest.fixture(scope="module")
 def reference(smollm):
-    """By transformers, for each question: the replies with both documents and with one, and their forced agreement."""
+    """By transformers, for each question and thing: the replies with both documents and with one, and their forced agreement."""
     tokenizer = AutoTokenizer.from_pretrained(smollm)
     network = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
 
-    def prompt(thing, documents):
-        text = "".join(f"<document>\n{each}\n</document>\n\n" for each in documents) + question_about(thing)
+    def prompt(question, documents):
+        text = "".join(f"<document>\n{each}\n</document>\n\n" for each in documents) + question
         chat = tokenizer.apply_chat_template(
             [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
         )
@@ -83,13 +82,13 @@ def reference(smollm):
             :, ids.shape[1] :
         ]
 
-    found = {}
-    for thing in FACTS:
-        short = prompt(thing, documents_for(thing)[1:])
-        lead = reply(prompt(thing, documents_for(thing)))
+    found = {QUESTION: {}, OPEN_TASK: {}}
+    for question, thing in itertools.product(found, FACTS):
+        short = prompt(question.format(thing), documents_for(thing)[1:])
+        lead = reply(prompt(question.format(thing), documents_for(thing)))
         with torch.no_grad():
             chosen = network(torch.cat([short, lead], 1)).logits[0, short.shape[1] - 1 : -1].argmax(-1)
-        found[thing] = (tokenizer.decode(lead[0]), tokenizer.decode(reply(short)[0]), (chosen == lead[0]).tolist())
+        found[question][thing] = (tokenizer.decode(lead[0]), tokenizer.decode(reply(short)[0]), (chosen == lead[0]).tolist())
     return found
 
 
@@ -99,9 +98,9 @@ def documents_pass(result):
 
 @pytest.mark.parametrize("answer", [None, lambda thing: "no model says this"], ids=["no answers", "all wrong"])
 def test_agreement_is_teacher_forced_and_a_change_over_budget_is_undone(tune, smollm, reference, answer):
-    agreed = [same for _, _, places in reference.values() for same in places]
+    agreed = [same for _, _, places in reference[OPEN_TASK].values() for same in places]
     assert 0.5 < sum(agreed) / len(agreed) < 1
-    result = tune(smollm, *write_questions(answer), "--max-quality-loss", 0, status=3)
+    result = tune(smollm, *write_questions(OPEN_TASK, answer), "--max-quality-loss", 0, status=3)
     tried = documents_pass(result)
     assert (tried["cause"], tried["result"], tried["quality"]["kind"]) == ("prefill", "over_budget", "agreement")
     assert tried["quality"]["count"] == len(agreed)
@@ -110,9 +109,9 @@ def test_agreement_is_teacher_forced_and_a_change_over_budget_is_undone(tune, sm
 
 
 def test_a_kept_change_has_its_accuracy_and_its_reason_and_is_served(tune, miser, smollm, reference, tmp_path):
-    result = tune(smollm, *write_questions(FACTS.get), "--max-quality-loss", "100%", status=3)
+    result = tune(smollm, *write_questions(QUESTION, FACTS.get), "--max-quality-loss", "100%", status=3)
     before, after = (
-        sum(FACTS[thing] in reference[thing][side].lower() for thing in FACTS) / len(FACTS) for side in (0, 1)
+        sum(FACTS[thing] in reference[QUESTION][thing][side].lower() for thing in FACTS) / len(FACTS) for side in (0, 1)
     )
     quality = documents_pass(result)["quality"]
     assert (quality["kind"], quality["before"], quality["after"]) == ("accuracy", before, after)
@@ -121,7 +120,7 @@ def test_a_kept_change_has_its_accuracy_and_its_reason_and_is_served(tune, miser
     assert config()["quant"] == "none"
     with serving([miser, "serve", "--config", "miser.yaml"], tmp_path) as server:
         body = {
-            "messages": [{"role": "user", "content": question_about("the barn")}],
+            "messages": [{"role": "user", "content": QUESTION.format("the barn")}],
             "documents": documents_for("the barn"),
         }
         assert server.send("/apply-template", body).json["context"]["documents_kept"] == [1]
