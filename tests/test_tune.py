@@ -88,7 +88,11 @@ def reference(smollm):
         lead = reply(prompt(question.format(thing), documents_for(thing)))
         with torch.no_grad():
             chosen = network(torch.cat([short, lead], 1)).logits[0, short.shape[1] - 1 : -1].argmax(-1)
-        found[question][thing] = (tokenizer.decode(lead[0]), tokenizer.decode(reply(short)[0]), (chosen == lead[0]).tolist())
+        found[question][thing] = (
+            tokenizer.decode(lead[0]),
+            tokenizer.decode(reply(short)[0]),
+            (chosen == lead[0]).tolist(),
+        )
     return found
 
 

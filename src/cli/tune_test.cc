@@ -42,15 +42,16 @@ class VirtualBench final : public Bench {
   measure::Plan plan = {.cold_requests = 0};
   std::function<double(const Config&)> real_slowness = [](const Config&) { return 1.1; };
   std::function<double(const Config&, const Slice&)> loss = [](const Config&, const Slice&) { return 0.0; };
+  double drift = 1;  // how much slower the machine is after the first run, as its step times show
   const Site site = cli::local_site();
 
   Result<Trial> measure(const Config& config, const Slice& slice, std::string_view label) override {
-    MISER_ASSIGN(run::Run run, run_of(config, slice, real_slowness(config)));
+    MISER_ASSIGN(run::Run run, run_of(config, slice, real_slowness(config) * (runs_ == 0 ? 1 : drift)));
     elapsed_ms_ += run.requests.back().ended;
     return Trial{fmt::format("{}-{}", ++runs_, label), config, slice, std::make_shared<run::Run>(std::move(run))};
   }
-  Result<run::Run> simulate(const Config& config, const Slice& slice, const Trial&) override {
-    return run_of(config, slice, 1);
+  Result<run::Run> simulate(const Config& config, const Slice& slice, const Trial& basis) override {
+    return run_of(config, slice, basis.name.starts_with("1-") ? 1 : drift);
   }
   Result<Quality> quality(const Config&, const Config& config, const Slice& slice) override {
     return Quality{.before = 0.8, .after = 0.8 - loss(config, slice), .count = 10};
@@ -158,6 +159,25 @@ TEST_F(Tune, ExactLeversComeFirstAndTheModelIsLeftAlone) {
   ASSERT_EQ(tuning.confirmations.size(), 1);
   EXPECT_EQ(tuning.confirmations[0].trial.slice, (Slice{6, 6}));
   EXPECT_TRUE(tuning.confirmations[0].quality.has_value());
+}
+
+TEST_F(Tune, AGoodChangeIsKeptThoughTheMachineSlowsDown) {
+  bench.drift = 1.9;
+  const Pass pass = tuned_retrieval().passes.at(0);
+  const auto figure = [&](const Trial& trial) { return standing_of(*trial.run, goal.slo).figure("ttft.p90").value_or(0); };
+  ASSERT_GT(figure(pass.after.value_or(pass.before)), figure(pass.before));
+  EXPECT_EQ(pass.fate, Fate::kept);
+  EXPECT_NEAR(pass.unchanged_ms.value_or(0) / figure(pass.before), 1.9, 0.1);
+}
+
+TEST_F(Tune, AQueueOfRequestsThatAreLateEvenAloneIsPutDownToTheirPrompts) {
+  use_file(demo_workload(60));
+  bench.plan.load = {.kind = Load::Kind::open, .rate = 1.2, .arrival = measure::Arrival::constant};
+  goal.requests = goal.confirm_requests = 12;
+  const Pass pass = tuned("ttft.p90=600ms,itl.p99=20ms", {{"prefix-cache", {"false"}}}).passes.at(0);
+  EXPECT_EQ(pass.diagnosis.cause, Cause::queue);
+  EXPECT_EQ(pass.proposal.cause, Cause::prefill);
+  EXPECT_EQ(pass.proposal.change.lever, "prefix_cache");
 }
 
 TEST_F(Tune, WithoutAQualityBudgetNoAnswerChanges) {

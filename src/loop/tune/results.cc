@@ -49,6 +49,7 @@ Json pass_json(const Pass& pass, const run::Slo& slo) {
           {"before", trial_json(pass.before, slo)},
           {"predicted", predicted ? to_json(*predicted) : Json()},
           {"after", trial_json(pass.after, slo)},
+          {"unchanged_ms", run::or_null(pass.unchanged_ms)},
           {"quality", quality_json(pass.quality)},
           {"result", kFateNames[static_cast<size_t>(pass.fate)]}};
 }

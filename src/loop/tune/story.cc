@@ -1,6 +1,7 @@
 #include "loop/tune/story.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/run/units.h"
 #include "loop/report/phrases.h"
@@ -49,6 +50,15 @@ std::string quality_text(const Quality& quality) {
                      100 * quality.interval->high);
 }
 
+// Empty unless the machine's speed changed enough to matter.
+std::string drift_text(const Pass& pass, const run::Slo& slo) {
+  constexpr double kNotable = 0.05;
+  const double before = standing_of(*pass.before.run, slo).figure(pass.diagnosis.limit).value_or(0);
+  if (std::abs(pass.unchanged_ms.value_or(before) - before) <= kNotable * before) return "";
+  return fmt::format(" The machine ran {} this time: unchanged, it would have been about {}.",
+                     pass.unchanged_ms > before ? "slower" : "faster", run::format_ms(pass.unchanged_ms));
+}
+
 Cell quality_cell(const Pass& pass) {
   if (!pass.quality) return {pass.proposal.change.lossy ? "-" : "same"};
   const Quality& quality = *pass.quality;
@@ -82,6 +92,7 @@ Chapter passes_chapter(const Tuning& tuning) {
     std::string sentence = fmt::format("{}: {}", number, pass.proposal.change.effect);
     if (pass.proposal.predicted)
       sentence += fmt::format(" Predicted: {}.", figure_text(pass, *pass.proposal.predicted));
+    sentence += drift_text(pass, slo);
     if (pass.quality) sentence += fmt::format(" With it, {}.", quality_text(*pass.quality));
     if (!pass.rejection.empty()) sentence += fmt::format(" The server said: {}.", pass.rejection);
     chapter.sentences.push_back(std::move(sentence));
@@ -181,8 +192,8 @@ std::string pass_ended(const Pass& pass, const run::Slo& slo) {
 std::vector<std::string> reasons_for(const Pass& pass, const run::Slo& slo) {
   std::vector<std::string> reasons = {
       pass.proposal.change.effect,
-      fmt::format("Cause: {}. {} went from {} to {}.", cause_text(pass), figure_name(pass),
-                  figure_text(pass, pass.before, slo), figure_text(pass, pass.after, slo))};
+      fmt::format("Cause: {}. {} went from {} to {}.{}", cause_text(pass), figure_name(pass),
+                  figure_text(pass, pass.before, slo), figure_text(pass, pass.after, slo), drift_text(pass, slo))};
   if (pass.quality) reasons.push_back(fmt::format("With it, {}.", quality_text(*pass.quality)));
   return reasons;
 }

@@ -146,8 +146,8 @@ Ladder drop_repeats(const Facts& facts, const Config&) {
 Ladder keep_documents(const Facts& facts, const Config&) {
   std::vector<int> counts;
   for (int count = facts.traits.documents; count > 1;) counts.push_back(count = (count + 1) / 2);
-  return with_delimiter(numbers(facts, "keep-documents", counts, "A prompt keeps the most relevant {} of its documents."),
-                        facts);
+  return with_delimiter(
+      numbers(facts, "keep-documents", counts, "A prompt keeps the most relevant {} of its documents."), facts);
 }
 
 Ladder prompt_budget(const Facts& facts, const Config&) {

@@ -19,6 +19,12 @@ std::vector<isolate::Cause> causes_in(const isolate::Diagnosis& diagnosis) {
   for (const isolate::Share& share : diagnosis.shares) {
     if (share.cause != diagnosis.cause && share.share >= kLeastCauseShare) causes.push_back(share.cause);
   }
+  // If requests would be late even without waiting, the queue is a symptom.
+  const isolate::Share* const own = diagnosis.runner_up();
+  if (diagnosis.cause == isolate::Cause::queue && own != nullptr && own->ms > diagnosis.allowed) {
+    std::erase(causes, own->cause);
+    causes.insert(causes.begin(), own->cause);
+  }
   return causes;
 }
 
@@ -68,7 +74,8 @@ Result<const Proposer::Forecast*> Proposer::forecast(const Config& config) {
   return &forecast;
 }
 
-Result<std::vector<Proposer::Candidate>> Proposer::helpful(const std::vector<Ladder>& ladders, const Config& config) {
+Result<std::vector<Proposer::Candidate>> Proposer::helpful(const std::vector<Ladder>& ladders, const Config& config,
+                                                           std::string_view limit) {
   MISER_ASSIGN(const Forecast* const before, forecast(config));
   std::vector<Candidate> candidates;
   for (const Ladder& ladder : ladders) {
@@ -76,14 +83,19 @@ Result<std::vector<Proposer::Candidate>> Proposer::helpful(const std::vector<Lad
       if (!lessons_.allow(change)) continue;
       MISER_ASSIGN(const Forecast* const after, forecast(change.applied_to(config)));
       if (after == nullptr || after->aimed.refused > before->aimed.refused) continue;
+      // What helps only another limit waits until that one dominates.
+      const bool is_timed = !limit.empty() && limit != "errors";
+      if (is_timed && after->aimed.figure(limit) > (1 - kTie) * before->aimed.figure(limit).value_or(INFINITY))
+        continue;
       if (before->aimed.distance - after->aimed.distance >= kLeastSimulatedGain) candidates.push_back({change, after});
     }
   }
   return candidates;
 }
 
-Result<std::optional<Proposer::Candidate>> Proposer::best_of(const std::vector<Ladder>& ladders, const Config& config) {
-  MISER_ASSIGN(const std::vector<Candidate> candidates, helpful(ladders, config));
+Result<std::optional<Proposer::Candidate>> Proposer::best_of(const std::vector<Ladder>& ladders, const Config& config,
+                                                             std::string_view limit) {
+  MISER_ASSIGN(const std::vector<Candidate> candidates, helpful(ladders, config, limit));
   std::optional<Candidate> best;
   for (const Candidate& candidate : candidates) {
     const Standing& standing = candidate.forecast->aimed;
@@ -97,7 +109,7 @@ Result<std::optional<Proposer::Candidate>> Proposer::best_of(const std::vector<L
 Result<std::optional<Proposal>> Proposer::exact(const isolate::Diagnosis& diagnosis) {
   for (const isolate::Cause cause : causes_in(diagnosis)) {
     const std::vector<Ladder> ladders = levers_.against(cause, Levers::Kind::exact, current_.config);
-    MISER_ASSIGN(const std::optional<Candidate> best, best_of(ladders, current_.config));
+    MISER_ASSIGN(const std::optional<Candidate> best, best_of(ladders, current_.config, diagnosis.limit));
     if (best) return Proposal{best->change, cause, best->forecast->corrected};
     for (const Ladder& ladder : ladders) {
       const Change& change = ladder.front();
@@ -111,7 +123,7 @@ Result<bool> Proposer::reaches_target(const Candidate& candidate) {
   Config config = candidate.change.applied_to(current_.config);
   const Standing* standing = &candidate.forecast->aimed;
   for (int ahead = 0; ahead < kLookAhead && !standing->met() && standing->distance < kWithinReach; ++ahead) {
-    MISER_ASSIGN(const std::optional<Candidate> next, best_of(levers_.all_exact(config), config));
+    MISER_ASSIGN(const std::optional<Candidate> next, best_of(levers_.all_exact(config), config, ""));
     if (!next) break;
     config = next->change.applied_to(config);
     standing = &next->forecast->aimed;
@@ -128,7 +140,7 @@ Result<std::optional<Proposal>> Proposer::lossy(const isolate::Diagnosis& diagno
     const std::vector<Ladder> omissions = levers_.against(cause, Levers::Kind::lossy, current_.config);
     ladders.insert(last, omissions.begin(), omissions.end());
 
-    MISER_ASSIGN(const std::vector<Candidate> candidates, helpful(ladders, current_.config));
+    MISER_ASSIGN(const std::vector<Candidate> candidates, helpful(ladders, current_.config, diagnosis.limit));
     if (candidates.empty()) continue;
     const auto proposal = [&](const Candidate& each) { return Proposal{each.change, cause, each.forecast->corrected}; };
     for (const Candidate& candidate : candidates) {

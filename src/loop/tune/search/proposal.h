@@ -55,8 +55,11 @@ class Proposer {
   };
 
   Result<const Forecast*> forecast(const Config& config);  // null if the server would not take it
-  Result<std::vector<Candidate>> helpful(const std::vector<Ladder>& ladders, const Config& config);
-  Result<std::optional<Candidate>> best_of(const std::vector<Ladder>& ladders, const Config& config);
+  // A candidate must lower the figure of `limit`, unless that is empty.
+  Result<std::vector<Candidate>> helpful(const std::vector<Ladder>& ladders, const Config& config,
+                                         std::string_view limit);
+  Result<std::optional<Candidate>> best_of(const std::vector<Ladder>& ladders, const Config& config,
+                                           std::string_view limit);
   Result<bool> reaches_target(const Candidate& candidate);
 
   Bench& bench_;

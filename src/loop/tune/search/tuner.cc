@@ -82,12 +82,27 @@ class Tuner {
     return {};
   }
 
-  bool helped(const Pass& pass, const Trial& trial) const {
+  // A shared machine's speed drifts by more than many a change gains. Where both runs have the same model and replies,
+  // simulating the old config on each run's step times tells how much of the difference is the machine's.
+  Result<double> drift(Pass& pass, const Trial& trial) {
+    if (pass.proposal.change.lossy || !pass.proposal.predicted) return 0;
+    MISER_ASSIGN(const run::Run earlier, bench_.simulate(current_.config, current_.slice, current_));
+    MISER_ASSIGN(const run::Run later, bench_.simulate(current_.config, current_.slice, trial));
+    const Standing then = standing_of(earlier, goal_.slo);
+    const Standing now = standing_of(later, goal_.slo);
+    const auto figure = [&](const Standing& each) { return each.figure(pass.diagnosis.limit).value_or(0); };
+    if (then.refused > 0 || now.refused > 0 || pass.diagnosis.limit == "errors" || figure(then) == 0) return 0;
+    pass.unchanged_ms = figure(standing()) * figure(now) / figure(then);
+    return now.distance - then.distance;
+  }
+
+  Result<bool> helped(Pass& pass, const Trial& trial) {
     const Standing before = standing();
     const Standing after = standing_of(*trial.run, goal_.slo);
     if (after.met()) return true;
     if (pass.proposal.cause == isolate::Cause::none) return after.goodput > (1 + kLeastRealGain) * before.goodput;
-    return after.distance <= before.distance - kLeastRealGain;
+    MISER_ASSIGN(const double machine, drift(pass, trial));
+    return after.distance <= before.distance + machine - kLeastRealGain;
   }
 
   Status attempt(Pass pass) {
@@ -96,10 +111,11 @@ class Tuner {
     const Config config = change.applied_to(current_.config);
     Result<Trial> trial = measure(config, current_.slice, change.lever);
     if (!trial.ok() && trial.error().kind != ErrorKind::usage) return trial.error();
+    MISER_ASSIGN(const bool has_helped, trial.ok() ? helped(pass, *trial) : false);
     if (!trial.ok()) {
       pass.fate = Pass::Fate::rejected;
       pass.rejection = trial.error().message;
-    } else if (pass.after = *trial; !helped(pass, *trial)) {
+    } else if (pass.after = *trial; !has_helped) {
       pass.fate = Pass::Fate::no_gain;
     } else if (change.lossy) {
       MISER_ASSIGN(const Quality quality, bench_.quality(untuned(), config, current_.slice));

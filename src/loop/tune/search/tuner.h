@@ -33,6 +33,7 @@ struct Pass {
   std::optional<Quality> quality;  // of all changes so far
   Fate fate = Fate::kept;
   std::string rejection;
+  std::optional<double> unchanged_ms;  // the diagnosed figure without the change, at the machine's speed in `after`
 };
 
 struct Confirmation {
