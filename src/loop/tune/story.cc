@@ -55,7 +55,7 @@ std::string drift_text(const Pass& pass, const run::Slo& slo) {
   constexpr double kNotable = 0.05;
   const double before = standing_of(*pass.before.run, slo).figure(pass.diagnosis.limit).value_or(0);
   if (std::abs(pass.unchanged_ms.value_or(before) - before) <= kNotable * before) return "";
-  return fmt::format(" The machine ran {} this time: unchanged, it would have been about {}.",
+  return fmt::format(" The same steps ran {} this time: unchanged, it would have been about {}.",
                      pass.unchanged_ms > before ? "slower" : "faster", run::format_ms(pass.unchanged_ms));
 }
 
