@@ -69,12 +69,12 @@ def cases(args: argparse.Namespace) -> None:
 
 
 def simulator(args: argparse.Namespace) -> None:
-    """The basis is one short run at the middle rate. The truth is from `miser serve`, in a process of its own."""
+    """The basis is one tuning run at the middle rate. The truth is from `miser serve`, in a process of its own."""
     load = f"{CHATS} --slo ttft.p95=600ms"
     factors = ",".join(str(rate / args.rates[1]) for rate in args.rates)
     print("| requests/s | predicted p95 | measured | error | predicted goodput | measured | error |\n|" + " --: |" * 7)
     for _ in range(args.rounds):
-        basis = f"--rate {args.rates[1]} --requests 60 --confirm-requests {args.requests} --predict {factors}"
+        basis = f"--rate {args.rates[1]} --confirm-requests {args.requests} --predict {factors}"
         for guess in result(args, f"tune {SMALL} {load} {basis}")["predictions"]:
             truth = measured(args, SMALL, f"{load} --rate {guess['rate']} --requests {args.requests}")
             first, real = guess["figures"]["ttft.p95"], truth["ttft_ms"]["p95"]
@@ -122,7 +122,7 @@ def main() -> None:
     each.set_defaults(run=cases)
     each = commands.add_parser("simulator")
     each.add_argument("--rates", type=float, nargs=3, default=[4, 8, 11])
-    each.add_argument("--requests", type=int, default=100)
+    each.add_argument("--requests", type=int, default=200)
     each.add_argument("--rounds", type=int, default=3)
     each.set_defaults(run=simulator)
     each = commands.add_parser("grid")

@@ -164,7 +164,9 @@ TEST_F(Tune, ExactLeversComeFirstAndTheModelIsLeftAlone) {
 TEST_F(Tune, AGoodChangeIsKeptThoughTheMachineSlowsDown) {
   bench.drift = 1.9;
   const Pass pass = tuned_retrieval().passes.at(0);
-  const auto figure = [&](const Trial& trial) { return standing_of(*trial.run, goal.slo).figure("ttft.p90").value_or(0); };
+  const auto figure = [&](const Trial& trial) {
+    return standing_of(*trial.run, goal.slo).figure("ttft.p90").value_or(0);
+  };
   ASSERT_GT(figure(pass.after.value_or(pass.before)), figure(pass.before));
   EXPECT_EQ(pass.fate, Fate::kept);
   EXPECT_NEAR(pass.unchanged_ms.value_or(0) / figure(pass.before), 1.9, 0.1);
@@ -178,6 +180,22 @@ TEST_F(Tune, AQueueOfRequestsThatAreLateEvenAloneIsPutDownToTheirPrompts) {
   EXPECT_EQ(pass.diagnosis.cause, Cause::queue);
   EXPECT_EQ(pass.proposal.cause, Cause::prefill);
   EXPECT_EQ(pass.proposal.change.lever, "prefix_cache");
+}
+
+TEST_F(Tune, AMissIsNotUndoneByAnEasierConfirmation) {
+  const auto line = [](int letters, char own) {
+    return fmt::format("{{\"prompt\": \"{}\", \"max_tokens\": 2}}\n",
+                       std::string(600, 's') + std::string(letters, own));
+  };
+  std::string lines;
+  for (char own = 'a'; own < 'a' + 16; ++own) lines += line(own < 'a' + 6 ? 900 : 20, own);
+  use_file(lines);
+  goal.requests = 6;
+  goal.confirm_requests = 10;
+  const Tuning tuning = tuned("ttft.p50=200ms", {{"prefix-cache", {"false"}}});
+  ASSERT_EQ(tuning.confirmations.size(), 1);
+  EXPECT_TRUE(standing_of(*tuning.confirmations[0].trial.run, goal.slo).met());
+  EXPECT_EQ(tuning.stop, Tuning::Stop::no_lever);
 }
 
 TEST_F(Tune, WithoutAQualityBudgetNoAnswerChanges) {

@@ -143,6 +143,7 @@ class Tuner {
     const bool unseen = left >= std::min(slice.requests, kFewestUnseen);
     if (unseen) slice.requests = std::min(slice.requests, left);
     narrator_.note(fmt::format("confirming on {} {} requests", slice.requests, unseen ? "unseen" : "partly repeated"));
+    const Trial tuned = current_;
     MISER_ASSIGN(current_, measure(current_.config, slice, "confirmation"));
     narrator_.note(standing().verdict.sentence());
     Confirmation& confirmation = tuning_.confirmations.emplace_back(Confirmation{current_, unseen});
@@ -152,6 +153,8 @@ class Tuner {
       confirmation.quality = quality;
       confirmation.within_budget = allows(quality);
     }
+    // Meeting the target on easier requests does not undo having missed it.
+    if (confirmation.within_budget && !was_met && standing().met()) current_ = tuned;
     if (confirmation.within_budget) return standing().met() || !was_met;
     MISER_TRY(withdraw(is_last));
     return false;
