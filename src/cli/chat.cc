@@ -84,6 +84,7 @@ struct Answer {
   std::string text;
   std::optional<api::FinishReason> finish;  // absent after Ctrl-C
   api::Finished finished;
+  std::string reasoning;
 };
 
 Json message(std::string_view role, std::string_view content) { return {{"role", role}, {"content", content}}; }
@@ -116,10 +117,13 @@ Result<Answer> ask(api::Service& service, Json messages, const Settings& setting
     if (!event) continue;
     if (const auto* failed = std::get_if<api::Failed>(&*event)) return failed->error;
     if (const auto* finished = std::get_if<api::Finished>(&*event)) {
-      return Answer{std::move(answer.text), finish, *finished};
+      return Answer{std::move(answer.text), finish, *finished, std::move(answer.reasoning)};
     }
     if (const auto* delta = std::get_if<api::Delta>(&*event)) {
+      const bool ends_reasoning = answer.text.empty() && !delta->text.empty() && !answer.reasoning.empty();
+      answer.reasoning += delta->reasoning;
       answer.text += delta->text;
+      if (!settings.toggle(kJson)) write_reasoning(delta->reasoning + (ends_reasoning ? "\n\n" : ""));
       finish = delta->finish;
       if (!settings.toggle(kJson) && !write_reply_text(delta->text)) return invalid("cannot write to standard output");
     }
@@ -154,6 +158,7 @@ Status print_json(const Answer& answer, const std::string& model) {
   MISER_ASSIGN(Json timings, base::parse_json(wire::timings_text(answer.finished, base::Clock::now())));
   const Json document = {{"model", model},
                          {"text", answer.text},
+                         {"reasoning", answer.reasoning.empty() ? Json() : Json(answer.reasoning)},
                          {"finish_reason", answer.finish == api::FinishReason::stop ? "stop" : "length"},
                          {"usage",
                           {{"prompt_tokens", usage.prompt_tokens},

@@ -104,6 +104,8 @@ bool write_reply_text(std::string_view text) {
   return std::fwrite(shown.data(), 1, shown.size(), stdout) == shown.size() && std::fflush(stdout) == 0;
 }
 
+void write_reasoning(std::string_view text) { std::fputs(without_controls(text).c_str(), stderr); }
+
 void write_aside(std::string_view line) {
   const bool dim = isatty(STDERR_FILENO) == 1 && base::environment_variable("NO_COLOR").empty();
   std::fputs((dim ? fmt::format("\x1b[2m{}\x1b[0m\n", line) : fmt::format("{}\n", line)).c_str(), stderr);

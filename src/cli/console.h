@@ -31,6 +31,9 @@ bool take_interrupt();
 // other than a newline or a tab, and no carriage returns, so the text cannot command it.
 bool write_reply_text(std::string_view text);
 
+// A model's reasoning, on standard error, where it cannot command a terminal either.
+void write_reasoning(std::string_view text);
+
 // A line on standard error, dim on a terminal. Only for miser's own words.
 void write_aside(std::string_view line);
 

@@ -112,6 +112,12 @@ constexpr Setting kDraft{
         "A much smaller model with the same vocabulary, to guess with. Without it, guesses come only from the "
         "prompt, the prediction and earlier replies.",
 };
+constexpr Setting kGenericTools{
+    .name = "generic-tools",
+    .kind = Kind::toggle,
+    .preset = "false",
+    .help = "Describe tools and read calls in miser's own format, even if the chat template has one.",
+};
 constexpr Setting kParseControlTokens{
     .name = "parse-control-tokens",
     .kind = Kind::toggle,
@@ -160,12 +166,15 @@ struct Source {
   weights::Checkpoint checkpoint;
 };
 
-Result<Source> open_source(std::string_view model, const Settings& settings) {
+Result<Source> open_source(std::string_view model, const Settings& settings, bool may_be_encoder = false) {
   // First, so that a mistyped --isa does not cost a download.
   MISER_ASSIGN(auto backend, make_backend(settings));
   MISER_ASSIGN(hub::LocalModel local, find_model(model, hub::Need::everything));
   const base::TimePoint found = base::Clock::now();
   MISER_ASSIGN(auto checkpoint, weights::Checkpoint::open(local.path));
+  if (!may_be_encoder && model::is_encoder(checkpoint)) {
+    return invalid("{} is an encoder, which generates no text; `miser serve` runs it", local.name);
+  }
   return Source{std::move(backend), std::move(local.name), found, std::move(checkpoint)};
 }
 
@@ -213,7 +222,8 @@ std::vector<const Setting*> model_settings() {
 
 std::vector<const Setting*> engine_settings() {
   std::vector<const Setting*> settings = model_settings();
-  settings.insert(settings.end(), {&kChatTemplate, &kPrefixCache, &kSpeculate, &kDraft, &kParseControlTokens});
+  settings.insert(settings.end(),
+                  {&kChatTemplate, &kPrefixCache, &kSpeculate, &kDraft, &kGenericTools, &kParseControlTokens});
   return settings;
 }
 
@@ -246,6 +256,7 @@ void apply_engine_settings(const Settings& settings, runner::Options& options, a
   options.schedule.max_sequences = count(settings, kMaxSequences);
   options.cache = settings.toggle(kPrefixCache);
   options.speculate = settings.toggle(kSpeculate);
+  options.generic_tools = settings.toggle(kGenericTools);
   options.parse_control_tokens = settings.toggle(kParseControlTokens);
   const model::Options sizes = model_options(settings);
   limits.step_tokens = sizes.step_tokens;
@@ -287,6 +298,24 @@ Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, cons
   log_loaded(source, facts, settings);
   if (const auto& problem = chat_template.problem()) base::log("chats will be refused: {}", problem->message);
   return engine;
+}
+
+Result<std::shared_ptr<api::Service>> load_encoder(std::string_view model, const Settings& settings,
+                                                   const runner::Options& service) {
+  MISER_ASSIGN(Source source, open_source(model, settings, true));
+  MISER_ASSIGN(text::Tokenizer tokenizer, text::Tokenizer::load(source.checkpoint));
+  model::Options options = model_options(settings);
+  options.vocabulary = tokenizer.size();
+  MISER_ASSIGN(auto encoder, model::Encoder::load(source.checkpoint, std::move(source.backend), options));
+  const model::Description description = encoder->description();
+  auto engine = runner::EncoderEngine::start(std::move(encoder), std::move(tokenizer),
+                                             engine_options(service, source.name, description));
+  if (!engine.ok()) return engine.error().within(source.name);
+  base::log("loaded {} in {:.2f} s: {}, inputs of up to {} tokens", source.name,
+            base::to_seconds(base::Clock::now() - source.found), description.numerics,
+            (*engine)->card().context_tokens);
+  for (const std::string& note : description.notes) base::log("{}: {}", source.name, note);
+  return *std::move(engine);
 }
 
 }  // namespace miser::cli

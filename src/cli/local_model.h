@@ -7,6 +7,7 @@
 #include "core/base/result.h"
 #include "core/base/settings.h"
 #include "engine/model/model.h"
+#include "engine/runner/encoder_engine.h"
 #include "engine/runner/engine.h"
 
 // Turns MODEL and its settings into something that runs. Both loaders download what is missing and log one line.
@@ -15,7 +16,8 @@ namespace miser::cli {
 // What load_model() reads: quant, kv, ctx, kv-memory, max-sequences, step-tokens, threads and isa.
 std::vector<const base::Setting*> model_settings();
 
-// What load_engine() reads: those, and chat-template, prefix-cache, speculate, draft and parse-control-tokens.
+// What load_engine() reads: those, and chat-template, prefix-cache, speculate, draft, generic-tools and
+// parse-control-tokens.
 std::vector<const base::Setting*> engine_settings();
 
 // What make_backend() reads: threads and isa.
@@ -45,5 +47,9 @@ struct Loading {
 // these settings' to decide.
 Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, const base::Settings& settings,
                                                     const runner::Options& service, const Loading& loading = {});
+
+// The same for a BERT-like model.
+Result<std::shared_ptr<api::Service>> load_encoder(std::string_view model, const base::Settings& settings,
+                                                   const runner::Options& service);
 
 }  // namespace miser::cli

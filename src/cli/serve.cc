@@ -1,17 +1,17 @@
 #include <csignal>
 #include <cstdlib>
 #include <future>
-#include <set>
 
 #include "cli/command.h"
 #include "cli/common_settings.h"
-#include "cli/find_model.h"
 #include "cli/local_model.h"
 #include "cli/policy_settings.h"
+#include "cli/served_models.h"
 #include "cli/service_settings.h"
 #include "cli/warm_prompts.h"
 #include "core/base/log.h"
 #include "core/base/machine.h"
+#include "loop/isolate/diagnosis.h"
 #include "serving/server/keys.h"
 #include "serving/server/server.h"
 
@@ -118,6 +118,39 @@ constexpr Setting kDrainTime{
     .help = "How long open replies may go on after SIGTERM. SIGINT ends them at once.",
 };
 
+constexpr Setting kPrivateMetrics{
+    .name = "private-metrics",
+    .kind = Setting::Kind::toggle,
+    .preset = "false",
+    .help = "Ask for a key at /metrics too.",
+};
+constexpr Setting kReasoningField{
+    .name = "reasoning-field",
+    .kind = Setting::Kind::choice,
+    .unit = "NAME",
+    .preset = "reasoning_content",
+    .choices = "reasoning_content|reasoning",
+    .help = "The member of a chat's message that holds its reasoning.",
+};
+constexpr Setting kOtlpEndpoint{
+    .name = "otlp-endpoint",
+    .unit = "URL",
+    .help =
+        "An OpenTelemetry collector's OTLP/HTTP address, such as http://localhost:4318. Without it, nothing is traced.",
+};
+constexpr Setting kOtlpHeader{
+    .name = "otlp-header",
+    .kind = Setting::Kind::list,
+    .unit = "NAME=VALUE",
+    .help = "A header for the collector.",
+};
+constexpr Setting kOtlpService{
+    .name = "otlp-service",
+    .unit = "NAME",
+    .preset = "miser",
+    .help = "The service.name of the traces.",
+};
+
 // SIGINT and SIGTERM, as something to wait for. Make it before any thread, since threads inherit the mask.
 class StopSignals {
  public:
@@ -154,42 +187,35 @@ Result<std::vector<std::string>> api_keys(const Settings& settings) {
   return keys;
 }
 
-server::Options server_options(const Settings& settings, const std::vector<std::string>& keys,
-                               const Policies& policies) {
-  return {.listen = {.host = settings.text(kHost),
-                     .port = static_cast<int>(settings.integer(kPort)),
-                     .max_body_bytes = static_cast<size_t>(settings.integer(kMaxBody)),
-                     .keep_alive = std::chrono::seconds(settings.integer(kKeepAlive)),
-                     .stall_timeout = std::chrono::seconds(settings.integer(kClientTimeout))},
-          .allowed_hosts = settings.list(kAllowHost),
-          .allowed_origins = settings.list(kAllowOrigin),
-          .keys = keys,
-          .record_path = settings.has(kRecord) ? settings.text(kRecord) : "",
-          .log_requests = settings.toggle(kLogRequests),
-          .responses = policies.responses};
-}
-
-Result<server::Catalog::Models> load_all(std::vector<std::string> models, const Settings& settings,
-                                         const runner::Options& service, const Policies& policies) {
-  MISER_ASSIGN(const std::vector<WarmPrompt> warm, read_warm_prompts(settings.list(kWarm)));
-  if (models.empty()) models.emplace_back(kDefaultModel);
-  std::set<std::string> names;
-  for (const std::string& model : models) {
-    MISER_ASSIGN(const hub::LocalModel found, find_model(model, hub::Need::everything));
-    if (!names.insert(found.name).second) {
-      return failure(ErrorKind::usage, "two models are named \"{}\"; rename one with alias=MODEL", found.name);
-    }
+Result<server::Options> server_options(const Settings& settings, const std::vector<std::string>& keys,
+                                       const Policies& policies) {
+  server::Options options = {.listen = {.host = settings.text(kHost),
+                                        .port = static_cast<int>(settings.integer(kPort)),
+                                        .max_body_bytes = static_cast<size_t>(settings.integer(kMaxBody)),
+                                        .keep_alive = std::chrono::seconds(settings.integer(kKeepAlive)),
+                                        .stall_timeout = std::chrono::seconds(settings.integer(kClientTimeout))},
+                             .allowed_hosts = settings.list(kAllowHost),
+                             .allowed_origins = settings.list(kAllowOrigin),
+                             .keys = keys,
+                             .record_path = settings.has(kRecord) ? settings.text(kRecord) : "",
+                             .log_requests = settings.toggle(kLogRequests),
+                             .responses = policies.responses,
+                             .reasoning_field = settings.text(kReasoningField),
+                             .private_metrics = settings.toggle(kPrivateMetrics),
+                             .diagnose = [](const run::Run& run, const run::Slo& slo) {
+                               return isolate::to_json(isolate::diagnose(run, slo));
+                             }};
+  if (settings.has(kSlo)) {
+    MISER_ASSIGN(options.slo, run::Slo::parse(settings.text(kSlo)));
   }
-  MISER_TRY(check_models_of(warm, names));
-  MISER_TRY(check_models_of(policies, names));
-  server::Catalog::Models loaded;
-  for (const std::string& model : models) {
-    MISER_ASSIGN(auto engine, load_engine(model, settings, service, {.models = static_cast<int>(models.size())}));
-    MISER_TRY(pin(warm, *engine));
-    report_targets(service.schedule.targets, *engine);
-    MISER_ASSIGN(loaded.emplace_back(), with_policies(std::move(engine), policies));
+  if (options.private_metrics && keys.empty())
+    return failure(ErrorKind::usage, "--private-metrics has no use without keys");
+  if (settings.has(kOtlpEndpoint)) {
+    options.traces = {settings.text(kOtlpEndpoint), settings.list(kOtlpHeader), settings.text(kOtlpService)};
+  } else if (settings.typed(kOtlpHeader) || settings.typed(kOtlpService)) {
+    return failure(ErrorKind::usage, "--otlp-header and --otlp-service have no use without --otlp-endpoint");
   }
-  return loaded;
+  return options;
 }
 
 Status serve(const std::vector<std::string>& models, const Settings& settings) {
@@ -198,12 +224,13 @@ Status serve(const std::vector<std::string>& models, const Settings& settings) {
   MISER_ASSIGN(const std::vector<std::string> keys, api_keys(settings));
   MISER_ASSIGN(const runner::Options service, service_options(settings, static_cast<int>(keys.size())));
   MISER_ASSIGN(const Policies policies, read_policies(settings));
-  MISER_ASSIGN(const auto server, server::Server::listen(server_options(settings, keys, policies)));
+  MISER_ASSIGN(const server::Options options, server_options(settings, keys, policies));
+  MISER_ASSIGN(const auto server, server::Server::listen(options));
   const net::HttpServer& http = server->http();
   base::log("loading; listening on port {}{}", http.port(),
             http.loopback() || !keys.empty() ? "" : ", open to the network without authentication");
 
-  auto loading = std::async(std::launch::async, load_all, models, std::cref(settings), service, policies);
+  auto loading = std::async(std::launch::async, load_served, models, std::cref(settings), service, policies);
   while (loading.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
     if (!StopSignals::pending()) continue;
     // A load cannot be interrupted, and need not be: it writes nothing but downloads, which resume.
@@ -231,8 +258,10 @@ Command serve_command() {
   std::ranges::copy(engine_settings(), std::back_inserter(settings));
   std::ranges::copy(service_settings(), std::back_inserter(settings));
   std::ranges::copy(policy_settings(), std::back_inserter(settings));
-  settings.insert(settings.end(), {&kWarm, &kApiKeys, &kApiKeyFile, &kAllowHost, &kAllowOrigin, &kMaxBody, &kKeepAlive,
-                                   &kClientTimeout, &kDrainTime, &kLogRequests, &kRecord, &kConfig});
+  std::ranges::copy(served_model_settings(), std::back_inserter(settings));
+  settings.insert(settings.end(), {&kWarm, &kReasoningField, &kApiKeys, &kApiKeyFile, &kPrivateMetrics, &kAllowHost,
+                                   &kAllowOrigin, &kMaxBody, &kKeepAlive, &kClientTimeout, &kDrainTime, &kLogRequests,
+                                   &kRecord, &kOtlpEndpoint, &kOtlpHeader, &kOtlpService, &kConfig});
   return {.name = "serve",
           .summary = "Serve models over the OpenAI API.",
           .operand = "MODEL",

@@ -122,8 +122,10 @@ Status write_config(const std::string& path, const tune::Tuning& tuning, const S
   }
   const std::string text = tune::tuned_config(tuning, start.entries);
   MISER_ASSIGN(const auto file, base::NewFile::create(path));
-  if (std::ranges::count(start.entries, "api_key", &base::ConfigEntry::key) > 0)
-    chmod(file->temporary_path().c_str(), 0600);
+  const auto is_secret = [](const base::ConfigEntry& entry) {
+    return entry.key == "api_key" || entry.key == "otlp_header";
+  };
+  if (std::ranges::any_of(start.entries, is_secret)) chmod(file->temporary_path().c_str(), 0600);
   MISER_TRY(file->write(0, std::as_bytes(std::span(text))));
   MISER_TRY(file->commit());
   for (const auto& [name, values] : tuning.result.config.values) {

@@ -172,14 +172,18 @@ TEST_F(Tune, AGoodChangeIsKeptThoughTheMachineSlowsDown) {
   EXPECT_NEAR(pass.unchanged_ms.value_or(0) / figure(pass.before), 1.9, 0.1);
 }
 
-TEST_F(Tune, AQueueOfRequestsThatAreLateEvenAloneIsPutDownToTheirPrompts) {
-  use_file(demo_workload(60));
-  bench.plan.load = {.kind = Load::Kind::open, .rate = 1.2, .arrival = measure::Arrival::constant};
-  goal.requests = goal.confirm_requests = 12;
-  const Pass pass = tuned("ttft.p90=600ms,itl.p99=20ms", {{"prefix-cache", {"false"}}}).passes.at(0);
-  EXPECT_EQ(pass.diagnosis.cause, Cause::queue);
-  EXPECT_EQ(pass.proposal.cause, Cause::prefill);
-  EXPECT_EQ(pass.proposal.change.lever, "prefix_cache");
+TEST_F(Tune, ACauseThatAloneExceedsTheLimitComesBeforeTheQueue) {
+  const Trial untuned = tuned_retrieval().trials.front();
+  const Levers levers(bench.site.space, {}, goal.slo, *untuned.run);
+  const auto answered = [&](double prefill_ms) {
+    const isolate::Diagnosis diagnosis = {.cause = Cause::queue,
+                                          .limit = "ttft.p90",
+                                          .allowed = 600,
+                                          .shares = {{Cause::queue, 0.6, 900}, {Cause::prefill, 0.4, prefill_ms}}};
+    return Proposer(bench, levers, {}, untuned, goal.slo).exact(diagnosis)->value_or(Proposal()).cause;
+  };
+  EXPECT_EQ(answered(601), Cause::prefill);
+  EXPECT_EQ(answered(599), Cause::queue);
 }
 
 TEST_F(Tune, AMissIsNotUndoneByAnEasierConfirmation) {

@@ -40,14 +40,34 @@ struct ScoredToken {
   std::vector<TokenScore> top;  // most likely first
 };
 
-enum class FinishReason { stop, length };
+enum class FinishReason { stop, length, tool_calls };
 
-// More of one choice.
+// More of one tool call.
+struct CallDelta {
+  int index = 0;
+  std::string name;       // only in the call's first delta
+  std::string arguments;  // a piece of a JSON object
+};
+
+inline void join_calls(const std::vector<CallDelta>& more, std::vector<CallDelta>& calls) {
+  for (const CallDelta& call : more) {
+    if (calls.empty() || calls.back().index != call.index) calls.push_back({call.index, call.name});
+    calls.back().arguments += call.arguments;
+  }
+}
+
+// More of one choice. Its reasoning comes first, then its text, then its calls, one after another.
 struct Delta {
   int choice = 0;
   std::string text;  // valid UTF-8; may be empty
   std::vector<ScoredToken> scores;
   std::optional<FinishReason> finish;  // set on the choice's last delta
+  std::string reasoning;
+  std::vector<CallDelta> calls;
+  std::string stop;  // the stop string that ended it
+
+  bool says_anything() const { return !text.empty() || !reasoning.empty() || !calls.empty(); }
+  bool empty() const { return !says_anything() && scores.empty() && !finish; }
 };
 
 // Guessed tokens that the model checked.
@@ -63,7 +83,8 @@ struct Usage {
   int cached_tokens = 0;      // the part of the prompt that was not computed
   int completion_tokens = 0;  // over all choices
   Drafts drafts;
-  Drafts predicted;  // the drafts that came from the request's prediction
+  Drafts predicted;          // the drafts that came from the request's prediction
+  int reasoning_tokens = 0;  // the part of completion_tokens
 };
 
 // Moments in a request's life, in order.
@@ -94,6 +115,7 @@ struct Finished {
   Timeline timeline;
   CacheUse cache = CacheUse::off;
   std::optional<ContextReport> context;  // if a policy was in force
+  std::vector<std::string> warnings;     // what was asked for and not done
 };
 
 // Before Accepted, this is a refusal.

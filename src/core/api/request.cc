@@ -26,6 +26,8 @@ size_t request_bytes(const Request& request, size_t enough) {
     }
   }
   for (const Json* part : {&request.unknown, &request.labels}) count_bytes(*part, enough, bytes);
+  if (request.output.schema) count_bytes(*request.output.schema, enough, bytes);
+  for (const std::string& choice : request.output.choices) bytes += choice.size();
   return bytes;
 }
 

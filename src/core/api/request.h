@@ -23,7 +23,9 @@ struct Chat {
   bool may_call_tools = true;              // false for tool_choice "none"
   Json template_options = Json::object();  // further variables for the template
   bool add_generation_prompt = true;
-  Json documents = Json::array();  // objects with a "text", which is a string
+  Json documents = Json::array();      // objects with a "text", which is a string
+  std::string reasoning_effort;        // OpenAI's word, or empty
+  std::optional<std::string> prefill;  // the start of the reply, which the model goes on from
 };
 
 using Prompt = std::variant<Chat, std::string, std::vector<TokenId>>;
@@ -59,6 +61,24 @@ struct CacheControl {
   base::Duration min_fresh{};
 };
 
+// The form that a reply is held to.
+struct OutputRules {
+  // At most one of these three, for its text.
+  std::optional<Json> schema;
+  std::vector<std::string> choices;
+  std::optional<std::string> pattern;
+  std::string field;  // where the request has it, for errors
+
+  bool must_call = false;
+  std::vector<std::string> callable;  // the tools' names; empty for all
+  bool parallel_calls = true;
+  std::string parameters_field = "function.parameters";  // where the request has a tool's schema
+
+  std::optional<int> reasoning_budget;  // tokens
+
+  bool holds_text() const { return schema || pattern || !choices.empty(); }
+};
+
 struct Request {
   Prompt prompt;
   SamplingOptions sampling;
@@ -82,6 +102,7 @@ struct Request {
   bool speculate = true;
   std::string prediction;  // text that the reply is likely to repeat
   CacheControl cache_control;
+  OutputRules output;
 };
 
 // Roughly how much there is to read in a request. Stops counting at `enough`, so it is quick on any input.

@@ -16,4 +16,18 @@ Ticket::~Ticket() {
   if (cancel_) cancel_();
 }
 
+Ticket Service::encode(Encoding /*encoding*/, EncodedSink sink) {  // NOLINT(performance-unnecessary-value-param)
+  sink(wrong_model(card()));
+  return {};
+}
+
+Error wrong_model(const ModelCard& card) {
+  const char* const use = !card.encoder                      ? "generates text"
+                          : card.encoder->dimensions > 0     ? "makes embeddings, at /v1/embeddings"
+                          : card.encoder->labels.size() == 1 ? "ranks documents, at /v1/rerank"
+                                                             : "classifies texts, at /v1/classify";
+  return {ErrorKind::invalid, fmt::format("the model {} cannot do this: it {}", card.name, use), "model",
+          "wrong_model"};
+}
+
 }  // namespace miser::api

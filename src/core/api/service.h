@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/api/encoding.h"
 #include "core/api/event.h"
 #include "core/api/request.h"
 
@@ -27,11 +28,19 @@ class [[nodiscard]] Ticket {
   std::function<void()> cancel_;
 };
 
+// What an encoder yields.
+struct Head {
+  int dimensions = 0;               // of an embedding; 0 for a classifier
+  std::vector<std::string> labels;  // of a classifier; a reranker has one
+  bool independent = false;         // each label has a probability of its own
+};
+
 struct ModelCard {
   std::string name;
   int context_tokens = 0;
-  std::string fingerprint;  // changes whenever the numerics do
-  bool greedy = false;      // when a request gives no temperature
+  std::string fingerprint;      // changes whenever the numerics do
+  bool greedy = false;          // when a request gives no temperature
+  std::optional<Head> encoder;  // absent for a model that generates
 };
 
 struct Load {
@@ -48,6 +57,8 @@ struct Load {
   base::Duration busy{};
   int64_t summaries = 0;  // of dropped turns
   int64_t summaries_failed = 0;
+
+  bool unloaded = false;  // until its next request
 };
 
 // The prompt that a model would get.
@@ -61,10 +72,11 @@ class Service {
  public:
   virtual ~Service() = default;
 
-  // These three return at once.
+  // These four return at once.
   virtual const ModelCard& card() const = 0;
   virtual Load load() const = 0;
   virtual Ticket submit(Request request, Sink sink) = 0;
+  virtual Ticket encode(Encoding encoding, EncodedSink sink);  // refuses, unless the card has an encoder
 
   // These take time in proportion to their input, so keep them off an I/O thread.
   virtual Result<std::vector<TokenId>> tokenize(std::string_view text) const = 0;  // adds no special tokens
@@ -72,5 +84,8 @@ class Service {
   virtual Result<int> count_tokens(const Chat& chat) const = 0;                // as the usage would
   virtual Result<Rendering> apply_template(const Request& request) const = 0;  // whose prompt is a Chat
 };
+
+// For a request that is of no use to this kind of model.
+Error wrong_model(const ModelCard& card);
 
 }  // namespace miser::api

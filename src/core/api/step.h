@@ -31,6 +31,9 @@ struct Sampling {
   int top_logprobs = -1;  // -1: no log-probabilities; 0: only the sampled token's
 };
 
+// Bit t % 64 of word t / 64 says whether token t may be sampled. It acts with the bans. nullptr allows all.
+using TokenMask = const uint64_t*;
+
 // One sequence's part of a step. The spans stay valid until the step is committed.
 struct SequenceStep {
   SequenceId id{};
@@ -41,6 +44,7 @@ struct SequenceStep {
   const Sampling* sampling = nullptr;  // needed if outputs > 0
   // For each group of layers, entry i holds positions from i * kPageTokens. Pages behind a window may be `none`.
   std::array<std::span<const PageId>, kMaxPageGroups> pages;
+  std::span<const TokenMask> masks;  // for each output, or empty
 
   int rows() const { return static_cast<int>(tokens.size()) - computed; }
 };

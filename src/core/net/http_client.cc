@@ -40,6 +40,10 @@ void configure(CURL* curl, const HttpClient::Request& request, Transfer& transfe
   curl_easy_reset(curl);
   curl_setup::prepare(curl, request.url);
   curl_easy_setopt(curl, CURLOPT_NOBODY, request.head_only ? 1L : 0L);
+  if (request.body) {
+    curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body->size()));
+    curl_easy_setopt(curl, CURLOPT_POSTFIELDS, request.body->data());
+  }
   curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 256L << 10);
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, patience);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);

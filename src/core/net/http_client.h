@@ -3,6 +3,7 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +23,7 @@ class HttpClient {
     bool head_only = false;
     std::vector<std::string> headers;   // "Name: value"
     std::chrono::seconds patience{10};  // for the connection, and for each silence after it
+    std::optional<std::string> body;    // makes it a POST
   };
 
   struct Reply : ReplyHead {

@@ -72,7 +72,12 @@ struct Attention {
   Rope rope;
   std::optional<Norm> query_norm;  // over each head, before the rotation
   std::optional<Norm> key_norm;
+  bool bidirectional =
+      false;  // an encoder's: a step has whole sequences, nothing is rotated, and a token sees them all
 };
+
+// Which row of a table a token gets. Its segment is 1 from its sequence's `prompt_tokens` on.
+enum class RowKey { position, segment };
 
 // Where steps spent their time, by kind of op.
 struct OpCost {
@@ -109,15 +114,21 @@ class Backend {
   // out = the table's row for each token. The table is a matrix of one part.
   virtual void embed(Matrix table, Buffer out) = 0;
   virtual void rms_norm(Buffer in, Norm norm, Buffer out) = 0;
+  // sum += the table's row for each token. The table is [row][width].
+  virtual void add_rows(Vector table, RowKey key, Buffer sum) = 0;
+  // In place, and takes out the mean too. `spread` gets the result after spread_blocks().
+  virtual void layer_norm(Buffer values, Norm norm, Vector bias, Buffer spread) = 0;
   // out = in * weights^T + bias
   virtual void linear(Buffer in, Matrix weights, std::optional<Vector> bias, Buffer out) = 0;
   // sum += in * weights^T + bias
   virtual void add_linear(Buffer in, Matrix weights, std::optional<Vector> bias, Buffer sum) = 0;
+  // out = gelu(in * weights^T + bias)
+  virtual void gelu_linear(Buffer in, Matrix weights, Vector bias, Buffer out) = 0;
   // out = silu(in * gate^T) * (in * up^T)
   virtual void gated_linear(Buffer in, Matrix gate_and_up, Buffer out) = 0;
   // Normalises and rotates queries and keys, then stores keys and values in their pages.
   virtual void rotate_and_store(Buffer qkv, const Attention& attention) = 0;
-  // Causal attention of the queries over their sequence's pages. out is [query heads].
+  // Attention of the queries over their sequence's pages. out is [query heads].
   virtual void attend(Buffer qkv, const Attention& attention, Buffer out) = 0;
   // From here on the step has only the rows that the plan samples from, if any. `buffers` keep those rows' values.
   // Called once the last layer has stored its keys and values, since nothing else needs the other rows.

@@ -12,7 +12,11 @@ struct Row {
   int position = 0;
 
   api::TokenId token() const { return sequence->tokens[position]; }
+  int segment() const { return position < sequence->prompt_tokens ? 0 : 1; }
   bool is_output() const { return position >= static_cast<int>(sequence->tokens.size()) - sequence->outputs; }
+  api::TokenMask mask() const {
+    return sequence->masks.empty() ? nullptr : sequence->masks.last(sequence->tokens.size() - position).front();
+  }
   // The tokens that a sample after this row follows.
   std::span<const api::TokenId> history() const { return sequence->tokens.first(position + 1); }
 };

@@ -9,7 +9,8 @@ class Sample : public OpTest {
  protected:
   // One sample after each of the last `count` tokens, all from the same logits. The head is padded with a huge logit.
   static std::vector<api::Sampled> draw(Backend& backend, Floats logits, const api::Sampling& sampling, int count,
-                                        std::vector<api::TokenId> tokens = {}) {
+                                        std::vector<api::TokenId> tokens = {},
+                                        std::span<const api::TokenMask> masks = {}) {
     const auto vocabulary = static_cast<int>(logits.size());
     const auto prompt_tokens = static_cast<int>(tokens.size() / 2);
     tokens.resize(tokens.size() + count);
@@ -19,7 +20,8 @@ class Sample : public OpTest {
                                         .computed = static_cast<int>(tokens.size()) - count,
                                         .outputs = count,
                                         .prompt_tokens = prompt_tokens,
-                                        .sampling = &sampling};
+                                        .sampling = &sampling,
+                                        .masks = masks};
     const api::StepResult result = step(backend, sequence, [&] {
       backend.keep_output_rows({});
       backend.sample(buffer, vocabulary);
@@ -31,6 +33,26 @@ class Sample : public OpTest {
     return result.outputs;
   }
 };
+
+TEST_P(Sample, EachOutputKeepsToItsOwnMaskAndIsScoredWithoutIt) {
+  Floats logits(200);
+  for (size_t token = 0; token < logits.size(); ++token) logits[token] = 0.01F * static_cast<float>(token);
+  const std::array<uint64_t, 4> few = {0b110, 0, 1, 0};
+  const std::array<uint64_t, 4> most = {~uint64_t{0}, ~uint64_t{0}, ~uint64_t{0}, ~uint64_t{0xC0}};
+  const std::array<api::TokenMask, 3> masks = {few.data(), nullptr, most.data()};
+  const auto greedy = draw(*cpu(), logits, {.temperature = 0, .banned = {128}, .top_logprobs = 1}, 3, {}, masks);
+  for (size_t i = 0; i < masks.size(); ++i) {
+    EXPECT_EQ(greedy[i].chosen.token, (std::array{2, 199, 197})[i]);
+    EXPECT_EQ(greedy[i].top[0].token, 199);
+    EXPECT_EQ(greedy[i].top[0].logprob, greedy[1].chosen.logprob);
+  }
+  for (uint64_t seed = 0; seed < 50; ++seed) {
+    const api::Sampling sampling = {.top_p = seed % 2 == 0 ? 1 : 0.9F, .seed = seed};
+    const auto expected = draw(*make_reference_backend(), logits, sampling, 3, {}, masks);
+    const auto drawn = draw(*cpu(), logits, sampling, 3, {}, masks);
+    for (size_t i = 0; i < masks.size(); ++i) EXPECT_EQ(drawn[i].chosen.token, expected[i].chosen.token);
+  }
+}
 
 TEST_P(Sample, DrawsWhatTheReferenceDraws) {
   const std::vector<api::Sampling> settings = {

@@ -12,9 +12,17 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-constexpr std::array kTextFiles = {"config.json",           "generation_config.json",  "tokenizer.json",
-                                   "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-                                   "chat_template.json"};
+constexpr std::array kTextFiles = {"config.json",
+                                   "generation_config.json",
+                                   "tokenizer.json",
+                                   "tokenizer_config.json",
+                                   "special_tokens_map.json",
+                                   "chat_template.jinja",
+                                   "chat_template.json",
+                                   "modules.json",
+                                   "1_Pooling/config.json",
+                                   "sentence_bert_config.json",
+                                   "config_sentence_transformers.json"};
 constexpr std::string_view kExtension = ".gguf";
 constexpr std::string_view kPartPattern = "-00001-of-00002.gguf";
 
@@ -106,7 +114,9 @@ Result<Selection> select_folder(const Listing& listing, Need need) {
     }
     if (!listing.contains("config.json")) return invalid("it has no config.json");
   }
-  if (!listing.contains("tokenizer.json")) return invalid("it has no tokenizer.json");
+  if (listing.contains("tokenizer.json")) return selection;
+  if (!listing.contains("vocab.txt")) return invalid("it has no tokenizer.json");
+  selection.files.emplace_back("vocab.txt");
   return selection;
 }
 

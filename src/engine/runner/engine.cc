@@ -52,8 +52,7 @@ Engine::Engine(Models models, const schedule::StepCost& cost, std::unique_ptr<sc
       loop_(*models_.main, cost, draft_.get(), options, *tally_),
       intake_(tokenizer_, std::move(chat_template), options,
               {.vocabulary = models_.main->limits().vocabulary, .context = loop_.context()}),
-      card_{options.name, loop_.context(), fmt::format("fp_{:016x}", std::hash<std::string>()(options.numerics)),
-            options.defaults.temperature == 0},
+      card_{options.name, loop_.context(), options.fingerprint(), options.defaults.temperature == 0},
       max_open_(loop_.max_running() + options.schedule.max_queue),
       token_time_(cost(schedule::StepShape::streams(1, 1))) {}
 
@@ -120,7 +119,8 @@ Status Engine::take_in(const api::Request& request, const std::shared_ptr<Reply>
     order->timeout = schedule::kNoLimit;
   }
   const auto tokens = static_cast<int>(order->jobs[0].prompt.size());
-  return loop_.add(reply, *std::move(order), [&] { reply->accept(request, tokens, tokenizer_); });
+  reply->prepare(request, order->reply, tokenizer_);
+  return loop_.add(reply, *std::move(order), [&] { reply->accept(tokens); });
 }
 
 Result<std::vector<api::TokenId>> Engine::tokenize(std::string_view text) const { return tokenizer_.encode(text); }

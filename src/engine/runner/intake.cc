@@ -53,14 +53,18 @@ Error in_field(Error error, std::string_view field) {
   return error;
 }
 
-// The description opens the first message, since not every template takes a system turn.
-api::Chat with_tools_described(api::Chat chat) {
-  std::string text = "You can call these tools:\n";
-  for (const Json& tool : chat.tools) text += base::to_text(tool) + '\n';
-  text += "To call one, write <tool_call>{\"name\": NAME, \"arguments\": {...}}</tool_call>.\n\n";
-  Json& content = chat.messages[0]["content"];
-  content = text + (content.is_string() ? content.get<std::string>() : "");
+// Templates have their own variables for it, and the request's own values for those win.
+api::Chat with_effort_as_options(api::Chat chat) {
+  const std::string effort = std::exchange(chat.reasoning_effort, {});
+  chat.template_options.emplace("enable_thinking", effort != "none");
+  chat.template_options.emplace("reasoning_effort", effort);
   return chat;
+}
+
+bool has_tools_or_calls(const api::Chat& chat) {
+  return !chat.tools.empty() || std::any_of(chat.messages.begin(), chat.messages.end(), [](const Json& message) {
+    return message.contains("tool_calls") || message.value("role", "") == "tool";
+  });
 }
 
 }  // namespace
@@ -69,11 +73,20 @@ Intake::Intake(text::Tokenizer tokenizer, text::ChatTemplate chat_template, Opti
     : tokenizer_(std::move(tokenizer)),
       template_(std::move(chat_template)),
       options_(std::move(options)),
-      limits_(limits) {}
+      limits_(limits),
+      planner_(std::make_shared<ReplyPlanner>(tokenizer_, text::Dialect::of(template_, options_.generic_tools),
+                                              options_.schedule.stop_tokens)) {}
 
 Result<Order> Intake::order_for(const api::Request& request) const {
-  MISER_ASSIGN(const schedule::Job job, job_for(request));
+  MISER_ASSIGN(schedule::Job job, job_for(request));
+  const std::string_view field = std::holds_alternative<api::Chat>(request.prompt) ? "messages" : "prompt";
+  Result<Prompt> prompt = encode(request.prompt);
+  if (!prompt.ok()) return in_field(prompt.error(), field);
+  MISER_TRY(check_prompt(prompt->tokens, field));
+  job.prompt = std::move(prompt->tokens);
   Order order = {.jobs = std::vector(request.choices, job)};
+  MISER_ASSIGN(order.reply, planner_->plan(request, prompt->text));
+  MISER_CHECK(!order.reply.grammar || limits_.vocabulary == tokenizer_.size());
   // The first choice keeps the seed, so it is the reply that the request would get with one choice.
   std::mt19937_64 seeds(job.sampling.seed);
   for (schedule::Job& other : std::span(order.jobs).subspan(1)) {
@@ -109,31 +122,35 @@ Result<schedule::Job> Intake::job_for(const api::Request& request) const {
   if (request.deadline) job.deadline = *request.deadline;
   job.max_tokens = request.max_tokens.value_or(limits_.context);
   MISER_ASSIGN(job.sampling, sampling_for(request));
-
-  const std::string_view field = std::holds_alternative<api::Chat>(request.prompt) ? "messages" : "prompt";
-  Result<std::vector<api::TokenId>> prompt = encode(request.prompt);
-  if (!prompt.ok()) return in_field(prompt.error(), field);
-  MISER_TRY(check_prompt(*prompt, field));
-  job.prompt = *std::move(prompt);
   return job;
 }
 
 Result<text::MarkedText> Intake::render(const api::Chat& chat) const {
+  if (!chat.reasoning_effort.empty()) return render(with_effort_as_options(chat));
   Result<text::MarkedText> prompt = template_.render(chat);
   if (!prompt.ok()) return in_field(prompt.error(), "messages");
+  prompt->text += chat.prefill.value_or("");
   return prompt;
 }
 
-Result<std::vector<api::TokenId>> Intake::encode(const api::Prompt& prompt) const {
-  if (const auto* tokens = std::get_if<std::vector<api::TokenId>>(&prompt)) return *tokens;
-  if (const auto* text = std::get_if<std::string>(&prompt)) return tokenizer_.encode_prompt(*text);
-  return encode_chat(std::get<api::Chat>(prompt));
+Result<Intake::Prompt> Intake::encode(const api::Prompt& prompt) const {
+  if (const auto* tokens = std::get_if<std::vector<api::TokenId>>(&prompt)) return Prompt{*tokens};
+  if (const auto* chat = std::get_if<api::Chat>(&prompt)) return encode(*chat);
+  MISER_ASSIGN(std::vector<api::TokenId> tokens, tokenizer_.encode_prompt(std::get<std::string>(prompt)));
+  return Prompt{std::move(tokens)};
+}
+
+Result<Intake::Prompt> Intake::encode(const api::Chat& chat) const {
+  const bool rewrites = dialect().tools == text::Dialect::Tools::generic && has_tools_or_calls(chat);
+  MISER_ASSIGN(text::MarkedText rendered, rewrites ? render(text::with_generic_tools(chat, dialect())) : render(chat));
+  MISER_ASSIGN(std::vector<api::TokenId> tokens,
+               options_.parse_control_tokens ? tokenizer_.encode(rendered.text) : tokenizer_.encode(rendered));
+  return Prompt{std::move(tokens), std::move(rendered.text)};
 }
 
 Result<std::vector<api::TokenId>> Intake::encode_chat(const api::Chat& chat) const {
-  const bool would_drop_tools = chat.may_call_tools && !chat.tools.empty() && !template_.uses_tools();
-  MISER_ASSIGN(const text::MarkedText rendered, would_drop_tools ? render(with_tools_described(chat)) : render(chat));
-  return options_.parse_control_tokens ? tokenizer_.encode(rendered.text) : tokenizer_.encode(rendered);
+  MISER_ASSIGN(Prompt prompt, encode(chat));
+  return std::move(prompt.tokens);
 }
 
 Status Intake::check_prompt(std::span<const api::TokenId> tokens, std::string_view field) const {

@@ -5,6 +5,7 @@
 #include "core/api/request.h"
 #include "core/base/result.h"
 #include "engine/runner/options.h"
+#include "engine/runner/reply_planner.h"
 #include "engine/schedule/draft/speculator.h"
 #include "engine/text/chat_template.h"
 #include "engine/text/tokenizer.h"
@@ -16,10 +17,11 @@ struct Order {
   std::vector<schedule::Job> jobs;  // one for each choice
   base::Seconds timeout = schedule::kNoLimit;
   std::optional<schedule::Speculator::Brief> speculation;
+  ReplyPlan reply;
 };
 
 // Turns a request into jobs that can run, or into a refusal that names the field at fault.
-// Immutable, so any thread may use it.
+// Any thread may use it.
 class Intake {
  public:
   struct Limits {
@@ -32,22 +34,30 @@ class Intake {
   Result<Order> order_for(const api::Request& request) const;
 
   const text::Tokenizer& tokenizer() const { return tokenizer_; }
+  const text::Dialect& dialect() const { return planner_->dialect(); }
   bool caches() const { return options_.cache; }
   Result<text::MarkedText> render(const api::Chat& chat) const;
   Result<std::vector<api::TokenId>> encode_chat(const api::Chat& chat) const;
 
  private:
-  Result<std::vector<api::TokenId>> encode(const api::Prompt& prompt) const;
+  struct Prompt {
+    std::vector<api::TokenId> tokens;
+    std::string text;  // of a chat
+  };
+
+  Result<Prompt> encode(const api::Prompt& prompt) const;
+  Result<Prompt> encode(const api::Chat& chat) const;
   Status check_prompt(std::span<const api::TokenId> tokens, std::string_view field) const;
   Status check_token(api::TokenId token, std::string_view field) const;
   Result<api::Sampling> sampling_for(const api::Request& request) const;
-  Result<schedule::Job> job_for(const api::Request& request) const;
+  Result<schedule::Job> job_for(const api::Request& request) const;  // without its prompt
   std::string scope_for(const api::Request& request) const;
 
   text::Tokenizer tokenizer_;
   text::ChatTemplate template_;
   Options options_;
   Limits limits_;
+  std::shared_ptr<ReplyPlanner> planner_;
 };
 
 }  // namespace miser::runner

@@ -12,20 +12,26 @@ Reply::~Reply() {
   if (!abandoned()) fail({ErrorKind::unavailable, "the model is shutting down"});
 }
 
-void Reply::accept(const api::Request& request, int prompt_tokens, const text::Tokenizer& tokenizer) {
-  using Start = text::TextStream::Start;
-  const auto* chat = std::get_if<api::Chat>(&request.prompt);
-  const Start start = chat != nullptr && chat->add_generation_prompt ? Start::message : Start::continuation;
-  texts_.assign(request.choices, text::TextStream(tokenizer, request.stop, start));
+void Reply::prepare(const api::Request& request, const ReplyPlan& plan, const text::Tokenizer& tokenizer) {
+  for (int i = 0; i < request.choices; ++i) {
+    choices_.push_back(
+        {text::TextStream(tokenizer, request.stop, plan.start, plan.shown), text::ReplyParser(plan.outline)});
+    if (plan.grammar)
+      choices_.back().guide = std::make_unique<text::grammar::Guide>(plan.grammar, *plan.index, plan.reasoning_budget);
+  }
   tokenizer_ = &tokenizer;
   wants_scores_ = request.top_logprobs.has_value();
-  finished_.usage.prompt_tokens = prompt_tokens;
+  finished_.warnings = plan.warnings;
   finished_.timeline.received = request.received;
+}
+
+void Reply::accept(int prompt_tokens) {
+  finished_.usage.prompt_tokens = prompt_tokens;
   finished_.timeline.tokenized = base::Clock::now();
   channel_->send(api::Accepted{prompt_tokens});
 }
 
-api::Delta Reply::read(int choice, const schedule::Progress& progress, base::TimePoint now) {
+Result<api::Delta> Reply::read(int choice, const schedule::Progress& progress, base::TimePoint now) {
   // The first choice to have a token is the one that read the prompt.
   if (finished_.usage.completion_tokens++ == 0) {
     finished_.usage.cached_tokens = progress.cached;
@@ -36,16 +42,24 @@ api::Delta Reply::read(int choice, const schedule::Progress& progress, base::Tim
 
   api::Delta delta;
   delta.choice = choice;
-  text::TextStream& text = texts_[choice];
-  const bool is_stop_token = progress.ending == schedule::Ending::stop_token;
-  if (!is_stop_token) {
-    delta.text = text.push(progress.sampled->chosen.token);
+  auto& [text, parser, guide] = choices_[choice];
+  bool complete = progress.ending == schedule::Ending::stop_token;
+  if (!complete) {
+    const api::TokenId token = progress.sampled->chosen.token;
+    if (guide && !guide->accept(token))
+      return invalid("the model's vocabulary cannot spell what the reply must say next");
+    const bool was_reasoning = parser.reasoning();
+    parser.push(text.push(token), delta);
+    finished_.usage.reasoning_tokens += was_reasoning || parser.reasoning() ? 1 : 0;
     if (wants_scores_) delta.scores.push_back(score(*progress.sampled));
+    complete = guide && guide->done(guide->cursor());
   }
-  if (progress.ending != schedule::Ending::none || text.stopped()) {
-    delta.text += text.finish();
-    delta.finish = is_stop_token || text.stopped() ? api::FinishReason::stop : api::FinishReason::length;
-  }
+  if (!complete && progress.ending == schedule::Ending::none && !text.stopped()) return delta;
+  parser.push(text.finish(), delta);
+  parser.finish(delta);
+  delta.stop = text.stop();
+  using enum api::FinishReason;
+  delta.finish = text.stopped() ? stop : !complete ? length : parser.calls() > 0 ? tool_calls : stop;
   return delta;
 }
 
@@ -66,7 +80,7 @@ api::ScoredToken Reply::score(const api::Sampled& sampled) const {
 }
 
 void Reply::send(api::Delta delta) {
-  if (abandoned() || (delta.text.empty() && delta.scores.empty() && !delta.finish)) return;
+  if (abandoned() || delta.empty()) return;
   if (delta.finish) release(1);
   channel_->send(std::move(delta));
   if (open_choices_ == 0) end(finished_);

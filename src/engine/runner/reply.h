@@ -6,7 +6,9 @@
 
 #include "core/api/channel.h"
 #include "core/api/service.h"
+#include "engine/runner/reply_planner.h"
 #include "engine/schedule/scheduler.h"
+#include "engine/text/grammar/guide.h"
 #include "engine/text/text_stream.h"
 #include "engine/text/tokenizer.h"
 
@@ -31,11 +33,15 @@ class Reply {
   // Nobody is listening: it was cancelled, or it has ended.
   bool abandoned() const { return channel_->closed(); }
 
-  // The tokenizer must outlive the reply.
-  void accept(const api::Request& request, int prompt_tokens, const text::Tokenizer& tokenizer);
+  // The tokenizer, and the planner of the plan, must outlive the reply.
+  void prepare(const api::Request& request, const ReplyPlan& plan, const text::Tokenizer& tokenizer);
+  void accept(int prompt_tokens);
 
-  // What a choice's next token adds. Its `finish` is set if the choice is over, perhaps through a stop string.
-  api::Delta read(int choice, const schedule::Progress& progress, base::TimePoint now);
+  text::grammar::Guide* guide(int choice) { return choices_[choice].guide.get(); }  // nullptr if it is free
+
+  // What a choice's next token adds. Its `finish` is set if the choice is over, perhaps through a stop string or
+  // because its grammar is complete.
+  Result<api::Delta> read(int choice, const schedule::Progress& progress, base::TimePoint now);
 
   void count_drafts(const schedule::Progress& progress, bool predicted);
 
@@ -45,6 +51,12 @@ class Reply {
   void fail(Error error);
 
  private:
+  struct Choice {
+    text::TextStream text;
+    text::ReplyParser parser;
+    std::unique_ptr<text::grammar::Guide> guide;
+  };
+
   api::ScoredToken score(const api::Sampled& sampled) const;
   void release(int choices);
   void end(api::Event ending);
@@ -53,7 +65,7 @@ class Reply {
   Tally* tally_;
   int open_choices_;
   const text::Tokenizer* tokenizer_ = nullptr;
-  std::vector<text::TextStream> texts_;  // by choice
+  std::vector<Choice> choices_;
   bool wants_scores_ = false;
   api::Finished finished_;
 };

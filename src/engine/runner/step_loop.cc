@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/runner/guidance.h"
 #include "engine/runner/refusal.h"
 
 namespace miser::runner {
@@ -20,6 +21,8 @@ StepLoop::StepLoop(api::Executor& executor, const schedule::StepCost& cost, sche
       stall_after_(options.stall_after),
       max_queue_delay_(options.schedule.max_queue_delay),
       speculator_(draft),
+      cores_(options.cores),
+      masks_(executor.limits().step_outputs),
       scheduler_(executor.limits(), options.schedule, cost),
       thread_([this] { run(); }) {}
 
@@ -50,7 +53,8 @@ Status StepLoop::add(const std::shared_ptr<Reply>& reply, Order order, const std
   {
     const std::lock_guard lock(mutex_);
     for (int index = 0; index < std::ssize(order.jobs); ++index) {
-      const Choice choice = {api::SequenceId{next_id_++}, reply, index, order.jobs[index].received, order.timeout};
+      const Choice choice = {api::SequenceId{next_id_++}, reply,         index,
+                             order.jobs[index].received,  order.timeout, order.speculation.has_value()};
       if (const auto refusal = scheduler_.add(choice.id, std::move(order.jobs[index]), base::Clock::now())) {
         MISER_CHECK(index == 0);
         return explain(*refusal);
@@ -66,7 +70,9 @@ Status StepLoop::add(const std::shared_ptr<Reply>& reply, Order order, const std
 void StepLoop::run() {
   while (wait_for_work()) {
     if (tally_.any_abandoned.exchange(false) || any_time_limit_) drop_unwanted();
+    if (!wait_for_turn()) continue;
     step();
+    cores_.release();
   }
 }
 
@@ -75,6 +81,7 @@ bool StepLoop::wait_for_work() {
   std::unique_lock lock(mutex_);
   if (scheduler_.idle()) {
     stalled_at_ = base::TimePoint::max();
+    cores_.rest();
     wake_.wait(lock, [this] { return stopping_ || !arrivals_.empty(); });
   }
   take_arrivals();
@@ -124,13 +131,46 @@ void StepLoop::drop_unwanted() {
   if (choices_.empty()) any_time_limit_ = false;
 }
 
+bool StepLoop::wait_for_turn() {
+  if (!cores_.shared()) return true;
+  std::unique_lock lock(mutex_);
+  const schedule::Urgency urgency = scheduler_.urgency(base::Clock::now());
+  stalled_at_ = base::TimePoint::max();
+  lock.unlock();
+  return cores_.take(urgency);
+}
+
+void StepLoop::guess(std::span<schedule::Sequence* const> streams) {
+  speculator_.guess(streams, scheduler_.pace());
+  for (schedule::Sequence* const stream : streams) {
+    const Choice& choice = choices_.at(stream->id);
+    auto* const guide = choice.reply->guide(choice.index);
+    if (guide != nullptr && choice.speculates) fit_guess(*guide, stream->guess);
+  }
+}
+
+const api::StepPlan& StepLoop::with_masks(const api::StepPlan& plan) {
+  std::span<api::TokenMask> spare = masks_;
+  for (size_t i = 0; i < plan.sequences.size(); ++i) {
+    const api::SequenceStep& step = plan.sequences[i];
+    const Choice& choice = choices_.at(step.id);
+    auto* const guide = choice.reply->guide(choice.index);
+    if (guide == nullptr || step.outputs == 0) continue;
+    if (spare.size() == masks_.size()) masked_plan_ = plan;
+    find_masks(*guide, step.tokens.last(step.outputs - 1), spare.first(step.outputs));
+    masked_plan_.sequences[i].masks = spare.first(step.outputs);
+    spare = spare.subspan(step.outputs);
+  }
+  return spare.size() == masks_.size() ? plan : masked_plan_;
+}
+
 void StepLoop::step() {
   std::unique_lock lock(mutex_);
   const base::TimePoint start = base::Clock::now();
   stalled_at_ = start + std::max(stall_after_, kStallFactor * slowest_step_);
   if (const auto streams = scheduler_.streams_to_guess(); !streams.empty()) {
     lock.unlock();
-    speculator_.guess(streams, scheduler_.pace());
+    guess(streams);
     lock.lock();
   }
   take_arrivals();
@@ -138,7 +178,7 @@ void StepLoop::step() {
   const api::StepPlan& plan = scheduler_.plan(base::Clock::now());
   lock.unlock();
 
-  executor_.run(plan, result_);
+  executor_.run(with_masks(plan), result_);
 
   const base::TimePoint end = base::Clock::now();
   slowest_step_ = std::max(slowest_step_, end - start);
@@ -154,21 +194,21 @@ void StepLoop::deliver(const schedule::Progress& progress, base::TimePoint now) 
   const auto found = choices_.find(progress.id);
   if (found == choices_.end()) return;  // a stop string came earlier in this step
   const std::shared_ptr<Reply> reply = found->second.reply;
+  Result<api::Delta> delta = Error{ErrorKind::internal};
   if (progress.ending == schedule::Ending::failed) {
-    speculator_.end(progress.id);
-    choices_.erase(found);
-    return reply->fail(failure(ErrorKind::internal, "the model's logits for this request were not finite"));
+    delta = failure(ErrorKind::internal, "the model's logits for this request were not finite");
+  } else {
+    reply->count_drafts(progress, speculator_.guessed_from_prediction(progress.id));
+    speculator_.mark(progress.id, progress.sampled->chosen.token);
+    delta = reply->read(found->second.index, progress, now);
   }
-  reply->count_drafts(progress, speculator_.guessed_from_prediction(progress.id));
-  speculator_.mark(progress.id, progress.sampled->chosen.token);
-  api::Delta delta = reply->read(found->second.index, progress, now);
-  if (delta.finish) {
+  if (!delta.ok() || delta->finish) {
     speculator_.end(progress.id);
     choices_.erase(found);
     const std::lock_guard lock(mutex_);
-    scheduler_.cancel(progress.id);  // it knows nothing of stop strings
+    scheduler_.cancel(progress.id);  // it knows nothing of stop strings or grammars
   }
-  reply->send(std::move(delta));
+  delta.ok() ? reply->send(*std::move(delta)) : reply->fail(delta.error());
 }
 
 }  // namespace miser::runner

@@ -44,6 +44,7 @@ class StepLoop {
     int index = 0;
     base::TimePoint received;
     base::Seconds timeout{};
+    bool speculates = false;
   };
   struct Arrival {
     Choice choice;
@@ -55,7 +56,10 @@ class StepLoop {
   void take_arrivals();
   void drop_unwanted();
   std::optional<Error> overdue(const Choice& choice, base::TimePoint now) const;
+  bool wait_for_turn();
   void step();
+  void guess(std::span<schedule::Sequence* const> streams);
+  const api::StepPlan& with_masks(const api::StepPlan& plan);
   void deliver(const schedule::Progress& progress, base::TimePoint now);
 
   api::Executor& executor_;
@@ -66,6 +70,9 @@ class StepLoop {
   // The loop's own.
   schedule::Speculator speculator_;
   std::unordered_map<api::SequenceId, Choice> choices_;
+  Cores::Share cores_;
+  api::StepPlan masked_plan_;
+  std::vector<api::TokenMask> masks_;
   api::StepResult result_;
   base::Duration slowest_step_{};
   bool any_time_limit_ = false;

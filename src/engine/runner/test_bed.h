@@ -149,7 +149,7 @@ struct Transcript {
     if (const auto* first = std::get_if<api::Accepted>(&event)) accepted = *first;
     if (const auto* last = std::get_if<api::Finished>(&event)) finished = *last;
     if (const auto* delta = std::get_if<api::Delta>(&event)) {
-      EXPECT_TRUE(!delta->text.empty() || !delta->scores.empty() || delta->finish);
+      EXPECT_FALSE(delta->empty());
       deltas.push_back(*delta);
     }
   }

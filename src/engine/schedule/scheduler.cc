@@ -55,6 +55,15 @@ Outlook Scheduler::outlook(api::Tier tier, base::TimePoint now) const {
   return {&pace_, roster_.running(), roster_.free_slots(tier), roster_.free_pages(tier, 0), std::max(left, Seconds())};
 }
 
+Urgency Scheduler::urgency(base::TimePoint now) const {
+  Urgency most;
+  for (const auto& [id, sequence] : sequences_) {
+    const Seconds left = sequence.unread ? sequence.due - Seconds(now - sequence.job.received) : sequence.gap;
+    most = std::min(most, Urgency::of(sequence.job.tier, left));
+  }
+  return most;
+}
+
 bool Scheduler::cancel(api::SequenceId id) {
   MISER_CHECK(planned_.empty());
   const auto found = sequences_.find(id);

@@ -25,6 +25,18 @@ struct Progress {
   bool was_drafted = false;
 };
 
+// How much a model needs cores that others want too.
+struct Urgency {
+  static constexpr Seconds kMostPatience{0.1};
+
+  api::Tier tier = api::Tier::flex;
+  Seconds patience = kMostPatience;  // after its last step
+
+  // Of work that must be done within `left`.
+  static Urgency of(api::Tier tier, Seconds left) { return {tier, std::clamp(left / 4, Seconds(), kMostPatience)}; }
+  auto operator<=>(const Urgency&) const = default;
+};
+
 // Decides what each step computes. A sequence has known tokens and computed tokens, and a step spends its time on
 // closing the gap. For one thread at a time; time is an argument. While the same sequences are writing replies, plan()
 // and commit() allocate nothing.
@@ -57,6 +69,7 @@ class Scheduler {
   std::span<const Progress> commit(const api::StepResult& result, base::TimePoint now);
 
   bool idle() const { return sequences_.empty(); }
+  Urgency urgency(base::TimePoint now) const;  // of its most urgent sequence
   bool started(api::SequenceId id) const { return sequences_.at(id).started(); }
   int running() const { return static_cast<int>(roster_.running().size()); }
   int waiting() const { return static_cast<int>(sequences_.size()) - running(); }

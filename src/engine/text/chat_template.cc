@@ -107,12 +107,13 @@ struct ChatTemplate::Variant {
   jinja::Template program;
   InstructionRules rules;
   bool shows_documents = false;
+  std::string source;
 
   static Result<std::shared_ptr<const Variant>> parse(std::string_view source, const SpecialTokens& tokens) {
     MISER_ASSIGN(const jinja::Template parsed, jinja::Template::parse(source));
     const Probe probe(parsed, tokens);
-    return std::make_shared<const Variant>(
-        Variant{parsed, probe.rules(source), parsed.reads("documents") && probe.shows_documents()});
+    return std::make_shared<const Variant>(Variant{
+        parsed, probe.rules(source), parsed.reads("documents") && probe.shows_documents(), std::string(source)});
   }
 };
 
@@ -155,6 +156,10 @@ Result<ChatTemplate> ChatTemplate::load(const weights::Checkpoint& checkpoint, c
 }
 
 bool ChatTemplate::uses_tools() const { return with_tools_.variant && with_tools_.variant->program.reads("tools"); }
+
+bool ChatTemplate::mentions(std::string_view text) const {
+  return plain_.variant && plain_.variant->source.find(text) != std::string::npos;
+}
 
 Result<MarkedText> ChatTemplate::render(const api::Chat& chat) const {
   const Choice& choice = chat.tools.empty() ? plain_ : with_tools_;

@@ -31,6 +31,8 @@ class ChatTemplate {
   // Whether the template reads `tools` at all. If it does not, a request's tools would never reach the model.
   bool uses_tools() const;
 
+  bool mentions(std::string_view text) const;  // in its source
+
   // Documents that the template would not show go into a message.
   Result<MarkedText> render(const api::Chat& chat) const;
 

@@ -7,14 +7,17 @@
 
 namespace miser::text {
 
-TextStream::TextStream(const Tokenizer& tokenizer, const std::vector<std::string>& stops, Start start)
+TextStream::TextStream(const Tokenizer& tokenizer, const std::vector<std::string>& stops, Start start,
+                       std::vector<api::TokenId> shown)
     : tokenizer_(&tokenizer),
       stops_(stops.begin(), stops.end()),
-      strip_space_(start == Start::message && tokenizer.strips_leading_space()) {}
+      strip_space_(start == Start::message && tokenizer.strips_leading_space()),
+      shown_(std::move(shown)) {}
 
 std::string TextStream::push(api::TokenId token) {
   std::string_view bytes = tokenizer_->bytes(token);
-  if (stopped_ || bytes.empty() || tokenizer_->is_control(token)) return {};
+  if (stopped() || bytes.empty() || (tokenizer_->is_control(token) && std::ranges::count(shown_, token) == 0))
+    return {};
   if (std::exchange(strip_space_, false) && bytes.front() == ' ') bytes.remove_prefix(1);
 
   const size_t scanned = held_.size();
@@ -24,7 +27,7 @@ std::string TextStream::push(api::TokenId token) {
 }
 
 std::string TextStream::finish() {
-  if (stopped_) return {};
+  if (stopped()) return {};
   const size_t scanned = held_.size();
   if (!unfinished_.empty()) held_ += kReplacementCharacter;
   unfinished_.clear();
@@ -41,7 +44,7 @@ std::string TextStream::release(size_t scanned) {
       if (stop.advance(held_[at])) longest = std::max(longest, stop.matched());
     }
     if (longest > 0) {
-      stopped_ = true;
+      stop_ = held_.substr(at + 1 - longest, longest);
       held_.resize(at + 1 - longest);
       return std::exchange(held_, {});
     }

@@ -19,8 +19,10 @@ class TextStream {
     message,       // a text of its own: loses the leading space that Tokenizer::decode would take off
   };
 
-  // The tokenizer must outlive the stream. Stop strings are UTF-8, and none is empty.
-  TextStream(const Tokenizer& tokenizer, const std::vector<std::string>& stops, Start start = Start::continuation);
+  // The tokenizer must outlive the stream. Stop strings are UTF-8, and none is empty. `shown` are the
+  // control tokens that count as their spelling.
+  TextStream(const Tokenizer& tokenizer, const std::vector<std::string>& stops, Start start = Start::continuation,
+             std::vector<api::TokenId> shown = {});
 
   // The text that this token releases, often empty. A control token has none, and nothing follows a stop string.
   std::string push(api::TokenId token);
@@ -28,7 +30,8 @@ class TextStream {
   // At the end of the reply: what was held back, a cut-off character as U+FFFD.
   std::string finish();
 
-  bool stopped() const { return stopped_; }  // a stop string has appeared
+  bool stopped() const { return !stop_.empty(); }
+  const std::string& stop() const { return stop_; }  // the stop string that has appeared
 
  private:
   std::string release(size_t scanned);
@@ -38,7 +41,8 @@ class TextStream {
   std::string unfinished_;  // the start of a character, at most three bytes
   std::string held_;        // whole characters that could begin a stop string
   bool strip_space_;
-  bool stopped_ = false;
+  std::vector<api::TokenId> shown_;
+  std::string stop_;
 };
 
 }  // namespace miser::text

@@ -126,6 +126,8 @@ Status write_text_gguf(const weights::Checkpoint& folder, int rows, std::span<co
   MISER_ASSIGN(const tokenizer::Pipeline own, tokenizer::from_folder(folder));
   MISER_CHECK(own.bytes.size() <= rows);
   MISER_ASSIGN(const Blueprint blueprint, tokenizer::blueprint_of_folder(folder));
+  if (blueprint.algorithm != Blueprint::Algorithm::bpe)
+    return invalid("only a BPE tokenizer can be written to a GGUF file");
   const std::vector<std::string> spellings = write_tokens(blueprint, rows, out);
   if (blueprint.decoding.byte_level) {
     MISER_TRY(write_byte_level(blueprint, out));

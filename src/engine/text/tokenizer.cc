@@ -76,6 +76,11 @@ int Tokenizer::size() const { return pipeline_->bytes.size(); }
 
 const std::vector<TokenId>& Tokenizer::stop_tokens() const { return pipeline_->framing.stops; }
 
+Tokenizer::Frame Tokenizer::frame() const {
+  const tokenizer::Framing& framing = pipeline_->framing;
+  return {framing.prefix, framing.middle, framing.suffix, framing.marks_second};
+}
+
 std::string_view Tokenizer::bos_text() const { return pipeline_->framing.bos_text; }
 
 std::string_view Tokenizer::eos_text() const { return pipeline_->framing.eos_text; }

@@ -24,6 +24,12 @@ struct Pipeline;
 // checkpoint. Encoding fails on text that is not UTF-8.
 class Tokenizer {
  public:
+  // What an encoder wants around a text or a pair.
+  struct Frame {
+    std::span<const api::TokenId> prefix, middle, suffix;
+    bool marks_second = false;  // the second text and the suffix are of another segment
+  };
+
   // From a folder's tokenizer.json and tokenizer_config.json, or from a GGUF file's metadata.
   static Result<Tokenizer> load(const weights::Checkpoint& checkpoint);
   static Result<Tokenizer> parse(std::string tokenizer_json, std::string_view config_json = "{}");
@@ -52,6 +58,8 @@ class Tokenizer {
 
   // The tokens that the vocabulary itself says end a turn, in ascending order.
   const std::vector<api::TokenId>& stop_tokens() const;
+
+  Frame frame() const;
 
   std::string_view bos_text() const;  // empty if there is none
   std::string_view eos_text() const;

@@ -41,6 +41,7 @@ Result<TensorType> dtype(std::string_view tensor, dom::element entry) {
 }
 
 Status add_tensor(std::string_view name, dom::element entry, std::span<const std::byte> data, TensorSet& tensors) {
+  if (name.ends_with("embeddings.position_ids")) return {};  // older BERT files store the numbers from 0 up
   MISER_ASSIGN(const TensorType type, dtype(name, entry));
   MISER_ASSIGN(const auto shape, sizes(name, entry, "shape"));
   MISER_ASSIGN(const auto offsets, sizes(name, entry, "data_offsets"));

@@ -49,6 +49,7 @@ api::ModelCard card_with(api::ModelCard card, const ContextPolicy::Options& opti
   const auto digest_of = [](const ContextPolicy::Options& some) {
     Digester digester;
     add_context_options(digester.add(some.output_cap), some.defaults);
+    if (!some.ranker_fingerprint.empty()) digester.add(some.ranker_fingerprint);
     return digester.finish();
   };
   const Digest digest = digest_of(options);

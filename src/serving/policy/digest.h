@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/base/json.h"
+#include "core/base/lru.h"
 #include "core/base/time.h"
 
 namespace miser::policy {
@@ -23,6 +24,9 @@ struct DigestHash {
     return start;
   }
 };
+
+template <class Value>
+using Lru = base::Lru<Digest, Value, DigestHash>;
 
 // Digests a series of values. Every length is written out, so no two series of the same types give the same bytes.
 class Digester {

@@ -27,7 +27,7 @@ bool Flight::join(const std::shared_ptr<api::Channel>& channel, api::CacheUse us
   const Passenger& passenger = passengers_.emplace_back(Passenger{channel, use, received, base::Clock::now()});
   if (accepted_) passenger.send(*accepted_);
   for (const api::Delta& choice : so_far_->choices) {
-    if (!choice.text.empty() || !choice.scores.empty() || choice.finish) passenger.send(choice);
+    if (!choice.empty()) passenger.send(choice);
   }
   return true;
 }

@@ -22,8 +22,9 @@ void add_prompt(Digester& key, const std::string& text) { key.add(text); }
 void add_prompt(Digester& key, const std::vector<api::TokenId>& tokens) { key.add(tokens); }
 
 void add_prompt(Digester& key, const api::Chat& chat) {
-  const auto& [messages, tools, may_call_tools, template_options, add_generation_prompt, documents] = chat;
-  key.add(messages, tools, may_call_tools, add_generation_prompt, documents);
+  const auto& [messages, tools, may_call_tools, template_options, add_generation_prompt, documents, effort, prefill] =
+      chat;
+  key.add(messages, tools, may_call_tools, add_generation_prompt, documents, effort, prefill);
   add_fields(key, template_options);
 }
 
@@ -35,6 +36,11 @@ void add_sampling(Digester& key, const api::SamplingOptions& sampling) {
   for (const auto& [token, bias] : sorted) key.add(token, bias);
 }
 
+void add_output(Digester& key, const api::OutputRules& rules) {
+  const auto& [schema, choices, pattern, field, must_call, callable, parallel_calls, parameters_field, budget] = rules;
+  key.add(schema, choices, pattern, field, must_call, callable, parallel_calls, parameters_field, budget);
+}
+
 }  // namespace
 
 void add_context_options(Digester& key, const api::ContextOptions& options) {
@@ -43,15 +49,16 @@ void add_context_options(Digester& key, const api::ContextOptions& options) {
 }
 
 Digest request_key(const api::ModelCard& model, const api::Request& request) {
-  const auto& [name, context_tokens, fingerprint, greedy] = model;
+  const auto& [name, context_tokens, fingerprint, greedy, not_keyed_encoder] = model;
   const auto& [prompt, sampling, choices, max_tokens, stop, ignore_eos, top_logprobs, not_keyed_received, unknown,
                labels, context, tenant, tier, deadline, timeout, cache, cache_salt, speculate, prediction,
-               not_keyed_control] = request;
+               not_keyed_control, output] = request;
   Digester key;
   key.add(name, context_tokens, fingerprint, greedy, tenant, cache, cache_salt, prompt.index());
   std::visit([&key](const auto& held) { add_prompt(key, held); }, prompt);
   add_sampling(key, sampling);
   add_context_options(key, context);
+  add_output(key, output);
   add_fields(key, unknown);
   add_fields(key, labels);
   key.add(choices, max_tokens, stop, ignore_eos, top_logprobs, tier, deadline, timeout, speculate, prediction);

@@ -9,7 +9,7 @@
 #include <string>
 
 #include "core/api/request.h"
-#include "serving/policy/lru.h"
+#include "serving/policy/digest.h"
 #include "serving/policy/response.h"
 
 namespace miser::policy {

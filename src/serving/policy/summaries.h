@@ -12,8 +12,8 @@
 #include <thread>
 
 #include "core/api/service.h"
+#include "serving/policy/digest.h"
 #include "serving/policy/history.h"
-#include "serving/policy/lru.h"
 
 namespace miser::policy {
 

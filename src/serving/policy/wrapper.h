@@ -15,6 +15,9 @@ class Wrapper : public api::Service {
   api::Ticket submit(api::Request request, api::Sink sink) override {
     return inner_->submit(std::move(request), std::move(sink));
   }
+  api::Ticket encode(api::Encoding encoding, api::EncodedSink sink) override {
+    return inner_->encode(std::move(encoding), std::move(sink));
+  }
 
   Result<std::vector<api::TokenId>> tokenize(std::string_view text) const override { return inner_->tokenize(text); }
   Result<std::string> detokenize(std::span<const api::TokenId> tokens) const override {

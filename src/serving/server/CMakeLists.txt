@@ -1,7 +1,10 @@
-miser_room(server USES miser_policy miser_wire miser_net OpenSSL::Crypto)
+miser_room(server USES miser_policy miser_wire miser_net miser_run OpenSSL::Crypto)
 
-# The page is part of the program, as a string literal.
-file(READ page.html PAGE_HTML)
-file(CONFIGURE OUTPUT page_html.inc CONTENT "R\"miser_page(@PAGE_HTML@)miser_page\"" @ONLY)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page.html)
+# The page's files are part of the program, as string literals.
+foreach(name index.html page.css page.js chat.js dashboard.js dom.js)
+  file(READ page/${name} text)
+  string(APPEND PAGE_FILES "{\"${name}\", R\"miser_page(${text})miser_page\"},\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page/${name})
+endforeach()
+file(CONFIGURE OUTPUT page_files.inc CONTENT "@PAGE_FILES@" @ONLY)
 target_include_directories(miser_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -32,6 +32,16 @@ Result<api::Service*> Catalog::find(const std::optional<std::string>& name) cons
                "model", "model_not_found"};
 }
 
+Result<api::Service*> Catalog::find(const std::optional<std::string>& name,
+                                    const std::function<bool(const api::ModelCard&)>& fits) const {
+  MISER_ASSIGN(api::Service* const named, find(name));
+  if (fits(named->card())) return named;
+  for (const auto& model : models_) {
+    if (!name && fits(model->card())) return model.get();
+  }
+  return api::wrong_model(named->card());
+}
+
 Result<Json> Catalog::describe(const std::string& name) const {
   MISER_ASSIGN(const api::Service* model, find(name));
   return wire::model_json(model->card(), filled_at_);
@@ -61,7 +71,8 @@ Catalog::Health Catalog::health(bool draining) const {
                        {"waiting", load.waiting},
                        {"kv_pages_used", load.kv_pages_used},
                        {"kv_pages", load.kv_pages},
-                       {"stalled", load.stalled}});
+                       {"stalled", load.stalled},
+                       {"loaded", !load.unloaded}});
   }
   const char* const status = draining ? "draining" : stalled ? "stalled" : "ok";
   return {!stalled && !draining, {{"status", status}, {"models", std::move(reports)}}};

@@ -27,6 +27,9 @@ class Catalog {
 
   // No name means the first.
   Result<api::Service*> find(const std::optional<std::string>& name) const;
+  // No name means the first that fits. One that does not fit is an error.
+  Result<api::Service*> find(const std::optional<std::string>& name,
+                             const std::function<bool(const api::ModelCard&)>& fits) const;
   Result<Json> describe(const std::string& name) const;
   Result<Json> list() const;
   std::vector<std::pair<std::string, api::Load>> loads() const;  // by name; none while loading

@@ -1,21 +1,32 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "core/api/event.h"
 #include "core/api/tier.h"
+#include "core/run/record.h"
 
 namespace miser::server {
 
-// Which request it was. None of this is the client's own text.
+// Which request it was. Only the trace's headers are the client's own text.
 struct Label {
   std::string_view route;
   base::TimePoint received;
   int tenant = 0;
   std::string model;  // empty if the request did not get that far
   api::Tier tier = api::Tier::standard;
+  run::PromptShape prompt;
+
+  // For traces.
+  std::string_view operation;
+  std::string traceparent;
+  std::string tracestate;
+  std::optional<int> max_tokens;
+  std::optional<float> temperature;
+  bool stream = false;
 };
 
 // How it ended.
@@ -31,6 +42,9 @@ struct Ending {
   base::TimePoint at;
   std::optional<api::Finished> finished;
   std::optional<Error> error;
+  std::vector<std::string_view> finish_reasons;
+  std::shared_ptr<const std::vector<base::TimePoint>> pieces;  // these two: of the first choice; may be null
+  std::optional<base::TimePoint> first_answer;
 
   static Ending of(const Error& error) {
     const bool own_fault = error.kind == ErrorKind::invalid || error.kind == ErrorKind::not_found;

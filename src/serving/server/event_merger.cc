@@ -35,6 +35,8 @@ void EventMerger::on(size_t /*prompt*/, const api::Finished& finished) {
   total_.usage.prompt_tokens += finished.usage.prompt_tokens;
   total_.usage.cached_tokens += finished.usage.cached_tokens;
   total_.usage.completion_tokens += finished.usage.completion_tokens;
+  total_.usage.reasoning_tokens += finished.usage.reasoning_tokens;
+  total_.warnings = finished.warnings;
   total_.usage.drafts.add(finished.usage.drafts);
   total_.usage.predicted.add(finished.usage.predicted);
   total_.cache = std::max(total_.cache, finished.cache);

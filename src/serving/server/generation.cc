@@ -5,7 +5,7 @@
 
 #include "serving/server/event_merger.h"
 #include "serving/server/respond.h"
-#include "serving/wire/openai_reply.h"
+#include "serving/wire/reply_writer.h"
 
 namespace miser::server {
 namespace {
@@ -15,9 +15,11 @@ using TokenIds = std::vector<api::TokenId>;
 // One call, from its submission to its release. Its sinks own it and it owns their Tickets, until release().
 class Generation {
  public:
-  Generation(const wire::GenerationCall& call, wire::OpenAiReply reply, std::shared_ptr<net::Responder> responder,
-             Witness witness)
+  Generation(const wire::GenerationCall& call, std::unique_ptr<wire::ReplyWriter> reply,
+             std::shared_ptr<net::Responder> responder, Witness witness)
       : stream_(call.form.stream),
+        error_shape_(call.form.endpoint == wire::Endpoint::messages ? ErrorShape::anthropic : ErrorShape::openai),
+        warnings_(call.form.warnings),
         witness_(std::move(witness)),
         last_piece_(call.requests.size() * call.form.choices),
         reply_(std::move(reply)),
@@ -46,6 +48,9 @@ class Generation {
     const auto choices = static_cast<int>(last_piece_.size());
     ending_.output_tokens = (output_tokens_ + choices - 1) / choices;
     if (ending_.outcome == Ending::Outcome::cancelled) ending_.at = base::Clock::now();
+    ending_.finish_reasons = std::move(finish_reasons_);
+    ending_.pieces = std::make_shared<std::vector<base::TimePoint>>(std::move(pieces_));
+    ending_.first_answer = first_answer_;
     std::exchange(witness_.ended, nullptr)(ending_);
   }
 
@@ -65,42 +70,52 @@ class Generation {
     responder_->add_header("X-Accel-Buffering", "no");  // or nginx holds the stream back
     responder_->begin("text/event-stream; charset=utf-8");
     streaming_ = true;
+    if (const std::string bytes = reply_->begin(accepted); !bytes.empty()) responder_->write(bytes);
   }
 
   void answer(const api::Delta& delta) {
     ++output_tokens_;
-    if (!delta.text.empty()) {
+    if (delta.says_anything()) {
       const base::TimePoint now = base::Clock::now();
       if (const auto last = std::exchange(last_piece_.at(delta.choice), now)) witness_.gap(now - *last);
+      if (delta.choice == 0) pieces_.push_back(now);
+      if (delta.choice == 0 && !first_answer_ && (!delta.text.empty() || !delta.calls.empty())) first_answer_ = now;
     }
-    if (const std::string bytes = reply_.add(delta); !bytes.empty()) responder_->write(bytes);
+    if (delta.finish) finish_reasons_.push_back(wire::finish_name(*delta.finish));
+    if (const std::string bytes = reply_->add(delta); !bytes.empty()) responder_->write(bytes);
   }
 
-  void answer(const api::Finished& finished) {
+  void answer(api::Finished finished) {
+    finished.warnings.insert(finished.warnings.end(), warnings_.begin(), warnings_.end());
     ending_ = {.outcome = Ending::Outcome::ok, .at = base::Clock::now(), .finished = finished};
     output_tokens_ = finished.usage.completion_tokens;
-    const std::string bytes = reply_.finish(finished, ending_.at);
+    const std::string bytes = reply_->finish(finished, ending_.at);
     if (streaming_) return responder_->finish(bytes);
     responder_->send(200, kJsonType, bytes);
   }
 
   void answer(const api::Failed& failed) {
     ending_ = Ending::of(failed.error);
-    if (streaming_) return responder_->finish(reply_.fail_stream(failed.error));
+    if (streaming_) return responder_->finish(reply_->fail_stream(failed.error));
     if (!accepted_) tell_cache_use(failed.cache);
-    send_error(*responder_, failed.error);
+    send_error(*responder_, failed.error, error_shape_);
   }
 
   std::mutex mutex_;
   bool stream_;
+  ErrorShape error_shape_;
+  std::vector<std::string> warnings_;
   Witness witness_;
   std::vector<std::optional<base::TimePoint>> last_piece_;  // by choice, of all prompts
+  std::vector<base::TimePoint> pieces_;                     // these two: of the first choice
+  std::optional<base::TimePoint> first_answer_;
+  std::vector<std::string_view> finish_reasons_;
   Ending ending_ = {Ending::Outcome::cancelled};
   int output_tokens_ = 0;  // one for each delta, until the usage is known
   bool accepted_ = false;
   bool streaming_ = false;  // the headers have gone
   bool released_ = false;
-  wire::OpenAiReply reply_;
+  std::unique_ptr<wire::ReplyWriter> reply_;
   std::shared_ptr<net::Responder> responder_;
   EventMerger merger_;
   std::vector<api::Ticket> tickets_;
@@ -129,7 +144,7 @@ Status start_generation(api::Service& service, wire::GenerationCall call,
                         const std::shared_ptr<net::Responder>& responder, Witness witness) {
   MISER_ASSIGN(std::vector<std::string> prompts, prompt_texts(service, call));
   const auto generation = std::make_shared<Generation>(
-      call, wire::OpenAiReply(call.form, service.card(), std::move(prompts)), responder, std::move(witness));
+      call, wire::make_reply_writer(call.form, service.card(), std::move(prompts)), responder, std::move(witness));
   responder->on_release([generation] { generation->release(); });
   for (size_t i = 0; i < call.requests.size() && responder->wanted(); ++i) {
     api::Ticket ticket = service.submit(std::move(call.requests[i]),

@@ -4,27 +4,30 @@
 
 namespace miser::server {
 
-Ledger::Ledger(std::shared_ptr<Recording> recording, bool log_requests) : recording_(std::move(recording)) {
+Ledger::Ledger(std::shared_ptr<Recording> recording, bool log_requests, std::unique_ptr<Tracer> tracer,
+               Diagnose diagnose, run::Slo slo)
+    : recording_(std::move(recording)), tracer_(std::move(tracer)), traffic_(std::move(diagnose), std::move(slo)) {
   if (log_requests) log_.emplace();
 }
 
-Result<Witness> Ledger::open(const Label& label, std::string body) {
+Result<Witness> Ledger::open(const Label& label, Recording::Request replay) {
   {
     const std::lock_guard lock(mutex_);
     if (draining_) return shutting_down();
     ++open_;
   }
   const std::shared_ptr<Ledger> held_open(this, std::mem_fn(&Ledger::close));
-  Recording::Request request = {std::string(label.route), recording_ ? std::move(body) : "", label.received};
   return Witness{[this, model = label.model](base::Duration gap) { metrics_.add_gap(model, gap); },
-                 [held_open, label, request = std::move(request)](const Ending& ending) mutable {
+                 [held_open, label, replay = std::move(replay)](const Ending& ending) mutable {
                    held_open->enter(label, ending);
-                   if (held_open->recording_) held_open->recording_->add(std::move(request), ending);
+                   if (!replay.body.empty()) held_open->recording_->add(std::move(replay), ending);
                  }};
 }
 
 void Ledger::enter(const Label& label, const Ending& ending) {
   metrics_.add(label, ending);
+  traffic_.add(label, ending);
+  if (tracer_) tracer_->add(label, ending);
   if (log_) log_->add(label, ending);
 }
 

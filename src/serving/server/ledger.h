@@ -10,18 +10,23 @@
 #include "serving/server/metrics.h"
 #include "serving/server/recording.h"
 #include "serving/server/request_log.h"
+#include "serving/server/tracer.h"
+#include "serving/server/traffic.h"
 
 namespace miser::server {
 
-// Knows which requests are open, and enters each one's ending in the metrics, the log and the recording. For any
-// thread.
+// Knows which requests are open, and enters each one's ending in the metrics, the recent traffic, the log, the traces
+// and the recording. For any thread.
 class Ledger {
  public:
-  // `recording` may be null.
-  Ledger(std::shared_ptr<Recording> recording, bool log_requests);
+  // `recording` and `tracer` may be null.
+  Ledger(std::shared_ptr<Recording> recording, bool log_requests, std::unique_ptr<Tracer> tracer, Diagnose diagnose,
+         run::Slo slo);
 
   // The request is open until it has ended, or the Witness is gone. Refuses it once the server is draining.
-  Result<Witness> open(const Label& label, std::string body);
+  // `replay` is for the recording, and may be empty.
+  Result<Witness> open(const Label& label, Recording::Request replay = {});
+  bool records() const { return recording_ != nullptr; }
 
   // For a request that ends without having been submitted.
   void turn_away(const Label& label, const Error& error) { enter(label, Ending::of(error)); }
@@ -31,12 +36,15 @@ class Ledger {
   bool draining() const;
 
   const Metrics& metrics() const { return metrics_; }
+  Traffic& traffic() { return traffic_; }
 
  private:
   void enter(const Label& label, const Ending& ending);
   void close();
 
   std::shared_ptr<Recording> recording_;
+  std::unique_ptr<Tracer> tracer_;
+  Traffic traffic_;
   Metrics metrics_;
   std::optional<RequestLog> log_;
 

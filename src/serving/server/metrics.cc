@@ -49,7 +49,7 @@ void Metrics::add(const Label& request, const Ending& ending) {
   ++model.outcomes[std::string(ending.name())];
   if (ending.error && ending.error->kind == ErrorKind::overloaded) ++model.refusals[ending.error->code];
   if (!ending.finished) return;
-  const auto& [usage, at, cache, context] = *ending.finished;
+  const auto& [usage, at, cache, context, warnings] = *ending.finished;
   model.tokenize.add(at.tokenized - at.received);
   model.queue.add(at.scheduled - at.tokenized);
   model.prefill.add(at.first_token - at.scheduled);
@@ -155,7 +155,7 @@ std::string Metrics::text(Loads loads, const policy::ResponseStore::Size& stored
   Writer out(models_, loads);
   lock.unlock();
 
-  out.counters("miser_requests_total", "Requests to generate, by how they ended.", "outcome", &Model::outcomes);
+  out.counters("miser_requests_total", "Requests to a model, by how they ended.", "outcome", &Model::outcomes);
   out.counters("miser_refusals_total", "Requests refused as overload, by cause.", "reason", &Model::refusals);
   out.histogram("miser_tokenize_seconds", "From arrival until the prompt is tokens.", &Model::tokenize);
   out.histogram("miser_queue_seconds", "From then to its first step.", &Model::queue);

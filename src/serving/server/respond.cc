@@ -8,11 +8,13 @@ void send_json(net::Responder& responder, int status, const Json& document) {
   responder.send(status, kJsonType, base::to_text(document));
 }
 
-void send_error(net::Responder& responder, const Error& error, std::optional<int> status) {
+void send_error(net::Responder& responder, const Error& error, ErrorShape shape, std::optional<int> status) {
   if (error.kind == ErrorKind::overloaded || error.kind == ErrorKind::unavailable) {
     responder.add_header("Retry-After", std::to_string(error.retry_after));
   }
-  send_json(responder, status.value_or(wire::http_status(error)), wire::error_json(error));
+  const int code = status.value_or(wire::http_status(error));
+  send_json(responder, code,
+            shape == ErrorShape::openai ? wire::error_json(error) : wire::anthropic_error_json(error, code));
 }
 
 }  // namespace miser::server

@@ -10,8 +10,11 @@ inline constexpr std::string_view kJsonType = "application/json";
 
 void send_json(net::Responder& responder, int status, const Json& document);
 
-// In OpenAI's shape. The error's kind decides the status, unless one is given.
-void send_error(net::Responder& responder, const Error& error, std::optional<int> status = std::nullopt);
+enum class ErrorShape { openai, anthropic };
+
+// The error's kind decides the status, unless one is given.
+void send_error(net::Responder& responder, const Error& error, ErrorShape shape = ErrorShape::openai,
+                std::optional<int> status = std::nullopt);
 
 inline Error shutting_down() { return {ErrorKind::unavailable, "the server is shutting down", "", "shutting_down"}; }
 

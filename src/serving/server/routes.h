@@ -11,6 +11,9 @@
 #include "serving/server/catalog.h"
 #include "serving/server/keys.h"
 #include "serving/server/ledger.h"
+#include "serving/server/respond.h"
+#include "serving/server/server.h"
+#include "serving/wire/encoding_request.h"
 #include "serving/wire/openai_request.h"
 
 namespace miser::server {
@@ -21,14 +24,14 @@ inline constexpr size_t kInlineBodyBytes = size_t{32} << 10;
 // Decides what answers a request, and on which thread.
 class Routes {
  public:
-  // `responses` is null while the response cache is off.
-  Routes(const Catalog& catalog, Access access, Keys keys, Ledger& ledger,
-         std::shared_ptr<policy::ResponseStore> responses)
+  Routes(const Catalog& catalog, Access access, Keys keys, Ledger& ledger, const Options& options)
       : catalog_(catalog),
         access_(std::move(access)),
         keys_(std::move(keys)),
         ledger_(ledger),
-        responses_(std::move(responses)) {}
+        responses_(options.responses),
+        reasoning_field_(options.reasoning_field),
+        private_metrics_(options.private_metrics) {}
 
   // Runs on the I/O thread.
   void handle(net::IncomingRequest request, const std::shared_ptr<net::Responder>& responder);
@@ -36,22 +39,24 @@ class Routes {
  private:
   static constexpr int kWorkers = 4;
 
+  struct Route;
   struct Visit {
     net::IncomingRequest request;
     std::shared_ptr<net::Responder> responder;
     int tenant = 0;
+    const Route* route = nullptr;
   };
-  struct Route;
 
   static const Route* find_route(std::string_view path);
-  void run(const Route& route, Visit visit);
-  void post(const std::shared_ptr<net::Responder>& responder, std::function<Status()> work);
+  void run(Visit visit);
+  void post(const std::shared_ptr<net::Responder>& responder, ErrorShape shape, std::function<Status()> work);
 
   // Each answers its request, now or later, unless it returns an error.
-  Status chat(Visit& visit) { return generate(wire::Endpoint::chat, visit); }
-  Status complete(Visit& visit) { return generate(wire::Endpoint::completions, visit); }
-  Status generate(wire::Endpoint endpoint, Visit& visit);
+  template <auto Kind>
+  Status infer(Visit& visit);
   Status submit(wire::Endpoint endpoint, Visit& visit, Label& label);
+  Status submit(wire::EncodingRoute route, Visit& visit, Label& label);
+  Status count_tokens(Visit& visit);
   Status tokenize(Visit& visit);
   Status detokenize(Visit& visit);
   Status apply_template(Visit& visit);
@@ -61,6 +66,7 @@ class Routes {
   Status health(Visit& visit);
   Status liveness(Visit& visit);
   Status metrics(Visit& visit);
+  Status diagnosis(Visit& visit);
   Status page(Visit& visit);
 
   const Catalog& catalog_;
@@ -68,6 +74,8 @@ class Routes {
   Keys keys_;
   Ledger& ledger_;
   std::shared_ptr<policy::ResponseStore> responses_;
+  std::string reasoning_field_;
+  bool private_metrics_;
   base::WorkQueue workers_{kWorkers};
 };
 

@@ -16,9 +16,14 @@ Result<std::unique_ptr<Server>> Server::listen(const Options& options) {
     MISER_ASSIGN(recording, Recording::open(options.record_path));
   }
   MISER_ASSIGN(Keys keys, Keys::make(options.keys));
-  server->ledger_ = std::make_unique<Ledger>(std::move(recording), options.log_requests);
-  server->routes_ = std::make_unique<Routes>(server->catalog_, std::move(access), std::move(keys), *server->ledger_,
-                                             options.responses);
+  std::unique_ptr<Tracer> tracer;
+  if (options.traces) {
+    MISER_ASSIGN(tracer, Tracer::start(*options.traces));
+  }
+  server->ledger_ = std::make_unique<Ledger>(std::move(recording), options.log_requests, std::move(tracer),
+                                             options.diagnose, options.slo);
+  server->routes_ =
+      std::make_unique<Routes>(server->catalog_, std::move(access), std::move(keys), *server->ledger_, options);
   server->http_->start(std::bind_front(&Routes::handle, server->routes_.get()));
   return server;
 }

@@ -8,6 +8,8 @@
 #include "core/net/http_server.h"
 #include "serving/policy/response_store.h"
 #include "serving/server/catalog.h"
+#include "serving/server/tracer.h"
+#include "serving/server/traffic.h"
 
 namespace miser::server {
 
@@ -22,6 +24,11 @@ struct Options {
   std::string record_path;        // of a Recording; empty for none
   bool log_requests = false;
   std::shared_ptr<policy::ResponseStore> responses;  // of the models' response caches, if they have any
+  std::string reasoning_field = "reasoning_content";
+  bool private_metrics = false;
+  std::optional<Tracer::Options> traces;
+  Diagnose diagnose;
+  run::Slo slo = run::Slo::chat();
 };
 
 // The HTTP API over a set of Services.

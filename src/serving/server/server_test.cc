@@ -141,7 +141,7 @@ TEST_F(ServerTest, HealthIsHonestWhileLoadingAndWhenStalled) {
   const Answer ready = ask(get("/health"));
   EXPECT_EQ(ready.status, 200);
   EXPECT_EQ(ready.body, R"({"status":"ok","models":[{"id":"org/first","running":1,"waiting":2,"kv_pages_used":3,)"
-                        R"("kv_pages":4,"stalled":false}]})");
+                        R"("kv_pages":4,"stalled":false,"loaded":true}]})");
   first_->stalled = true;
   EXPECT_EQ(ask(get("/health")).status, 503);
   EXPECT_EQ(ask(get("/health/live")).status, 200);

@@ -23,6 +23,7 @@ class Field {
 
   explicit operator bool() const { return !value_.is_null(); }
   const Json& value() const { return value_; }
+  const std::string& path() const { return path_; }
 
   // Moves a member out of this object.
   Field take(std::string_view key);

@@ -1,5 +1,8 @@
 #include "serving/wire/openai_chat.h"
 
+#include <limits>
+#include <set>
+
 #include "core/api/documents.h"
 
 namespace miser::wire {
@@ -7,16 +10,6 @@ namespace {
 
 void copy_text(Field& from, const char* key, Json& to) {
   if (auto text = from.take(key).text()) to[key] = *std::move(text);
-}
-
-Json read_arguments(Field arguments) {
-  if (arguments.value().is_object()) return arguments.value();
-  const std::string text = arguments.text().value_or("");
-  if (text.empty()) return Json::object();
-  Result<Json> parsed = base::parse_json(text);
-  if (parsed.ok()) return *std::move(parsed);
-  arguments.reject(fmt::format("is {}, which is {}", base::excerpt(text), parsed.error().message));
-  return nullptr;
 }
 
 Json read_tool_call(Field& call) {
@@ -52,7 +45,7 @@ Json read_message(Field& message) {
 }
 
 // Templates print a tool as it came, so its members keep their order. Only the null ones go.
-Json read_tool(Field& tool, bool callable) {
+Json read_tool(Field& tool) {
   Json result = Field(tool).rest();
   tool.require("type").one_of({"function"});
   Field function = tool.require("function");
@@ -60,34 +53,56 @@ Json read_tool(Field& tool, bool callable) {
   function.require("name").text();
   function.take("description").text();
   function.take("parameters").object();
-  if (const Field strict = function.take("strict"); strict.boolean() == true && callable) {
-    strict.unsupported("holding a call's arguments to a schema");
-  }
+  function.take("strict").boolean();
   return result;
 }
 
-// Whether the model may call a tool.
-bool read_tool_choice(Field choice, ChatUse use) {
-  const bool named = choice.value().is_object();
-  const std::string mode = named ? "required" : choice.one_of({"none", "auto", "required"}).value_or("auto");
-  if (mode == "required" && use == ChatUse::generate) choice.unsupported("forcing a tool call");
-  if (named) {
-    choice.require("type").one_of({"function"});
-    choice.require("function").require("name").text();
+void read_tool_choice(Field choice, ChatUse use, api::Chat& chat, api::OutputRules& rules) {
+  std::set<std::string> known;
+  for (const Json& tool : chat.tools) known.insert(base::to_text(tool["function"].value("name", Json())));
+  const auto allow = [&](Field& tool) {
+    Field name = tool.require("function").require("name");
+    if (use == ChatUse::generate && !known.contains(base::to_text(name.value())))
+      name.expected("the name of one of the tools");
+    rules.callable.push_back(name.text().value_or(""));
+  };
+  std::optional<std::string> mode = "required";
+  if (!choice.value().is_object()) {
+    mode = choice.one_of({"none", "auto", "required"});
+  } else if (choice.require("type").one_of({"function", "allowed_tools"}) == "function") {
+    allow(choice);
+  } else {
+    Field allowed = choice.require("allowed_tools");
+    mode = allowed.require("mode").one_of({"auto", "required"});
+    Field tools = allowed.require("tools");
+    if (tools.value().empty()) tools.expected("an array of at least one tool");
+    for (Field& tool : tools.items(kMaxTools)) allow(tool);
   }
-  return mode != "none";
+  chat.may_call_tools = mode != "none";
+  rules.must_call = mode == "required";
+  if (rules.must_call && chat.tools.empty() && use == ChatUse::generate)
+    choice.reject("asks for a call, but there are no tools");
 }
 
-void read_tools(Field& body, ChatUse use, api::Chat& chat) {
-  chat.may_call_tools = read_tool_choice(body.take("tool_choice"), use);
-  const bool callable = chat.may_call_tools && use == ChatUse::generate;
-  for (Field& tool : body.take("tools").items(kMaxTools)) chat.tools.push_back(read_tool(tool, callable));
-  if (const Field parallel = body.take("parallel_tool_calls");
-      parallel.boolean() == false && callable && !chat.tools.is_null()) {
-    parallel.unsupported("limiting a reply to one tool call");
-  }
+void read_tools(Field& body, ChatUse use, api::Chat& chat, api::OutputRules& rules) {
+  for (Field& tool : body.take("tools").items(kMaxTools)) chat.tools.push_back(read_tool(tool));
+  Field choice = body.take("tool_choice");
+  const bool names_one = base::member(choice.value(), "function") != nullptr;
+  read_tool_choice(std::move(choice), use, chat, rules);
+  rules.parallel_calls = body.take("parallel_tool_calls").boolean().value_or(true) && !names_one;
   body.take("functions").unsupported("legacy functions; use tools");
   body.take("function_call").unsupported("legacy functions; use tool_choice");
+}
+
+void read_prefill(const Field& option, api::Chat& chat) {
+  if (chat.messages.size() < 2 || chat.messages.back()["role"] != "assistant" ||
+      chat.messages.back().contains("tool_calls")) {
+    return option.reject("needs an assistant's text as the last message, after another");
+  }
+  const Json& content = chat.messages.back()["content"];
+  chat.prefill = content.is_string() ? content.get<std::string>() : "";
+  chat.messages.erase(chat.messages.size() - 1);
+  chat.add_generation_prompt = true;
 }
 
 Json read_document(Field& document) {
@@ -106,6 +121,20 @@ Json read_template_options(Field options) {
 
 }  // namespace
 
+Json read_arguments(Field arguments) {
+  if (arguments.value().is_object()) return arguments.value();
+  const std::string text = arguments.text().value_or("");
+  if (text.empty()) return Json::object();
+  Result<Json> parsed = base::parse_json(text);
+  if (parsed.ok()) return *std::move(parsed);
+  arguments.reject(fmt::format("is {}, which is {}", base::excerpt(text), parsed.error().message));
+  return nullptr;
+}
+
+std::optional<std::string> read_effort(const Field& effort) {
+  return effort.one_of({"none", "minimal", "low", "medium", "high", "xhigh", "max"});
+}
+
 std::optional<std::string> read_content(Field content) {
   if (!content || content.value().is_string()) return content.text();
   if (!content.value().is_array()) content.expected("a string or an array of parts");
@@ -118,12 +147,12 @@ std::optional<std::string> read_content(Field content) {
   return joined;
 }
 
-api::Chat read_chat(Field& body, ChatUse use) {
+api::Chat read_chat(Field& body, ChatUse use, api::OutputRules& rules) {
   api::Chat chat;
   Field messages = body.require("messages");
   for (Field& message : messages.items(kMaxMessages)) chat.messages.push_back(read_message(message));
   if (chat.messages.empty()) messages.expected("an array of at least one message");
-  read_tools(body, use, chat);
+  read_tools(body, use, chat, rules);
   chat.template_options = read_template_options(body.take("chat_template_kwargs"));
   Field documents = body.take("documents");
   for (Field& document : documents.items(api::kMaxDocuments)) chat.documents.push_back(read_document(document));
@@ -131,7 +160,10 @@ api::Chat read_chat(Field& body, ChatUse use) {
     documents.reject("is also in chat_template_kwargs; give only one of them");
   }
   chat.add_generation_prompt = body.take("add_generation_prompt").boolean().value_or(true);
-  body.take("reasoning_effort").unsupported("setting the effort of reasoning");
+  if (const Field continues = body.take("continue_final_message"); continues.boolean() == true)
+    read_prefill(continues, chat);
+  chat.reasoning_effort = read_effort(body.take("reasoning_effort")).value_or("");
+  rules.reasoning_budget = body.take("thinking_token_budget").integer(0, std::numeric_limits<int>::max());
   return chat;
 }
 

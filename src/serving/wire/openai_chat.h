@@ -10,11 +10,14 @@ namespace miser::wire {
 inline constexpr size_t kMaxMessages = 100'000;  // also of one message's parts
 inline constexpr size_t kMaxTools = 4096;        // also of one message's tool calls
 
-// Rendering a prompt makes no promise about the reply, so it takes tool options that generation must refuse.
+// Rendering a prompt makes no promise about the reply, so it takes a tool_choice that names no tool.
 enum class ChatUse { generate, render };
 
-// Takes the fields that make up the prompt out of an OpenAI chat request.
-api::Chat read_chat(Field& body, ChatUse use);
+// Takes the fields that make up the prompt out of an OpenAI chat request, and those on calls and reasoning.
+api::Chat read_chat(Field& body, ChatUse use, api::OutputRules& rules);
+
+Json read_arguments(Field arguments);  // of a past call
+std::optional<std::string> read_effort(const Field& effort);
 
 // A string, or text parts, which are joined with newlines.
 std::optional<std::string> read_content(Field content);

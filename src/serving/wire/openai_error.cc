@@ -1,5 +1,7 @@
 #include "serving/wire/openai_error.h"
 
+#include <map>
+
 namespace miser::wire {
 
 int http_status(const Error& error) {
@@ -29,6 +31,15 @@ Json error_json(const Error& error) {
   return {
       {"error",
        {{"message", error.message}, {"type", type}, {"param", or_null(error.field)}, {"code", or_null(error.code)}}}};
+}
+
+Json anthropic_error_json(const Error& error, int status) {
+  static const std::map<int, std::string_view> kTypes = {
+      {401, "authentication_error"}, {403, "permission_error"}, {404, "not_found_error"},  {413, "request_too_large"},
+      {429, "rate_limit_error"},     {500, "api_error"},        {503, "overloaded_error"}, {504, "timeout_error"}};
+  Json json = {{"type", "error"}, {"error", error_json(error)["error"]}};
+  if (kTypes.contains(status)) json["error"]["type"] = kTypes.at(status);
+  return json;
 }
 
 }  // namespace miser::wire

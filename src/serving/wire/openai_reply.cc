@@ -1,7 +1,6 @@
 #include "serving/wire/openai_reply.h"
 
 #include <ctime>
-#include <random>
 
 #include "serving/wire/context_fields.h"
 #include "serving/wire/json_text.h"
@@ -14,16 +13,11 @@ namespace {
 constexpr std::string_view kCloseChunk = "}\n\n";
 
 std::string opening(const ReplyForm& form, const api::ModelCard& card) {
-  thread_local std::mt19937_64 random = [] {
-    std::random_device device;
-    std::seed_seq seed{device(), device(), device(), device()};
-    return std::mt19937_64(seed);
-  }();
   const bool chat = form.endpoint == Endpoint::chat;
   const char* chat_object = form.stream ? "chat.completion.chunk" : "chat.completion";
-  std::string out = fmt::format(R"({}{{"id":"{}-{:016x}{:016x}","object":"{}","created":{},"model":)",
-                                form.stream ? "data: " : "", chat ? "chatcmpl" : "cmpl", random(), random(),
-                                chat ? chat_object : "text_completion", std::time(nullptr));
+  std::string out = fmt::format(R"({}{{"id":"{}","object":"{}","created":{},"model":)", form.stream ? "data: " : "",
+                                new_reply_id(chat ? "chatcmpl-" : "cmpl-"), chat ? chat_object : "text_completion",
+                                std::time(nullptr));
   append_string(out, card.name);
   append_string(out += R"(,"system_fingerprint":)", card.fingerprint);
   if (form.tier) append_string(out += R"(,"service_tier":)", tier_name(*form.tier));
@@ -31,25 +25,34 @@ std::string opening(const ReplyForm& form, const api::ModelCard& card) {
 }
 
 std::string usage_member(const api::Usage& usage, bool predicted) {
-  const std::string details =
-      fmt::format(R"(,"completion_tokens_details":{{"accepted_prediction_tokens":{},"rejected_prediction_tokens":{}}})",
-                  usage.predicted.accepted, usage.predicted.tried - usage.predicted.accepted);
+  std::string details;
+  if (predicted) {
+    details = fmt::format(R"("accepted_prediction_tokens":{},"rejected_prediction_tokens":{})",
+                          usage.predicted.accepted, usage.predicted.tried - usage.predicted.accepted);
+  }
+  if (usage.reasoning_tokens > 0) next_item(details) += fmt::format(R"("reasoning_tokens":{})", usage.reasoning_tokens);
   return fmt::format(R"(,"usage":{{"prompt_tokens":{},"completion_tokens":{},"total_tokens":{},)"
                      R"("prompt_tokens_details":{{"cached_tokens":{}}}{}}})",
                      usage.prompt_tokens, usage.completion_tokens,
                      int64_t{usage.prompt_tokens} + usage.completion_tokens, usage.cached_tokens,
-                     predicted ? details : "");
+                     details.empty() ? "" : R"(,"completion_tokens_details":{)" + details + "}");
 }
 
-std::string_view finish_text(std::optional<api::FinishReason> finish) {
-  if (!finish) return "null";
-  switch (*finish) {
-    case api::FinishReason::stop:
-      return R"("stop")";
-    case api::FinishReason::length:
-      break;
+std::string finish_text(std::optional<api::FinishReason> finish) {
+  return finish ? fmt::format("\"{}\"", finish_name(*finish)) : "null";
+}
+
+// The id and the name come once, because clients join the strings of successive deltas.
+void append_call(std::string& out, const api::CallDelta& call, bool stream) {
+  out += stream ? fmt::format(R"({{"index":{},)", call.index) : "{";
+  if (call.name.empty()) {
+    out += R"("function":{)";
+  } else {
+    append_string(out += fmt::format(R"("id":"{}","type":"function","function":{{"name":)", new_call_id()), call.name);
+    out += ',';
   }
-  return R"("length")";
+  append_string(out += R"("arguments":)", call.arguments);
+  out += "}}";
 }
 
 }  // namespace
@@ -73,9 +76,11 @@ std::string OpenAiReply::add(const api::Delta& delta) {
   const bool opens_empty = form_.stream && form_.endpoint == Endpoint::chat && !choice.begun && !delta.scores.empty();
   std::string empty_chunk = opens_empty ? open_chunk(index).append(kCloseChunk) : "";
   choice.text += delta.text;
+  choice.reasoning += delta.reasoning;
+  api::join_calls(delta.calls, choice.calls);
   for (const api::ScoredToken& token : delta.scores) choice.logprobs.add(token);
   choice.finish = delta.finish;
-  if (!form_.stream || (choice.text.empty() && delta.scores.empty() && !delta.finish)) return {};
+  if (!form_.stream || delta.empty()) return {};
 
   std::string chunk = open_chunk(index);
   if (delta.finish && --unfinished_ == 0 && !form_.include_usage) {
@@ -94,6 +99,7 @@ std::string OpenAiReply::finish(const api::Finished& finished, base::TimePoint n
     out.append("]").append(usage_member(finished.usage, form_.predicted));
   }
   if (finished.context) out.append(R"(,"context":)").append(base::to_text(context_json(*finished.context)));
+  if (!finished.warnings.empty()) out.append(R"(,"warnings":)").append(base::to_text(finished.warnings));
   out.append(R"(,"timings":)").append(timings_text(finished, now));
   out += form_.stream ? "}\n\ndata: [DONE]\n\n" : "}";
   return out;
@@ -113,11 +119,7 @@ void OpenAiReply::append_choice(std::string& out, size_t index) {
     if (first && form_.echo) choice.text.insert(0, prompts_[index / form_.choices]);
     append_string(out += R"(,"text":)", choice.text);
   } else {
-    out += form_.stream ? R"(,"delta":{)" : R"(,"message":{)";
-    // Only once, because clients join the strings of successive deltas.
-    if (first) out += R"("role":"assistant",)";
-    append_string(out += R"("content":)", choice.text);
-    out += form_.stream ? "}" : R"(,"refusal":null})";
+    append_message(out, choice, first);
   }
   choice.text.clear();
   out += R"(,"logprobs":)";
@@ -127,6 +129,20 @@ void OpenAiReply::append_choice(std::string& out, size_t index) {
     out += "null";
   }
   out.append(R"(,"finish_reason":)").append(finish_text(choice.finish)).append("}");
+}
+
+void OpenAiReply::append_message(std::string& out, Choice& choice, bool first) const {
+  out += form_.stream ? R"(,"delta":{)" : R"(,"message":{)";
+  if (first) out += R"("role":"assistant",)";
+  out += R"("content":)";
+  const bool has_only_calls = !form_.stream && choice.text.empty() && !choice.calls.empty();
+  has_only_calls ? void(out += "null") : append_string(out, choice.text);
+  if (!choice.reasoning.empty())
+    append_string(out += fmt::format(",\"{}\":", form_.reasoning_field), std::exchange(choice.reasoning, {}));
+  std::string calls;
+  for (const api::CallDelta& call : std::exchange(choice.calls, {})) append_call(next_item(calls), call, form_.stream);
+  if (!calls.empty()) out.append(R"(,"tool_calls":[)").append(calls).append("]");
+  out += form_.stream ? "}" : R"(,"refusal":null})";
 }
 
 std::string OpenAiReply::open_chunk(size_t index) {
@@ -143,7 +159,11 @@ Json model_json(const api::ModelCard& card, int64_t created) {
           {"object", "model"},
           {"created", created},
           {"owned_by", "miser"},
-          {"max_model_len", card.context_tokens}};
+          {"max_model_len", card.context_tokens},
+          {"task", !card.encoder                      ? "generate"
+                   : card.encoder->dimensions > 0     ? "embed"
+                   : card.encoder->labels.size() == 1 ? "rerank"
+                                                      : "classify"}};
 }
 
 }  // namespace miser::wire

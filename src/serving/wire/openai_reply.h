@@ -7,22 +7,19 @@
 #include "core/api/event.h"
 #include "core/api/service.h"
 #include "serving/wire/openai_logprobs.h"
-#include "serving/wire/openai_request.h"
+#include "serving/wire/reply_writer.h"
 
 namespace miser::wire {
 
-// Turns an accepted request's events into its reply's bytes: server-sent events, or one JSON document at the end.
-// A whole reply is a stream's chunks, left to pile up.
-class OpenAiReply {
+// For chats and completions. A whole reply is a stream's chunks, left to pile up.
+class OpenAiReply final : public ReplyWriter {
  public:
-  // `prompts` has an entry for each prompt: its text if the form needs that, else anything.
   // Prompt p's choices are numbered from p * form.choices.
   OpenAiReply(const ReplyForm& form, const api::ModelCard& card, std::vector<std::string> prompts);
 
-  // Each returns the bytes to send now, if any.
-  std::string add(const api::Delta& delta);
-  std::string finish(const api::Finished& finished, base::TimePoint now);
-  std::string fail_stream(const Error& error);
+  std::string add(const api::Delta& delta) override;
+  std::string finish(const api::Finished& finished, base::TimePoint now) override;
+  std::string fail_stream(const Error& error) override;
 
  private:
   // What has not been sent of one choice.
@@ -31,9 +28,12 @@ class OpenAiReply {
     LogprobsText logprobs;
     std::optional<api::FinishReason> finish;
     bool begun = false;
+    std::string reasoning;
+    std::vector<api::CallDelta> calls;
   };
 
   void append_choice(std::string& out, size_t index);
+  void append_message(std::string& out, Choice& choice, bool first) const;
   std::string open_chunk(size_t index);
 
   ReplyForm form_;

@@ -7,6 +7,8 @@
 #include "serving/wire/context_fields.h"
 #include "serving/wire/field.h"
 #include "serving/wire/openai_chat.h"
+#include "serving/wire/output_rules.h"
+#include "serving/wire/translation.h"
 
 namespace miser::wire {
 namespace {
@@ -42,20 +44,6 @@ api::SamplingOptions read_sampling(Field& body) {
   return sampling;
 }
 
-std::vector<std::string> read_stops(Field field) {
-  std::vector<std::string> stops;
-  if (field && !field.value().is_string() && !field.value().is_array()) {
-    field.expected("a string or an array of strings");
-  }
-  for (Field& stop : field.value().is_string() ? std::vector{field} : field.items(kMaxStops)) {
-    const size_t size = stops.emplace_back(stop.text().value_or("")).size();
-    if (size == 0 || size > kMaxStopBytes) {
-      stop.reject(fmt::format("must be 1 to {} bytes long, not {}", kMaxStopBytes, size));
-    }
-  }
-  return stops;
-}
-
 void read_length(Field& body, api::Request& request) {
   for (const char* key : {"max_tokens", "max_completion_tokens"}) {
     if (const auto limit = body.take(key).integer(1, kMaxInt)) request.max_tokens = limit;
@@ -74,19 +62,11 @@ void read_streaming(Field& body, ReplyForm& form) {
 }
 
 void read_urgency(Field& body, api::Request& request, ReplyForm& form) {
-  if (const auto name = body.take("service_tier").one_of({"auto", "default", "priority", "flex"})) {
-    for (const api::Tier tier : {api::Tier::priority, api::Tier::flex}) {
-      if (*name == tier_name(tier)) request.tier = tier;
-    }
-    form.tier = request.tier;
-  }
-  const auto limit = [&](const char* key) -> std::optional<base::Duration> {
-    const auto ms = body.take(key).number(1, kLongestWaitMs);
-    if (!ms) return std::nullopt;
-    return std::chrono::duration_cast<base::Duration>(std::chrono::duration<double, std::milli>(*ms));
-  };
-  request.deadline = limit("deadline_ms");
-  request.timeout = limit("timeout_ms");
+  const Haste haste = read_haste(body);
+  form.tier = haste.tier;
+  request.tier = haste.tier.value_or(api::Tier::standard);
+  request.deadline = haste.deadline;
+  request.timeout = haste.timeout;
 }
 
 void read_reuse(Field& body, api::Request& request, ReplyForm& form) {
@@ -115,9 +95,6 @@ Json read_labels(Field& body) {
 }
 
 void refuse_unsupported(Field& body) {
-  if (Field format = body.take("response_format")) {
-    if (const Field type = format.require("type"); type.value() != "text") type.unsupported("structured output");
-  }
   for (const Field& modality : body.take("modalities").items(kMaxMetadata)) {
     if (modality.value() != "text") modality.unsupported("output other than text");
   }
@@ -182,15 +159,8 @@ Result<std::vector<api::Request>> one_for_each(std::vector<api::Prompt> prompts,
   return requests;
 }
 
-}  // namespace
-
-std::string_view tier_name(api::Tier tier) {
-  return tier == api::Tier::priority ? "priority" : tier == api::Tier::flex ? "flex" : "default";
-}
-
-Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body, base::TimePoint received) {
-  Status problem;
-  Field fields = read_body(body, problem);
+Result<GenerationCall> read_generation(Endpoint endpoint, Field& fields, const Status& problem,
+                                       base::TimePoint received) {
   GenerationCall call{.model = fields.take("model").text(), .form = {.endpoint = endpoint}};
   api::Request common{.sampling = read_sampling(fields), .received = received};
   call.form.choices = common.choices = fields.take("n").integer(1, kMaxChoices).value_or(1);
@@ -199,12 +169,13 @@ Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body
   read_urgency(fields, common, call.form);
   read_reuse(fields, common, call.form);
   common.labels = read_labels(fields);
+  read_text_rules(fields, common.output);
   refuse_unsupported(fields);
 
   std::vector<api::Prompt> prompts;
   if (endpoint == Endpoint::chat) {
     common.top_logprobs = read_chat_logprobs(fields);
-    prompts.emplace_back(read_chat(fields, ChatUse::generate));
+    prompts.emplace_back(read_chat(fields, ChatUse::generate, common.output));
     common.context = read_context_options(fields);
   } else {
     read_legacy_options(fields, common, call.form);
@@ -215,6 +186,64 @@ Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body
   call.form.logprobs = common.top_logprobs.has_value();
   common.unknown = fields.rest();
   MISER_ASSIGN(call.requests, one_for_each(std::move(prompts), std::move(common)));
+  return call;
+}
+
+}  // namespace
+
+std::string_view tier_name(api::Tier tier) {
+  return tier == api::Tier::priority ? "priority" : tier == api::Tier::flex ? "flex" : "default";
+}
+
+std::vector<std::string> read_stops(Field field) {
+  std::vector<std::string> stops;
+  if (field && !field.value().is_string() && !field.value().is_array()) {
+    field.expected("a string or an array of strings");
+  }
+  for (Field& stop : field.value().is_string() ? std::vector{field} : field.items(kMaxStops)) {
+    const size_t size = stops.emplace_back(stop.text().value_or("")).size();
+    if (size == 0 || size > kMaxStopBytes) {
+      stop.reject(fmt::format("must be 1 to {} bytes long, not {}", kMaxStopBytes, size));
+    }
+  }
+  return stops;
+}
+
+Haste read_haste(Field& body) {
+  const auto limit = [&](const char* key) -> std::optional<base::Duration> {
+    const auto ms = body.take(key).number(1, kLongestWaitMs);
+    if (!ms) return std::nullopt;
+    return std::chrono::duration_cast<base::Duration>(std::chrono::duration<double, std::milli>(*ms));
+  };
+  std::optional<api::Tier> tier;
+  if (const auto name = body.take("service_tier").one_of({"auto", "default", "priority", "flex"})) {
+    tier = *name == "priority" ? api::Tier::priority : *name == "flex" ? api::Tier::flex : api::Tier::standard;
+  }
+  return {tier, limit("deadline_ms"), limit("timeout_ms")};
+}
+
+std::string_view finish_name(api::FinishReason finish) {
+  return finish == api::FinishReason::stop ? "stop" : finish == api::FinishReason::length ? "length" : "tool_calls";
+}
+
+Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body, base::TimePoint received) {
+  Status problem;
+  Field fields = read_body(body, problem);
+  if (endpoint == Endpoint::chat || endpoint == Endpoint::completions)
+    return read_generation(endpoint, fields, problem, received);
+
+  fields.take("n").integer(1, 1);
+  Translation translation = endpoint == Endpoint::responses ? from_responses(fields) : from_messages(fields);
+  MISER_TRY(problem);
+  Field chat(translation.chat, "", problem);
+  MISER_ASSIGN(GenerationCall call, read_generation(Endpoint::chat, chat, problem, received));
+  api::OutputRules& rules = call.requests.front().output;
+  if (rules.field.starts_with("response_format.")) rules.field = translation.format_field;
+  rules.parameters_field = translation.parameters_field;
+  call.form.endpoint = endpoint;
+  call.form.repeated = std::move(translation.repeated);
+  call.form.warnings = std::move(translation.warnings);
+  call.as_chat = std::move(translation.chat);
   return call;
 }
 

@@ -8,6 +8,7 @@
 
 #include "core/api/request.h"
 #include "core/base/result.h"
+#include "serving/wire/field.h"
 
 namespace miser::wire {
 
@@ -19,7 +20,7 @@ inline constexpr double kLongestWaitMs = 86'400'000;  // of a deadline or a time
 inline constexpr size_t kMaxLogitBiases = 65'536;
 inline constexpr size_t kMaxCopiedBytes = size_t{8} << 20;  // of unknown fields, times the number of prompts
 
-enum class Endpoint { chat, completions };
+enum class Endpoint { chat, completions, responses, messages };
 
 // What a request says about its reply's form.
 struct ReplyForm {
@@ -29,8 +30,11 @@ struct ReplyForm {
   bool include_usage = false;
   bool logprobs = false;
   bool echo = false;
-  bool predicted = false;         // the request has a prediction
-  std::optional<api::Tier> tier;  // if the request named one
+  bool predicted = false;                             // the request has a prediction
+  std::optional<api::Tier> tier;                      // if the request named one
+  std::string reasoning_field = "reasoning_content";  // of a chat's message
+  Json repeated;                                      // of the request, in a response
+  std::vector<std::string> warnings;                  // about the request's fields
 
   // Legacy log-probabilities give each token's offset from the start of the prompt.
   bool needs_prompt_text() const { return endpoint == Endpoint::completions && (echo || logprobs); }
@@ -40,7 +44,18 @@ struct GenerationCall {
   std::optional<std::string> model;
   std::vector<api::Request> requests;  // one for each prompt
   ReplyForm form;
+  Json as_chat;  // the same request for /v1/chat/completions, if it came in another API
 };
+
+struct Haste {
+  std::optional<api::Tier> tier;
+  std::optional<base::Duration> deadline;
+  std::optional<base::Duration> timeout;
+};
+
+Haste read_haste(Field& body);
+std::vector<std::string> read_stops(Field field);
+std::string_view finish_name(api::FinishReason finish);  // as `finish_reason` spells it
 
 std::string_view tier_name(api::Tier tier);  // as `service_tier` spells it
 

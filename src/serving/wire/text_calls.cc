@@ -28,7 +28,9 @@ std::string read_text(Field& body) {
 }
 
 api::Request read_rendered(Field& body) {
-  api::Request request{.prompt = read_chat(body, ChatUse::render), .context = read_context_options(body)};
+  api::Request request;
+  request.prompt = read_chat(body, ChatUse::render, request.output);
+  request.context = read_context_options(body);
   read_cache_scope(body, request);
   return request;
 }

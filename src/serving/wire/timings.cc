@@ -6,7 +6,7 @@ namespace miser::wire {
 
 std::string timings_text(const api::Finished& finished, base::TimePoint end) {
   using std::chrono::microseconds;
-  const auto& [usage, timeline, cache, context] = finished;
+  const auto& [usage, timeline, cache, context, warnings] = finished;
   const base::TimePoint start = timeline.received;
   const auto at = [start](base::TimePoint moment) { return std::chrono::round<microseconds>(moment - start); };
   const auto ms = [&at](base::TimePoint from, base::TimePoint to) { return base::to_ms(at(to) - at(from)); };

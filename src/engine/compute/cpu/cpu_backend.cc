@@ -81,6 +81,20 @@ class CpuBackend final : public Backend {
     enqueue(NormOp{row_count(), at(in, width), at(norm.weight).data(), norm.epsilon, at(out, width)});
   }
 
+  void add_rows(Vector table, RowKey key, Buffer sum) override {
+    const FloatRows& rows = buffers_[static_cast<size_t>(sum)];
+    enqueue(AddRowsOp{rows_, at(table), key, at(sum, rows.width)});
+  }
+
+  void layer_norm(Buffer values, Norm norm, Vector bias, Buffer spread) override {
+    const FloatRows rows = at(values, static_cast<int>(at(norm.weight).size()));
+    enqueue(NormOp{row_count(), rows, at(norm.weight).data(), norm.epsilon, at(spread, rows.width), at(bias).data()});
+  }
+
+  void gelu_linear(Buffer in, Matrix weights, Vector bias, Buffer out) override {
+    multiply(in, weights, bias, PanelStore::Mode::gelu, out);
+  }
+
   void linear(Buffer in, Matrix weights, std::optional<Vector> bias, Buffer out) override {
     multiply(in, weights, bias, PanelStore::Mode::assign, out);
   }
@@ -96,22 +110,23 @@ class CpuBackend final : public Backend {
   void rotate_and_store(Buffer qkv, const Attention& attention) override {
     const KvCache& cache = at(attention.cache);
     const Rope& rope = attention.rope;
-    MISER_CHECK(2 * std::ssize(at(rope.frequencies)) == cache.shape.head_size);
+    MISER_CHECK(attention.bidirectional || 2 * std::ssize(at(rope.frequencies)) == cache.shape.head_size);
     const bool adjacent = rope.pairs == Rope::Pairs::adjacent;
-    if (std::exchange(turned_by_, rope) != rope) {
+    if (!attention.bidirectional && std::exchange(turned_by_, rope) != rope) {
       enqueue(TurnsOp{rows_, at(rope.frequencies), rope.magnitude, adjacent, turns_.data()});
     }
     const auto head_norm = [&](const std::optional<Norm>& norm) {
       return norm ? KvWrite::HeadNorm{at(norm->weight).data(), norm->epsilon} : KvWrite::HeadNorm{};
     };
     enqueue(KvWrite{rows_, qkv_rows(qkv, attention), &cache, attention.query_heads, head_norm(attention.query_norm),
-                    head_norm(attention.key_norm), adjacent, turns_.data()});
+                    head_norm(attention.key_norm), adjacent, attention.bidirectional ? nullptr : turns_.data()});
   }
 
   void attend(Buffer qkv, const Attention& attention, Buffer out) override {
     const KvCache& cache = at(attention.cache);
     enqueue(AttentionOp{rows_, qkv_rows(qkv, attention), &cache, attention.query_heads, attention.scale,
-                        attention.window, at(out, attention.query_heads * cache.shape.head_size)});
+                        attention.window, at(out, attention.query_heads * cache.shape.head_size),
+                        attention.bidirectional});
   }
 
   void keep_output_rows(std::initializer_list<Buffer> buffers) override {

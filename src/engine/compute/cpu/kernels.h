@@ -60,6 +60,7 @@ struct PanelStore {
   enum class Mode {
     assign,
     add,
+    gelu,
     gate,         // the panel's second vector times the SiLU of its first
     gate_by_out,  // the sums times the SiLU of what `out` holds
   };
@@ -141,6 +142,7 @@ struct Kernels {
 
   float (*dot)(const float* a, const float* b, int size);
   void (*rms_norm)(const float* in, const float* weight, int size, float epsilon, float* out);
+  void (*layer_norm)(float* values, const float* weight, const float* bias, int size, float epsilon, float* spread);
   // cosines and sines are [size]. The first dimension of a pair has its sine negated.
   void (*rotate)(float* head, int size, bool adjacent, const float* cosines, const float* sines);
   // An orthogonal transform that spreads a head's outliers over its dimensions.

@@ -18,7 +18,7 @@ void KvWrite::run(const Kernels& kernels, Member& member) const {
   const int group = query_heads / kv_heads;
   const auto prepare = [&](float* head, HeadNorm norm, const float* cosines) {
     if (norm.weight != nullptr) kernels.rms_norm(head, norm.weight, cache->shape.head_size, norm.epsilon, head);
-    kernels.rotate(head, cache->shape.head_size, adjacent_pairs, cosines, cosines + size);
+    if (cosines != nullptr) kernels.rotate(head, cache->shape.head_size, adjacent_pairs, cosines, cosines + size);
     // Keys have outliers that 8 bits cannot span. Turning queries and keys alike leaves their products as they were.
     if (cache->shape.type == KvType::q8) kernels.spread(head, cache->shape.head_size);
   };
@@ -29,7 +29,7 @@ void KvWrite::run(const Kernels& kernels, Member& member) const {
     const int64_t head = item / chunks;
     const int64_t first = item % chunks * api::kPageTokens;
     for (int64_t r = first; r < std::min<int64_t>(first + api::kPageTokens, std::ssize(rows)); ++r) {
-      const float* const cosines = turns + 2 * r * size;
+      const float* const cosines = turns == nullptr ? nullptr : turns + 2 * r * size;
       float* const key = qkv.row(r) + (query_heads + head) * size;
       for (int i = 0; i < group; ++i) prepare(qkv.row(r) + (head * group + i) * size, query_norm, cosines);
       prepare(key, key_norm, cosines);

@@ -34,7 +34,7 @@ struct KvWrite {
   HeadNorm query_norm;
   HeadNorm key_norm;
   bool adjacent_pairs = false;
-  const float* turns = nullptr;  // [row][cosines, sines][head_size], as Kernels::rotate takes them
+  const float* turns = nullptr;  // [row][cosines, sines][head_size], as Kernels::rotate takes them; or nullptr
 
   void run(const Kernels& kernels, Member& member) const;
 };

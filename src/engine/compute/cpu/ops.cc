@@ -11,6 +11,7 @@ constexpr int kRescoredTokens = 8;
 
 struct Costing {
   OpCost operator()(const EmbedOp& /*op*/) const { return {"embedding"}; }
+  OpCost operator()(const AddRowsOp& /*op*/) const { return {"embedding"}; }
   OpCost operator()(const NormOp& /*op*/) const { return {"norm"}; }
   OpCost operator()(const TurnsOp& /*op*/) const { return {"rotate and store"}; }
   OpCost operator()(const KvWrite& /*op*/) const { return {"rotate and store"}; }
@@ -30,7 +31,7 @@ struct Costing {
   OpCost operator()(const AttentionOp& op) const {
     OpCost cost = {"attention"};
     for (size_t r = 0; r < op.rows.size(); ++r) {
-      const Query query = op.sees(op.rows[r].position);
+      const Query query = op.sees(op.rows[r]);
       const int64_t positions = query.last + 1 - query.first;
       const bool follows = r > 0 && op.rows[r].sequence == op.rows[r - 1].sequence;
       cost.bytes += (follows ? 1 : positions) * op.cache->page_bytes() / api::kPageTokens;
@@ -51,8 +52,21 @@ void OpRunner::operator()(const EmbedOp& op) const {
 }
 
 void OpRunner::operator()(const NormOp& op) const {
-  for_own_rows(member, op.rows,
-               [&](int r) { kernels.rms_norm(op.in.row(r), op.weight, op.in.width, op.epsilon, op.out.row(r)); });
+  for_own_rows(member, op.rows, [&](int r) {
+    if (op.bias != nullptr)
+      return kernels.layer_norm(op.in.row(r), op.weight, op.bias, op.in.width, op.epsilon, op.out.row(r));
+    kernels.rms_norm(op.in.row(r), op.weight, op.in.width, op.epsilon, op.out.row(r));
+  });
+  member.barrier();
+}
+
+void OpRunner::operator()(const AddRowsOp& op) const {
+  for_own_rows(member, static_cast<int>(op.rows.size()), [&](int r) {
+    const int64_t index = op.key == RowKey::position ? op.rows[r].position : op.rows[r].segment();
+    MISER_CHECK((index + 1) * op.sum.width <= std::ssize(op.table));
+    std::transform(op.sum.row(r), op.sum.row(r) + op.sum.width, &op.table[index * op.sum.width], op.sum.row(r),
+                   std::plus());
+  });
   member.barrier();
 }
 

@@ -24,6 +24,14 @@ struct NormOp {
   const float* weight;
   float epsilon;
   FloatRows out;
+  const float* bias = nullptr;  // makes it Backend::layer_norm
+};
+
+struct AddRowsOp {
+  std::span<const Row> rows;
+  std::span<const float> table;
+  RowKey key;
+  FloatRows sum;
 };
 
 struct LinearOp {
@@ -54,7 +62,7 @@ struct SampleOp {
   FloatRows head_input;
 };
 
-using Op = std::variant<EmbedOp, NormOp, LinearOp, TurnsOp, KvWrite, AttentionOp, KeepRowsOp, SampleOp>;
+using Op = std::variant<EmbedOp, AddRowsOp, NormOp, LinearOp, TurnsOp, KvWrite, AttentionOp, KeepRowsOp, SampleOp>;
 
 // What a thread needs to run an op.
 struct OpRunner {
@@ -67,6 +75,7 @@ struct OpRunner {
   api::Sampled* outputs;
 
   void operator()(const EmbedOp& op) const;
+  void operator()(const AddRowsOp& op) const;
   void operator()(const NormOp& op) const;
   void operator()(const LinearOp& op) const { op.matrix->multiply(op.product, blocks, member); }
   void operator()(const TurnsOp& op) const;

@@ -69,11 +69,11 @@ void PagedAttention::plan(const AttentionOp& op, Worker& worker) const {
   for (int r = 0; r < std::ssize(op.rows); ++r) {
     const Row& row = op.rows[r];
     if (r == 0 || row.sequence != op.rows[r - 1].sequence || worker.spans.back().rows == most_rows) {
-      worker.spans.push_back({.first_row = r, .first_segment = op.sees(row.position).first / kSegment});
+      worker.spans.push_back({.first_row = r, .first_segment = op.sees(row).first / kSegment});
     }
     Span& span = worker.spans.back();
     ++span.rows;
-    span.segments = row.position / kSegment + 1 - span.first_segment;
+    span.segments = op.sees(row).last / kSegment + 1 - span.first_segment;
   }
 
   const int heads = op.cache->shape.kv_heads;
@@ -97,8 +97,8 @@ std::byte* PagedAttention::split_partials(const AttentionOp& op, const Span& spa
 SegmentPages PagedAttention::pages_of(const AttentionOp& op, const Task& task, int segment) {
   const KvCache& cache = *op.cache;
   const Row& row = op.rows[task.span.first_row];
-  const int first = op.sees(row.position).first / api::kPageTokens;
-  const int last = op.rows[task.span.first_row + task.span.rows - 1].position / api::kPageTokens;
+  const int first = op.sees(row).first / api::kPageTokens;
+  const int last = op.sees(op.rows[task.span.first_row + task.span.rows - 1]).last / api::kPageTokens;
   SegmentPages pages;
   for (int i = 0; i < kSegmentPages; ++i) {
     const api::PageId page =
@@ -122,7 +122,7 @@ void PagedAttention::attend(const AttentionOp& op, const Task& task, const Task&
     const int count = std::min(kTaskQueries, span.rows * group - first);
     std::array<Query, kTaskQueries> queries;
     for (int i = 0; i < count; ++i) {
-      queries[i] = op.sees(op.rows[span.first_row + (first + i) / group].position);
+      queries[i] = op.sees(op.rows[span.first_row + (first + i) / group]);
       cache.kernels->prepare(head_of(op.qkv, op, span.first_row, head, first + i), size, op.scale,
                              worker.vectors.data() + int64_t{i} * size);
     }

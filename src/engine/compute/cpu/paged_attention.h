@@ -15,8 +15,12 @@ struct AttentionOp {
   float scale = 1;
   int window = 0;
   FloatRows out;
+  bool bidirectional = false;
 
-  Query sees(int position) const { return {window > 0 ? std::max(0, position + 1 - window) : 0, position}; }
+  Query sees(const Row& row) const {
+    if (bidirectional) return {0, row.sequence->rows() - 1};
+    return {window > 0 ? std::max(0, row.position + 1 - window) : 0, row.position};
+  }
 };
 
 // Divides attention among threads. A task is the queries of one sequence that share a KV head, so that they read its

@@ -1,6 +1,7 @@
 #include "engine/compute/cpu/sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -26,6 +27,7 @@ void Sampler::reserve(int tokens) {
   if (tokens <= std::ssize(counts_)) return;
   maxima_.resize(divide_up(tokens, kLogitRun));
   masses_.resize(maxima_.size());
+  masked_.resize(maxima_.size() * kLogitRun);
   counts_.resize(tokens);
   candidates_.reserve(tokens);
   ranking_.reserve(tokens);
@@ -44,15 +46,39 @@ bool Sampler::open(float* logits, int tokens) {
 api::Sampled Sampler::sample(const Row& row) {
   const api::Sampling& sampling = *row.sequence->sampling;
   adjust(row);
-  refresh_changed_runs();
+  float* const unmasked = logits_;
+  row.mask() == nullptr ? refresh_changed_runs() : use_masked_copy(row.mask());
   api::Sampled result;
   result.chosen.token = draw(sampling, uniform_draw(sampling.seed, row.position + 1));
+  logits_ = unmasked;
   std::for_each(changes_.rbegin(), changes_.rend(), [&](Change changed) { logits_[changed.token] = changed.logit; });
   if (sampling.top_logprobs >= 0) {
+    if (row.mask() != nullptr) kernels_->run_maxima(logits_, runs_, maxima_.data());
     refresh_changed_runs();
     score(sampling.top_logprobs, result);
   }
   return result;
+}
+
+void Sampler::use_masked_copy(api::TokenMask mask) {
+  constexpr int kWord = 64;
+  for (int first = 0; first < runs_ * kLogitRun; first += kWord) {
+    const uint64_t allowed = first < tokens_ ? mask[first / kWord] : 0;
+    const float* const from = logits_ + first;
+    float* const to = masked_.data() + first;
+    // Nearly every word is almost full or almost empty.
+    if (allowed != 0 && std::popcount(allowed) > kWord / 2) {
+      std::copy_n(from, kWord, to);
+      for (uint64_t rest = ~allowed; rest != 0; rest &= rest - 1) to[std::countr_zero(rest)] = kExcluded;
+    } else {
+      std::fill_n(to, kWord, kExcluded);
+      for (uint64_t rest = allowed; rest != 0; rest &= rest - 1)
+        to[std::countr_zero(rest)] = from[std::countr_zero(rest)];
+    }
+  }
+  logits_ = masked_.data();
+  kernels_->run_maxima(logits_, runs_, maxima_.data());
+  max_ = *std::max_element(maxima_.begin(), maxima_.begin() + runs_);
 }
 
 void Sampler::refresh_changed_runs() {

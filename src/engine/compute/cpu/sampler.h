@@ -43,6 +43,7 @@ class Sampler {
   };
 
   void adjust(const Row& row);
+  void use_masked_copy(api::TokenMask mask);
   void refresh_changed_runs();
   void change(api::TokenId token, float score);
   api::TokenId draw(const api::Sampling& sampling, double uniform);
@@ -65,6 +66,7 @@ class Sampler {
   float sharpness_ = 1;  // 1 / temperature
   std::vector<float> maxima_;
   std::vector<float> masses_;
+  std::vector<float> masked_;
   std::vector<int> counts_;            // by token; all 0 between samples
   std::vector<Candidate> candidates_;  // by ascending token
   std::vector<Candidate> ranking_;

@@ -9,6 +9,7 @@
 #include "core/base/half.h"
 #include "engine/compute/reference/sample.h"
 #include "engine/compute/rows.h"
+#include "engine/compute/spread.h"
 #include "engine/weights/blocks.h"
 #include "engine/weights/quantize.h"
 
@@ -88,6 +89,32 @@ class ReferenceBackend final : public Backend {
     }
   }
 
+  void add_rows(Vector table, RowKey key, Buffer sum) override {
+    for (size_t r = 0; r < rows_.size(); ++r) {
+      Floats& row = at(sum)[r];
+      const size_t index = key == RowKey::position ? rows_[r].position : rows_[r].segment();
+      for (size_t i = 0; i < row.size(); ++i) row[i] += at(table).at(index * row.size() + i);
+    }
+  }
+
+  void layer_norm(Buffer values, Norm norm, Vector bias, Buffer spread) override {
+    for (size_t r = 0; r < rows_.size(); ++r) {
+      Floats& row = at(values)[r];
+      const double mean = std::accumulate(row.begin(), row.end(), 0.0) / static_cast<double>(row.size());
+      for (float& value : row) value = static_cast<float>(value - mean);
+      normalize(row, norm);
+      std::ranges::transform(row, at(bias), row.begin(), std::plus());
+      spread_blocks(at(spread)[r] = row);
+    }
+  }
+
+  void gelu_linear(Buffer in, Matrix weights, Vector bias, Buffer out) override {
+    linear(in, weights, bias, out);
+    for (Floats& row : std::span(at(out)).first(rows_.size())) {
+      for (float& value : row) value = static_cast<float>(value * std::erfc(-value / std::sqrt(2.0)) / 2);
+    }
+  }
+
   void linear(Buffer in, Matrix weights, std::optional<Vector> bias, Buffer out) override {
     for (size_t r = 0; r < rows_.size(); ++r) std::fill(at(out)[r].begin(), at(out)[r].end(), 0.0F);
     add_linear(in, weights, bias, out);
@@ -119,7 +146,7 @@ class ReferenceBackend final : public Backend {
       for (int head = 0; head < attention.query_heads + cache.shape.kv_heads; ++head) {
         const std::optional<Norm>& norm = head < attention.query_heads ? attention.query_norm : attention.key_norm;
         if (norm) normalize(row.subspan(head * size, size), *norm);
-        rotate(row.subspan(head * size, size), attention.rope, rows_[r].position);
+        if (!attention.bidirectional) rotate(row.subspan(head * size, size), attention.rope, rows_[r].position);
       }
       Floats& stored = cache.slot(*rows_[r].sequence, rows_[r].position);
       stored.clear();
@@ -217,7 +244,8 @@ class ReferenceBackend final : public Backend {
 
     std::vector<const Floats*> slots;
     std::vector<double> scores;
-    for (int position = first; position <= row.position; ++position) {
+    const int last = attention.bidirectional ? row.sequence->rows() - 1 : row.position;
+    for (int position = first; position <= last; ++position) {
       slots.push_back(&cache.slot(*row.sequence, position));
       MISER_CHECK(!slots.back()->empty());
       scores.push_back(attention.scale * dot(query, std::span(*slots.back()).subspan(key, size)));

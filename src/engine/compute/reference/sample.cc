@@ -36,6 +36,9 @@ std::vector<float> adjusted(std::span<const float> logits, const Row& row) {
   }
   for (const api::TokenBias& bias : sampling.logit_bias) scores[bias.token] += bias.bias;
   for (const api::TokenId token : sampling.banned) scores[token] = -INFINITY;
+  for (size_t token = 0; token < scores.size() && row.mask() != nullptr; ++token) {
+    if ((row.mask()[token / 64] >> (token % 64) & 1) == 0) scores[token] = -INFINITY;
+  }
   return scores;
 }
 

@@ -9,6 +9,7 @@
 #include "engine/text/tokenizer/bounds.h"
 #include "engine/text/tokenizer/byte_level.h"
 #include "engine/text/tokenizer/quote.h"
+#include "engine/text/tokenizer/unigram.h"
 #include "engine/text/utf8.h"
 
 namespace miser::text::tokenizer {
@@ -41,6 +42,8 @@ std::optional<char> fallback_byte(std::string_view spelling) {
 void append_bytes(const Decoding& decoding, std::string_view spelling, bool added, std::string& out) {
   if (decoding.byte_level && !added) {
     append_unspelled(spelling, out);
+  } else if (const std::string& lead = decoding.continuation; !lead.empty()) {
+    out += spelling.starts_with(lead) ? std::string(spelling.substr(lead.size())) : " " + std::string(spelling);
   } else if (const auto byte = decoding.byte_fallback ? fallback_byte(spelling) : std::nullopt) {
     out += *byte;
   } else {
@@ -129,8 +132,15 @@ Result<Pipeline> assemble(Blueprint blueprint) {
   pipeline.normalizer = std::move(blueprint.normalizer);
   pipeline.normalized_tokens = AddedTokenMatcher(std::move(normalized));
   pipeline.pre_tokenizer = std::move(blueprint.pre_tokenizer);
-  pipeline.model =
-      make_bpe(std::move(blueprint.vocabulary), std::move(blueprint.merges), blueprint.options, pipeline.control);
+  Vocabulary& vocabulary = blueprint.vocabulary;
+  const TokenId unknown = blueprint.options.unknown;
+  if (blueprint.algorithm == Blueprint::Algorithm::word_piece) {
+    pipeline.model = make_word_piece(std::move(vocabulary), blueprint.word_piece, unknown);
+  } else if (blueprint.algorithm == Blueprint::Algorithm::unigram) {
+    pipeline.model = make_unigram(std::move(vocabulary), std::move(blueprint.scores), unknown, pipeline.control);
+  } else {
+    pipeline.model = make_bpe(std::move(vocabulary), std::move(blueprint.merges), blueprint.options, pipeline.control);
+  }
   return pipeline;
 }
 

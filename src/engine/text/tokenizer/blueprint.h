@@ -7,6 +7,7 @@
 #include "core/base/result.h"
 #include "engine/text/tokenizer/bpe.h"
 #include "engine/text/tokenizer/pipeline.h"
+#include "engine/text/tokenizer/word_piece.h"
 
 namespace miser::text::tokenizer {
 
@@ -16,13 +17,19 @@ struct Decoding {
   std::string space_mark;      // stands for a space, unless it is empty
   bool byte_fallback = false;  // <0x41> is "A"
   bool strips_leading_space = false;
+  std::string continuation;  // unless it is empty, a token that does not start with it starts with a space
 };
 
 // What a tokenizer file says, whatever its format.
 struct Blueprint {
+  enum class Algorithm { bpe, word_piece, unigram };
+
   Vocabulary vocabulary;
   Merges merges;
-  BpeOptions options;
+  BpeOptions options;  // its unknown token serves every algorithm
+  Algorithm algorithm = Algorithm::bpe;
+  WordPieceOptions word_piece;
+  std::vector<double> scores;     // of a unigram model, by id
   std::vector<AddedToken> added;  // their ids may lie past the vocabulary's
   Normalizer normalizer;
   PreTokenizer pre_tokenizer;

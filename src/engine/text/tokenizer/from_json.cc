@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/base/file.h"
+#include "engine/text/tokenizer/bert_vocabulary.h"
 #include "engine/text/tokenizer/characters.h"
 #include "engine/text/tokenizer/json_added_tokens.h"
 #include "engine/text/tokenizer/json_fields.h"
@@ -44,8 +45,31 @@ Status read_bpe_options(const Json& model, Blueprint& out) {
   return {};
 }
 
+Status read_word_piece_options(const Json& model, Blueprint& out) {
+  constexpr int kLongestWord = 1000;  // its cost grows with the square of this
+  MISER_ASSIGN(out.word_piece.continuation, text_field(model, "continuing_subword_prefix", "##"));
+  if (const Json* most = member(model, "max_input_chars_per_word")) {
+    if (!most->is_number_unsigned() || *most > kLongestWord)
+      return invalid("model.max_input_chars_per_word must be from 0 to {}", kLongestWord);
+    out.word_piece.longest_word = *most;
+  }
+  MISER_ASSIGN(const std::string_view unknown, text_field(model, "unk_token"));
+  out.options.unknown = out.vocabulary.find(unknown);
+  if (out.options.unknown == kNoToken) return invalid("model.unk_token {} is not in the vocabulary", quote(unknown));
+  return {};
+}
+
+Status read_unigram_options(const Json& model, Blueprint& out) {
+  MISER_ASSIGN(const bool falls_back, flag_field(model, "byte_fallback", false));
+  if (falls_back) return invalid("model.byte_fallback is not supported for a Unigram model");
+  const Result<TokenId> unknown = as_token_id(model.value("unk_id", Json()));
+  if (!unknown.ok() || *unknown >= out.vocabulary.size()) return invalid("model.unk_id must be the id of a token");
+  out.options.unknown = *unknown;
+  return {};
+}
+
 Status check_framing(const Blueprint& blueprint) {
-  for (const auto* tokens : {&blueprint.framing.prefix, &blueprint.framing.suffix}) {
+  for (const auto* tokens : {&blueprint.framing.prefix, &blueprint.framing.suffix, &blueprint.framing.middle}) {
     for (const TokenId id : *tokens) {
       if (id >= blueprint.vocabulary.size() && std::ranges::count(blueprint.added, id, &AddedToken::id) == 0) {
         return invalid("post_processor adds the id {}, which no token has", id);
@@ -59,7 +83,8 @@ Status read_tokenizer(std::string tokenizer_json, Blueprint& out) {
   MISER_ASSIGN(const std::string rest, read_tables(std::move(tokenizer_json), out));
   MISER_ASSIGN(const Json root, base::parse_json(rest));
   MISER_TRY(read_stages(root, out));
-  MISER_TRY(read_bpe_options(root["model"], out));
+  constexpr std::array kOptionReaders = {read_bpe_options, read_word_piece_options, read_unigram_options};
+  MISER_TRY(kOptionReaders[static_cast<size_t>(out.algorithm)](root["model"], out));
   MISER_TRY(read_added_tokens(root, out));
   return check_framing(out);
 }
@@ -114,6 +139,8 @@ Result<Json> read_if_present(const weights::Checkpoint& checkpoint, std::string_
 
 Result<Files> read_files(const weights::Checkpoint& checkpoint) {
   Files files = {.tokenizer_path = checkpoint.file("tokenizer.json")};
+  const bool is_bert_list = files.tokenizer_path.empty();
+  if (is_bert_list) files.tokenizer_path = checkpoint.file("vocab.txt");
   if (files.tokenizer_path.empty()) return invalid("{} has no tokenizer.json", checkpoint.path());
   files.config_path = checkpoint.path() + "/" + files.config_path;
   MISER_ASSIGN(files.tokenizer_json, base::read_text_file(files.tokenizer_path));
@@ -121,6 +148,11 @@ Result<Files> read_files(const weights::Checkpoint& checkpoint) {
   if (member(files.config, "added_tokens_decoder") == nullptr) {  // an older folder
     MISER_ASSIGN(const Json roles, read_if_present(checkpoint, "special_tokens_map.json"));
     files.config.update(roles);
+  }
+  if (is_bert_list) {
+    Result<std::string> json = bert_tokenizer_json(files.tokenizer_json, files.config);
+    if (!json.ok()) return json.error().within(files.tokenizer_path);
+    files.tokenizer_json = *std::move(json);
   }
   MISER_ASSIGN(const Json model_config, read_if_present(checkpoint, "config.json"));
   MISER_ASSIGN(files.model_type, text_field(model_config, "model_type", ""));

@@ -47,11 +47,29 @@ Result<MarkSpaces> read_metaspace(const Json& step) {
   return MarkSpaces{std::string(mark), prefix};
 }
 
+Status add_bert_normalizer(const Json& step, Normalizer& out) {
+  MISER_ASSIGN(const bool cleans, flag_field(step, "clean_text", true));
+  MISER_ASSIGN(const bool chinese, flag_field(step, "handle_chinese_chars", true));
+  MISER_ASSIGN(const bool lowers, flag_field(step, "lowercase", true));
+  MISER_ASSIGN(const bool strips, flag_field(step, "strip_accents", lowers));
+  out.emplace_back(BertCleaning{cleans, chinese});
+  if (strips) {
+    MISER_ASSIGN(Regex accents, Regex::compile(R"(\p{Mn}+)"));
+    out.insert(out.end(), {UnicodeForm(), Replace{std::move(accents), ""}});
+  }
+  if (lowers) out.emplace_back(Lowercase());
+  return {};
+}
+
 Status add_normalizer(std::string_view type, const Json& step, Blueprint& out) {
+  if (type == "BertNormalizer") return add_bert_normalizer(step, out.normalizer);
   if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
     out.normalizer.emplace_back(UnicodeForm{.composed = type.back() == 'C', .compatible = type[2] == 'K'});
   } else if (type == "Lowercase") {
     out.normalizer.emplace_back(Lowercase());
+  } else if (type == "Precompiled") {
+    MISER_ASSIGN(const std::string_view base64, text_field(step, "precompiled_charsmap"));
+    MISER_ASSIGN(out.normalizer.emplace_back(), CharacterMap::parse(base64));
   } else if (type == "Prepend") {
     MISER_ASSIGN(const std::string_view text, text_field(step, "prepend"));
     out.normalizer.emplace_back(Prepend{std::string(text)});
@@ -89,6 +107,12 @@ Status add_byte_level(const Json& step, PreTokenizer& out) {
 Status add_pre_tokenizer(std::string_view type, const Json& step, Blueprint& blueprint) {
   PreTokenizer& out = blueprint.pre_tokenizer;
   if (type == "ByteLevel") return add_byte_level(step, out);
+  if (type == "WhitespaceSplit" || type == "BertPreTokenizer") {
+    MISER_TRY(add_split(Regex::compile(R"(\s+)"), Split::Matches::removed, false, out));
+    return type == "WhitespaceSplit"
+               ? Status()
+               : add_split(Regex::compile(kPunctuationPattern), Split::Matches::isolated, false, out);
+  }
   if (type == "Split" || type == "Punctuation") {
     MISER_ASSIGN(const auto matches,
                  choice_field<Split::Matches>(
@@ -124,8 +148,34 @@ Status append_template_ids(const Json& step, const Json& piece, std::vector<Toke
   return {};
 }
 
+Status add_bert_framing(const Json& step, bool is_roberta, Framing& out) {
+  for (const auto& [key, tokens] : {std::pair("cls", &out.prefix), std::pair("sep", &out.suffix)}) {
+    MISER_ASSIGN(const Json* token, list_field(step, key));
+    MISER_ASSIGN(tokens->emplace_back(), as_token_id(token->empty() ? Json() : token->back()));
+  }
+  out.middle.assign(is_roberta ? 2 : 1, out.suffix.back());
+  out.marks_second = !is_roberta;
+  return {};
+}
+
+// A pair has the single text's own start and end.
+Status add_pair_framing(const Json& step, Framing& out) {
+  const Json* pieces = member(step, "pair");
+  if (pieces == nullptr) return {};
+  int texts = 0;
+  for (const Json& piece : *pieces) {
+    const Json* special = member(piece, "SpecialToken");
+    if (special != nullptr && texts == 1) MISER_TRY(append_template_ids(step, *special, out.middle));
+    const Json* text = member(piece, "Sequence");
+    if (text != nullptr && ++texts == 2) out.marks_second = text->contains("type_id") && (*text)["type_id"] != 0;
+  }
+  return {};
+}
+
 Status add_post_processor(std::string_view type, const Json& step, Blueprint& out) {
   if (type == "ByteLevel") return {};  // only trims offsets
+  if (type == "BertProcessing" || type == "RobertaProcessing")
+    return add_bert_framing(step, type[0] == 'R', out.framing);
   if (type != "TemplateProcessing") return unsupported();
   MISER_ASSIGN(const Json* pieces, list_field(step, "single"));
   std::vector<TokenId> prefix;
@@ -139,13 +189,16 @@ Status add_post_processor(std::string_view type, const Json& step, Blueprint& ou
   }
   if (texts != 1) return invalid("single must hold the text once, not {} times", texts);
   out.framing.prefix.insert(out.framing.prefix.begin(), prefix.begin(), prefix.end());
-  return {};
+  return add_pair_framing(step, out.framing);
 }
 
 Status add_decoder(std::string_view type, const Json& step, Blueprint& blueprint) {
   Decoding& out = blueprint.decoding;
   if (type == "ByteLevel") {
     out.byte_level = true;
+  } else if (type == "WordPiece") {
+    MISER_ASSIGN(out.continuation, text_field(step, "prefix", "##"));
+    out.strips_leading_space = true;
   } else if (type == "ByteFallback") {
     out.byte_fallback = true;
   } else if (type == "Metaspace") {

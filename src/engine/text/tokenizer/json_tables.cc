@@ -54,6 +54,38 @@ Result<Merges> read_merges(dom::object model, const Vocabulary& vocabulary) {
   return Merges::listed(pairs, vocabulary);
 }
 
+Status read_scored_vocabulary(dom::object model, Blueprint& out) {
+  dom::array vocab;
+  if (!holds(model["vocab"], vocab)) return invalid("model.vocab must be a list of tokens with their scores");
+  std::vector<std::string_view> spellings;
+  for (const dom::element entry : vocab) {
+    if (!holds(entry.at(0), spellings.emplace_back()) || !holds(entry.at(1), out.scores.emplace_back())) {
+      return invalid("entry {} of model.vocab must be a token and its score", spellings.size() - 1);
+    }
+  }
+  MISER_ASSIGN(out.vocabulary, make_vocabulary(spellings));
+  return {};
+}
+
+Status read_model(dom::object model, Blueprint& out) {
+  using enum Blueprint::Algorithm;
+  const auto has = [&](std::string_view key) { return model[key].error() == simdjson::SUCCESS; };
+  std::string_view type;
+  // Early files leave it out.
+  if (!holds(model["type"], type))
+    type = has("unk_id") ? "Unigram" : has("max_input_chars_per_word") ? "WordPiece" : "BPE";
+  if (type != "BPE" && type != "WordPiece" && type != "Unigram") {
+    return invalid("the model type {} is not supported; only BPE, WordPiece and Unigram are", quote(type));
+  }
+  out.algorithm = type == "BPE" ? bpe : type == "WordPiece" ? word_piece : unigram;
+  if (out.algorithm == unigram) return read_scored_vocabulary(model, out);
+  MISER_ASSIGN(out.vocabulary, read_vocabulary(model));
+  if (out.algorithm == bpe) {
+    MISER_ASSIGN(out.merges, read_merges(model, out.vocabulary));
+  }
+  return {};
+}
+
 // Those of these members that the object has, each followed by a comma.
 std::string members_as_json(dom::object object, std::initializer_list<std::string_view> keys) {
   std::string text;
@@ -75,18 +107,13 @@ Result<std::string> read_tables(std::string tokenizer_json, Blueprint& out) {
   dom::object root;
   dom::object model;
   if (!holds(document, root) || !holds(root["model"], model)) return invalid("model must be an object");
-  // Early files leave the type out.
-  if (std::string_view type; holds(model["type"], type) && type != "BPE") {
-    return invalid("the model type {} is not supported; only BPE is", quote(type));
-  }
-  MISER_ASSIGN(out.vocabulary, read_vocabulary(model));
-  MISER_ASSIGN(out.merges, read_merges(model, out.vocabulary));
+  MISER_TRY(read_model(model, out));
 
   return fmt::format(
-      R"({{{}"model":{{{}"type":"BPE"}}}})",
+      R"({{{}"model":{{{}"type":""}}}})",
       members_as_json(root, {"added_tokens", "normalizer", "pre_tokenizer", "post_processor", "decoder"}),
       members_as_json(model, {"dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "fuse_unk",
-                              "byte_fallback", "ignore_merges"}));
+                              "byte_fallback", "ignore_merges", "unk_id", "max_input_chars_per_word"}));
 }
 
 }  // namespace miser::text::tokenizer

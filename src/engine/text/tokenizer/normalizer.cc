@@ -1,5 +1,7 @@
 #include "engine/text/tokenizer/normalizer.h"
 
+#include <utf8proc.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -90,6 +92,57 @@ Status apply(Strip step, Rewriter& out) {
   const size_t begin = step.left ? leading_space(text) : 0;
   out.replace({0, begin}, "");
   if (step.right) out.replace({text.size() - trailing_space(text.substr(begin)), text.size()}, "");
+  return {};
+}
+
+bool is_ideograph(int32_t code) {
+  constexpr std::pair<int32_t, int32_t> kBlocks[] = {{0x3400, 0x4DBF},   {0x4E00, 0x9FFF},   {0xF900, 0xFAFF},
+                                                     {0x20000, 0x2A6DF}, {0x2A700, 0x2B81F}, {0x2B920, 0x2CEAF},
+                                                     {0x2F800, 0x2FA1F}};
+  return std::ranges::any_of(kBlocks, [&](const auto& block) { return code >= block.first && code <= block.second; });
+}
+
+Status apply(BertCleaning step, Rewriter& out) {
+  for (Span old; old.end < out.text().size();) {
+    const auto [code, length] = character_at(out.text(), old.end);
+    old = {old.end, old.end + length};
+    if (code >= ' ' && code < 0x7F) continue;
+    const utf8proc_category_t category = utf8proc_category(code);
+    const bool is_control = category == UTF8PROC_CATEGORY_CC || category == UTF8PROC_CATEGORY_CF ||
+                            category == UTF8PROC_CATEGORY_CO || code == 0xFFFD;
+    if (step.controls && is_control && code != '\t' && code != '\n' && code != '\r') {
+      out.replace(old, "");
+    } else if (step.controls && leading_space(old.in(out.text())) > 0) {
+      out.replace(old, " ");
+    } else if (step.ideographs && is_ideograph(code)) {
+      out.replace(old, fmt::format(" {} ", old.in(out.text())));
+    }
+  }
+  return {};
+}
+
+// As `tokenizers` does it: a short grapheme is replaced whole if any start of it has a replacement.
+Status apply(const CharacterMap& map, Rewriter& out) {
+  constexpr size_t kLongestWhole = 5;
+  const std::string_view text = out.text();
+  const auto replace = [&](Span old) {
+    const std::optional<std::string_view> with = map.replacement(old.in(text));
+    if (with) out.replace(old, *with);
+    return with.has_value();
+  };
+  utf8proc_int32_t state = 0;
+  for (Span grapheme; grapheme.end < text.size(); grapheme.begin = grapheme.end) {
+    for (bool ended = false; !ended;) {
+      const Character last = character_at(text, grapheme.end);
+      grapheme.end += last.length;
+      ended = grapheme.end == text.size() ||
+              utf8proc_grapheme_break_stateful(last.code, character_at(text, grapheme.end).code, &state);
+    }
+    if (grapheme.end - grapheme.begin <= kLongestWhole && replace(grapheme)) continue;
+    for (Span one = {grapheme.begin, grapheme.begin}; one.end < grapheme.end;) {
+      replace(one = {one.end, one.end + character_at(text, one.end).length});
+    }
+  }
   return {};
 }
 

@@ -18,6 +18,8 @@ namespace miser::text::tokenizer {
 struct Framing {
   std::vector<TokenId> prefix;  // of a raw prompt
   std::vector<TokenId> suffix;
+  std::vector<TokenId> middle;  // between the texts of a pair
+  bool marks_second = false;    // the second is of another segment
   std::vector<TokenId> stops;
   std::string bos_text;
   std::string eos_text;

@@ -87,7 +87,7 @@ class ServiceCalls final : public Client {
     run::Record& record = reply.record;
     if (const auto* delta = std::get_if<api::Delta>(&event)) {
       reply.text += delta->text;
-      if (!delta->text.empty()) record.chunks.push_back({moment});
+      if (delta->says_anything()) record.chunks.push_back({moment});
       if (delta->finish) record.finish_reason = delta->finish == api::FinishReason::length ? "length" : "stop";
     } else if (const auto* finished = std::get_if<api::Finished>(&event)) {
       record.tokens.prompt = finished->usage.prompt_tokens;

@@ -62,4 +62,15 @@ MISER_INLINE Float exponential(Float x) {
 
 MISER_INLINE Float silu(Float x) { return x / (1.0F + exponential(smaller(splat(80), -x))); }
 
+// The exact kind, with Abramowitz and Stegun's erfc (7.1.26), whose error is below 1.5e-7. The coefficients are halved.
+MISER_INLINE Float gelu(Float x) {
+  const auto size = as<Float>(magnitude(x));
+  const Float t = 1.0F / multiply_add(size, splat(0.3275911F * 0.70710678F), splat(1));
+  Float series = multiply_add(t, splat(0.5307027145F), splat(-0.7265760135F));
+  series = multiply_add(series, t, splat(0.7107068705F));
+  series = multiply_add(series, t, splat(-0.142248368F));
+  series = multiply_add(series, t, splat(0.127414796F));
+  return multiply_add(-size * t, series * exponential(-0.5F * x * x), larger(x, Float{}));
+}
+
 }  // namespace miser::compute::MISER_ISA

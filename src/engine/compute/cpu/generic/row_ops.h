@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "engine/compute/cpu/generic/math.h"
 #include "engine/compute/cpu/kernels.h"
 
@@ -24,6 +26,7 @@ MISER_INLINE void store_panel_as(const PanelStore panel) {  // a copy, which the
       Float value = load<Float>(sums) + bias;
       if constexpr (Mode == PanelStore::Mode::gate) value = silu(value) * load<Float>(sums + kLanes);
       if constexpr (Mode == PanelStore::Mode::gate_by_out) value *= silu(load_first(out, count));
+      if constexpr (Mode == PanelStore::Mode::gelu) value = gelu(value);
       if constexpr (Mode == PanelStore::Mode::add) value += load_first(out, count);
       store_first(out, count, value);
     }
@@ -34,6 +37,7 @@ inline void store_panel(const PanelStore& panel) {
   using enum PanelStore::Mode;
   if (panel.mode == assign) store_panel_as<assign>(panel);
   if (panel.mode == add) store_panel_as<add>(panel);
+  if (panel.mode == gelu) store_panel_as<gelu>(panel);
   if (panel.mode == gate) store_panel_as<gate>(panel);
   if (panel.mode == gate_by_out) store_panel_as<gate_by_out>(panel);
 }
@@ -56,6 +60,55 @@ inline void rms_norm(const float* in, const float* weight, int size, float epsil
   for_each_vector(size, [&](int at, int count) MISER_INLINE_LAMBDA {
     store_first(out + at, count, load_first(in + at, count) * scale * load_first(weight + at, count));
   });
+}
+
+template <int Distance, int... Lane>
+MISER_INLINE Float lane_butterflies(Float values, std::integer_sequence<int, Lane...> lanes) {
+  if constexpr (Distance == kLanes) {
+    return values;
+  } else {
+    const Float signs = {((Lane & Distance) == 0 ? 1.0F : -1.0F)...};
+    return lane_butterflies<2 * Distance>(multiply_add(values, signs, Float{values[Lane ^ Distance]...}), lanes);
+  }
+}
+
+// As spread_blocks(), for one.
+MISER_INLINE void spread_block(const float* in, float* out) {
+  constexpr int kVectors = kBlock / kLanes;
+  Float parts[kVectors];
+  MISER_UNROLL
+  for (int v = 0; v < kVectors; ++v)
+    parts[v] = lane_butterflies<1>(load<Float>(in + v * kLanes), std::make_integer_sequence<int, kLanes>());
+  MISER_UNROLL
+  for (int distance = 1; distance < kVectors; distance *= 2) {
+    MISER_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      if ((v & distance) != 0) continue;
+      const Float sum = parts[v] + parts[v + distance];
+      parts[v + distance] = parts[v] - parts[v + distance];
+      parts[v] = sum;
+    }
+  }
+  MISER_UNROLL
+  for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, parts[v] * 0.17677670F);  // one over the root of 32
+}
+
+inline void layer_norm(float* values, const float* weight, const float* bias, int size, float epsilon, float* spread) {
+  Float sum = {};
+  for_each_vector(size, [&](int at, int count) MISER_INLINE_LAMBDA { sum += load_first(values + at, count); });
+  const float mean = lane_sum(sum) / static_cast<float>(size);
+  for_each_vector(size, [&](int at, int count) MISER_INLINE_LAMBDA {
+    store_first(values + at, count, load_first(values + at, count) - mean);
+  });
+  const float scale = 1 / __builtin_sqrtf(dot(values, values, size) / static_cast<float>(size) + epsilon);
+  for_each_vector(size, [&](int at, int count) MISER_INLINE_LAMBDA {
+    store_first(values + at, count,
+                multiply_add(load_first(values + at, count) * scale, load_first(weight + at, count),
+                             load_first(bias + at, count)));
+  });
+  int at = 0;
+  for (; at + kBlock <= size; at += kBlock) spread_block(values + at, spread + at);
+  for (; at < size; ++at) spread[at] = values[at];
 }
 
 // Each dimension becomes itself times its cosine plus its partner times its sine.

@@ -54,6 +54,7 @@ consteval Kernels make_table(std::integer_sequence<int, Index...> /*layouts*/) {
       .store_panel = store_panel,
       .dot = dot,
       .rms_norm = rms_norm,
+      .layer_norm = layer_norm,
       .rotate = rotate,
       .spread = spread,
       .kv_f16 = {store_kv<F16>, prepare_query<F16>, attend<F16>},

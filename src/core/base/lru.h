@@ -7,18 +7,16 @@
 #include <unordered_map>
 #include <utility>
 
-#include "serving/policy/digest.h"
-
-namespace miser::policy {
+namespace miser::base {
 
 // Values within a limit of bytes. Those that were used longest ago make room. Not thread-safe.
-template <class Value>
+template <class Key, class Value, class Hash = std::hash<Key>>
 class Lru {
  public:
   explicit Lru(size_t most_bytes) : most_bytes_(most_bytes) {}
 
   // Counts as a use. The pointer is good until the next change.
-  const Value* find(const Digest& key) {
+  const Value* find(const Key& key) {
     const auto found = places_.find(key);
     if (found == places_.end()) return nullptr;
     entries_.splice(entries_.begin(), entries_, found->second);
@@ -26,7 +24,7 @@ class Lru {
   }
 
   // `bytes` is what the value owns beyond itself.
-  void put(const Digest& key, Value value, size_t bytes) {
+  void put(const Key& key, Value value, size_t bytes) {
     erase(key);
     entries_.push_front({key, std::move(value), bytes + kEntryBytes});
     places_.emplace(key, entries_.begin());
@@ -34,7 +32,7 @@ class Lru {
     for (; bytes_ > most_bytes_; ++evictions_) remove(std::prev(entries_.end()));
   }
 
-  void erase(const Digest& key) {
+  void erase(const Key& key) {
     if (const auto found = places_.find(key); found != places_.end()) remove(found->second);
   }
 
@@ -58,7 +56,7 @@ class Lru {
 
  private:
   struct Entry {
-    Digest key;
+    Key key;
     Value value;
     size_t bytes;
   };
@@ -76,7 +74,7 @@ class Lru {
   size_t bytes_ = 0;
   int64_t evictions_ = 0;
   std::list<Entry> entries_;  // the last used first
-  std::unordered_map<Digest, Place, DigestHash> places_;
+  std::unordered_map<Key, Place, Hash> places_;
 };
 
-}  // namespace miser::policy
+}  // namespace miser::base

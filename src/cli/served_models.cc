@@ -1,0 +1,138 @@
+#include "cli/served_models.h"
+
+#include <algorithm>
+
+#include "cli/common_settings.h"
+#include "cli/find_model.h"
+#include "cli/local_model.h"
+#include "cli/service_settings.h"
+#include "cli/warm_prompts.h"
+#include "serving/policy/on_demand.h"
+#include "serving/policy/reranker.h"
+
+namespace miser::cli {
+namespace {
+
+constexpr base::Setting kOnDemand{
+    .name = "on-demand",
+    .kind = base::Setting::Kind::list,
+    .unit = "NAME",
+    .help = "A served model that is in memory only while it is used. Every other model stays warm.",
+};
+constexpr base::Setting kUnloadAfter{
+    .name = "unload-after",
+    .kind = base::Setting::Kind::duration,
+    .unit = "TIME",
+    .preset = "5m",
+    .min = 100,
+    .max = 86'400'000,
+    .help = "How long a model of --on-demand may be idle before it is unloaded.",
+};
+constexpr base::Setting kReranker{
+    .name = "reranker",
+    .unit = "NAME",
+    .help = "A served reranker, to choose the documents that keep_documents keeps. Without it, BM25 chooses.",
+};
+constexpr base::Setting kTruncateInputs{
+    .name = "truncate-inputs",
+    .kind = base::Setting::Kind::toggle,
+    .preset = "false",
+    .help =
+        "Cut an encoder's input that is too long, as sentence-transformers does, unless its request says otherwise.",
+};
+
+struct Served {
+  std::string operand;
+  std::string name;
+  bool is_encoder = false;
+};
+
+Result<std::vector<Served>> find_all(const std::vector<std::string>& models) {
+  std::vector<Served> all;
+  for (const std::string& model : models) {
+    MISER_ASSIGN(const hub::LocalModel found, find_model(model, hub::Need::everything));
+    if (std::ranges::count(all, found.name, &Served::name) > 0) {
+      return failure(ErrorKind::usage, "two models are named \"{}\"; rename one with alias=MODEL", found.name);
+    }
+    MISER_ASSIGN(const weights::Checkpoint checkpoint, weights::Checkpoint::open(found.path));
+    all.push_back({model, found.name, model::is_encoder(checkpoint)});
+  }
+  return all;
+}
+
+Status check_named(const std::vector<Served>& all, const base::Settings& settings) {
+  for (const base::Setting* setting : {&kOnDemand, &kReranker}) {
+    for (const std::string& name : settings.list(*setting)) {
+      if (std::ranges::count(all, name, &Served::name) > 0) continue;
+      return failure(ErrorKind::usage, "--{}: the model {} is not served here", setting->name, base::excerpt(name));
+    }
+  }
+  if (settings.typed(kUnloadAfter) && settings.list(kOnDemand).empty())
+    return failure(ErrorKind::usage, "--unload-after has no use without --on-demand");
+  return {};
+}
+
+// A model of --on-demand is loaded once even so: a fault in it shows at the start, and its card is known.
+Result<std::shared_ptr<api::Service>> warm_or_on_demand(const std::string& name, policy::OnDemand::Loader loader,
+                                                        const base::Settings& settings) {
+  MISER_ASSIGN(std::shared_ptr<api::Service> model, loader());
+  if (std::ranges::count(settings.list(kOnDemand), name) == 0) return model;
+  return std::make_shared<policy::OnDemand>(model->card(), std::move(loader),
+                                            settings.duration(kUnloadAfter).value_or(base::Duration()));
+}
+
+Status use_reranker(const std::shared_ptr<api::Service>& model, Policies& policies) {
+  const Result<policy::Ranker> ranker = policy::ranker_of(model);
+  if (!ranker.ok()) return failure(ErrorKind::usage, "--reranker: {}", ranker.error().message);
+  const auto use = [&](policy::ContextPolicy::Options& options) {
+    options.ranker = *ranker;
+    options.ranker_fingerprint = model->card().fingerprint;
+  };
+  use(policies.context);
+  for (auto& [name, options] : policies.own_contexts) use(options);
+  return {};
+}
+
+}  // namespace
+
+std::vector<const base::Setting*> served_model_settings() {
+  return {&kOnDemand, &kUnloadAfter, &kReranker, &kTruncateInputs};
+}
+
+Result<server::Catalog::Models> load_served(std::vector<std::string> models, const base::Settings& settings,
+                                            runner::Options service, Policies policies) {
+  MISER_ASSIGN(const std::vector<WarmPrompt> warm, read_warm_prompts(settings.list(kWarm)));
+  if (models.empty()) models.emplace_back(kDefaultModel);
+  MISER_ASSIGN(const std::vector<Served> all, find_all(models));
+  std::set<std::string> generating;
+  for (const Served& served : all) {
+    if (!served.is_encoder) generating.insert(served.name);
+  }
+  MISER_TRY(check_models_of(warm, generating));
+  MISER_TRY(check_models_of(policies, generating));
+  MISER_TRY(check_named(all, settings));
+  service.truncate_inputs = settings.toggle(kTruncateInputs);
+  if (all.size() > 1) service.cores = std::make_shared<runner::Cores>();
+
+  server::Catalog::Models loaded;
+  for (const Served& served : all) {
+    const auto load = [&settings, served, service, warm,
+                       count = static_cast<int>(generating.size())]() -> Result<std::shared_ptr<api::Service>> {
+      if (served.is_encoder) return load_encoder(served.operand, settings, service);
+      MISER_ASSIGN(auto engine, load_engine(served.operand, settings, service, {.models = count}));
+      MISER_TRY(pin(warm, *engine));
+      report_targets(service.schedule.targets, *engine);
+      return engine;
+    };
+    MISER_ASSIGN(loaded.emplace_back(), warm_or_on_demand(served.name, load, settings));
+    if (settings.has(kReranker) && settings.text(kReranker) == served.name)
+      MISER_TRY(use_reranker(loaded.back(), policies));
+  }
+  for (std::shared_ptr<api::Service>& model : loaded) {
+    if (model->card().encoder) continue;
+    MISER_ASSIGN(model, with_policies(model, policies));
+  }
+  return loaded;
+}
+
+}  // namespace miser::cli

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/api/event.h"
+#include "core/api/tier.h"
+
+// What an encoder is asked: texts in, a few numbers for each out.
+namespace miser::api {
+
+struct EncoderInput {
+  std::string text;
+  std::optional<std::string> second;  // of a pair, such as a query and a document
+  std::vector<TokenId> tokens;        // in place of both, special tokens included
+};
+
+struct Encoding {
+  std::vector<EncoderInput> inputs;
+  std::string field = "input";     // of the request, for errors
+  std::optional<bool> truncate;    // an input that is too long; the model's settings decide otherwise
+  std::optional<int> most_tokens;  // of an input, if fewer than the model takes
+  std::optional<int> dimensions;   // an embedding's first ones, at its full length
+  base::TimePoint received;
+  Tier tier = Tier::standard;
+  std::optional<base::Duration> deadline;  // a request that cannot meet it is refused
+  std::optional<base::Duration> timeout;
+};
+
+struct Encoded {
+  std::vector<std::vector<float>> rows;  // for each input: its embedding, or a logit for each label
+  Finished finished;
+};
+
+// Called once, on any thread. It must not block or destroy the Ticket.
+using EncodedSink = std::function<void(Result<Encoded>)>;
+
+}  // namespace miser::api

@@ -1,0 +1,122 @@
+#include "engine/runner/reply_planner.h"
+
+#include <algorithm>
+
+#include "core/base/words.h"
+
+namespace miser::runner {
+namespace {
+
+using Thinking = text::ReplyOutline::Thinking;
+
+std::vector<api::TokenId> marker_tokens(const text::Tokenizer& tokenizer, const text::Dialect& dialect) {
+  const auto& [open, middle, between, close] = dialect.calls;
+  const std::string markers =
+      fmt::format("{} {} {} {} {} {}", open, middle, between, close, text::kThinkOpen, text::kThinkClose);
+  std::vector<api::TokenId> tokens;
+  for (api::TokenId token = 0; token < tokenizer.size(); ++token) {
+    if (tokenizer.is_control(token) && markers.find(tokenizer.bytes(token)) != std::string::npos)
+      tokens.push_back(token);
+  }
+  return tokens;
+}
+
+std::optional<int> budget_for(const api::Chat& chat, const api::OutputRules& rules) {
+  constexpr std::pair<std::string_view, int> kBudgets[] = {{"minimal", 128}, {"low", 1024}, {"medium", 4096}};
+  if (chat.reasoning_effort == "none") return 0;
+  for (const auto& [effort, tokens] : kBudgets) {
+    if (chat.reasoning_effort == effort) return rules.reasoning_budget.value_or(tokens);
+  }
+  return rules.reasoning_budget;
+}
+
+std::vector<std::string> callable_tools(const api::Chat& chat, const api::OutputRules& rules) {
+  std::vector<std::string> names = rules.callable;
+  if (names.empty()) {
+    for (const Json& tool : chat.tools) names.push_back(tool["function"].value("name", ""));
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+}  // namespace
+
+ReplyPlanner::ReplyPlanner(const text::Tokenizer& tokenizer, text::Dialect dialect,
+                           std::vector<api::TokenId> stop_tokens)
+    : dialect_(std::move(dialect)),
+      markers_(marker_tokens(tokenizer, dialect_)),
+      index_(tokenizer, std::move(stop_tokens), markers_) {}
+
+text::ReplyOutline ReplyPlanner::outline_for(const api::Request& request, std::string_view prompt,
+                                             ReplyPlan& plan) const {
+  text::ReplyOutline outline;
+  const auto* const chat = std::get_if<api::Chat>(&request.prompt);
+  if (chat == nullptr) return outline;
+  const api::OutputRules& rules = request.output;
+  const std::string_view ending = base::trimmed(prompt);
+  if (dialect_.thinks && chat->add_generation_prompt && !chat->prefill && !ending.ends_with(text::kThinkClose)) {
+    outline.thinking = ending.ends_with(text::kThinkOpen) ? Thinking::open : Thinking::possible;
+    plan.reasoning_budget = budget_for(*chat, rules);
+  }
+  const bool wants_reasoning =
+      rules.reasoning_budget > 0 || (!chat->reasoning_effort.empty() && chat->reasoning_effort != "none");
+  if (wants_reasoning && !dialect_.thinks)
+    plan.warnings.emplace_back("reasoning was asked for, but this model's template has none");
+
+  if (chat->tools.empty() || !chat->may_call_tools) return outline;
+  if (dialect_.tools == text::Dialect::Tools::unread && !rules.must_call) {
+    plan.warnings.emplace_back(
+        "miser cannot read this template's tool calls, so they stay in the text; see --generic-tools");
+    return outline;
+  }
+  outline.calls = dialect_.calls;
+  outline.tools = callable_tools(*chat, rules);
+  outline.calls_follow_text = !outline.calls.marker().empty() && !rules.holds_text();
+  return outline;
+}
+
+Result<ReplyPlan> ReplyPlanner::plan(const api::Request& request, std::string_view prompt) {
+  static const Json kNoTools;
+  const auto* const chat = std::get_if<api::Chat>(&request.prompt);
+  const api::OutputRules& rules = request.output;
+  ReplyPlan plan = {.index = &index_};
+  const auto outline = std::make_shared<const text::ReplyOutline>(outline_for(request, prompt, plan));
+  plan.outline = outline;
+  // A leading space that the rules ask for must not be taken for the tokenizer's.
+  const bool may_need_space = rules.pattern || std::ranges::any_of(rules.choices, [](const std::string& each) {
+                                return each.starts_with(' ');
+                              });
+  const bool is_message = chat != nullptr && chat->add_generation_prompt && !chat->prefill && !may_need_space;
+  if (is_message) plan.start = text::TextStream::Start::message;
+  const bool is_held = rules.holds_text() || !outline->tools.empty() || plan.reasoning_budget;
+  if (is_held || outline->thinking != Thinking::none) plan.shown = markers_;
+  if (!is_held) return plan;
+
+  MISER_ASSIGN(const auto reply, compiled({*outline, rules, outline->tools.empty() ? kNoTools : chat->tools,
+                                           is_message && index_.tokenizer().strips_leading_space()},
+                                          request.tenant));
+  plan.grammar = {reply, &reply->grammar};
+  plan.warnings.insert(plan.warnings.end(), reply->warnings.begin(), reply->warnings.end());
+  return plan;
+}
+
+// Tenants share no grammars, or one could time another's schemas.
+Result<std::shared_ptr<const text::ReplyGrammar>> ReplyPlanner::compiled(const text::ReplySpec& spec, int tenant) {
+  const auto& [schema, choices, pattern, field, must_call, callable, parallel_calls, parameters_field, budget] =
+      spec.rules;
+  const std::string key =
+      base::to_text({tenant, spec.outline.thinking, spec.leading_space, choices, pattern ? Json(*pattern) : Json(),
+                     must_call, callable, parallel_calls, parameters_field}) +
+      base::to_text(spec.tools) + (schema ? base::to_text(*schema) : "");
+  {
+    const std::lock_guard lock(mutex_);
+    if (const auto* known = grammars_.find(key)) return *known;
+  }
+  MISER_ASSIGN(text::ReplyGrammar made, text::compile_reply(spec));
+  auto shared = std::make_shared<const text::ReplyGrammar>(std::move(made));
+  const std::lock_guard lock(mutex_);
+  grammars_.put(key, shared, 2 * key.size() + shared->grammar.bytes());
+  return shared;
+}
+
+}  // namespace miser::runner

@@ -1,0 +1,202 @@
+#include "engine/text/grammar/automaton.h"
+
+#include <algorithm>
+
+namespace miser::text::grammar {
+namespace {
+
+// Nested alternatives that read alike double the readings at each level. Any one reading can be finished, so dropping
+// some narrows the reply but keeps it valid.
+constexpr int kMostReadingsOfANode = 64;
+constexpr size_t kMostReadings = 8192;
+
+const std::string* bytes_in(const Node& node) {
+  if (const auto* literal = std::get_if<Literal>(&node)) return &literal->bytes;
+  const auto* marker = std::get_if<Commit>(&node);
+  return marker == nullptr ? nullptr : &marker->bytes;
+}
+
+}  // namespace
+
+size_t Automaton::FrameHash::operator()(const Frame& frame) const {
+  const auto& [state, count, bits, phase, missing] = frame.at;
+  uint64_t hash = bits | uint64_t{missing} << 32 | uint64_t{static_cast<uint8_t>(phase)} << 40;
+  for (const int32_t part : {frame.node, frame.below, state, count}) hash = (hash + part) * 0x9e3779b97f4a7c15;
+  return hash;
+}
+
+Automaton::Automaton(const Grammar& grammar) : grammar_(&grammar), frames_(1), seen_(1) {
+  intern(std::vector<FrameId>());
+}
+
+Automaton::State Automaton::start() { return settle({intern(Frame{grammar_->root()})}); }
+
+Automaton::State Automaton::copy_of(const Automaton& other, State state) {
+  // A frame is newer than the one below it.
+  std::vector<bool> needed(other.frames_.size());
+  for (FrameId id : *other.threads_[state]) {
+    for (; id != kBottom && !needed[id]; id = other.frames_[id].below) needed[id] = true;
+  }
+  std::vector<FrameId> copies(needed.size(), kBottom);
+  for (size_t id = 0; id < needed.size(); ++id) {
+    const Frame& frame = other.frames_[id];
+    if (needed[id]) copies[id] = intern(Frame{frame.node, copies[frame.below], frame.at});
+  }
+  std::vector<FrameId> threads;
+  for (const FrameId id : *other.threads_[state]) threads.push_back(copies[id]);
+  return intern(std::move(threads));
+}
+
+Automaton::FrameId Automaton::intern(const Frame& frame) {
+  const auto [entry, is_new] = frame_ids_.try_emplace(frame, static_cast<FrameId>(frames_.size()));
+  if (is_new) {
+    frames_.push_back(frame);
+    seen_.push_back(0);
+  }
+  return entry->second;
+}
+
+Automaton::State Automaton::intern(std::vector<FrameId> threads) {
+  std::ranges::sort(threads);
+  const auto [entry, is_new] = state_ids_.try_emplace(std::move(threads), static_cast<State>(threads_.size()));
+  if (is_new) {
+    threads_.push_back(&entry->first);
+    moves_.emplace_back().fill(kUnknown);
+    thread_count_ += entry->first.size();
+  }
+  return entry->second;
+}
+
+Automaton::State Automaton::next(State state, std::string_view bytes) {
+  for (size_t i = 0; i < bytes.size() && state != kDead; ++i) state = next(state, static_cast<uint8_t>(bytes[i]));
+  return state;
+}
+
+Automaton::State Automaton::find_move(State state, int symbol) {
+  std::vector<FrameId> open;
+  std::vector<FrameId> committed;
+  for (const FrameId id : *threads_[state]) {
+    const std::optional<Frame> frame = id == kBottom ? std::nullopt : advance(frames_[id], symbol);
+    if (!frame) continue;
+    const auto* marker = std::get_if<Commit>(&(*grammar_)[frame->node]);
+    (marker != nullptr && frame->at.state == std::ssize(marker->bytes) ? committed : open).push_back(intern(*frame));
+  }
+  if (!committed.empty()) open = std::move(committed);
+  const State to = open.empty() ? kDead : settle(std::move(open));
+  return moves_[state][symbol] = to;
+}
+
+std::optional<Automaton::Frame> Automaton::advance(Frame frame, int symbol) const {
+  const Node& node = (*grammar_)[frame.node];
+  int32_t& at = frame.at.state;
+  if (std::holds_alternative<Interrupt>(node) != (symbol == kInterrupt)) return std::nullopt;
+  if (const std::string* bytes = bytes_in(node)) {
+    if (static_cast<uint8_t>((*bytes)[at++]) != symbol) return std::nullopt;
+  } else if (const auto* automaton = std::get_if<Bytes>(&node)) {
+    at = automaton->dfa.next(at, symbol);
+    if (at == Dfa::kDead) return std::nullopt;
+  } else if (const auto* characters = std::get_if<Characters>(&node)) {
+    const std::optional<StringRule::Place> place = characters->rule.next(frame.at, static_cast<uint8_t>(symbol));
+    if (!place) return std::nullopt;
+    frame.at = *place;
+  } else if (symbol == kInterrupt) {
+    at = 1;
+  }
+  return frame;
+}
+
+// Follows every way that reads nothing, up to the frames that wait for a symbol.
+Automaton::State Automaton::settle(std::vector<FrameId> open) {
+  std::vector<FrameId> waiting;
+  for (++round_; !open.empty() && waiting.size() < kMostReadings;) {
+    const FrameId id = open.back();
+    open.pop_back();
+    if (std::exchange(seen_[id], round_) == round_) continue;
+    if (id == kBottom || expand(frames_[id], open)) waiting.push_back(id);
+  }
+  if (std::ssize(waiting) > kMostReadingsOfANode) {
+    std::unordered_map<NodeId, int> counts;
+    std::erase_if(waiting,
+                  [&](FrameId id) { return id != kBottom && ++counts[frames_[id].node] > kMostReadingsOfANode; });
+  }
+  return intern(std::move(waiting));
+}
+
+// Adds what the frame leads to without reading, and says whether it can read by itself.
+bool Automaton::expand(Frame frame, std::vector<FrameId>& open) {
+  const Node& node = (*grammar_)[frame.node];
+  const int32_t at = frame.at.state;
+  const auto enter = [&](NodeId part, FrameId then) { open.push_back(intern(Frame{part, then})); };
+  const auto resume_at = [&](int32_t later) { return intern(Frame{frame.node, frame.below, {later}}); };
+  bool ends = false;
+  bool reads = false;
+  if (const std::string* bytes = bytes_in(node)) {
+    ends = at == std::ssize(*bytes);
+    reads = !ends;
+  } else if (const auto* characters = std::get_if<Characters>(&node)) {
+    ends = characters->rule.may_end(frame.at);
+    reads = characters->rule.may_go_on(frame.at);
+  } else if (const auto* automaton = std::get_if<Bytes>(&node)) {
+    ends = automaton->dfa[at].accepts;
+    reads = !automaton->dfa[at].edges.empty();
+  } else if (const auto* sequence = std::get_if<Sequence>(&node)) {
+    ends = sequence->parts.empty();
+    if (!ends) enter(sequence->parts[at], at + 1 == std::ssize(sequence->parts) ? frame.below : resume_at(at + 1));
+  } else if (const auto* choice = std::get_if<Choice>(&node)) {
+    for (const NodeId part : choice->parts) enter(part, frame.below);
+  } else if (const auto* repeat = std::get_if<Repeat>(&node)) {
+    const auto [least, most] = repeat->count;
+    ends = at >= least;
+    if (at < most) enter(repeat->part, resume_at(most == kUnbounded ? std::min(at + 1, least) : at + 1));
+  } else {
+    const bool is_text = std::holds_alternative<FreeText>(node);
+    ends = is_text || at == 1;
+    reads = is_text || at == 0;
+  }
+  if (ends) open.push_back(frame.below);
+  return reads;
+}
+
+bool Automaton::is_free(State state) const {
+  return std::ranges::any_of(*threads_[state], [&](FrameId id) {
+    return id != kBottom && std::holds_alternative<FreeText>((*grammar_)[frames_[id].node]);
+  });
+}
+
+std::optional<uint8_t> Automaton::only_byte(State state) const {
+  if (may_end(state)) return std::nullopt;
+  std::optional<uint8_t> only;
+  for (const FrameId id : *threads_[state]) {
+    const Node& node = (*grammar_)[frames_[id].node];
+    const int32_t at = frames_[id].at.state;
+    std::optional<uint8_t> byte;
+    if (const std::string* bytes = bytes_in(node)) byte = (*bytes)[at];
+    if (const auto* automaton = std::get_if<Bytes>(&node)) {
+      const std::vector<Dfa::Edge>& edges = automaton->dfa[at].edges;
+      if (edges.front().first == edges.back().last) byte = edges.front().first;
+    }
+    if (!byte || byte != only.value_or(*byte)) return std::nullopt;
+    only = byte;
+  }
+  return only;
+}
+
+// No plain token leaves a string: a JSON string ends with a quote, and nothing follows a raw one.
+Automaton::Split Automaton::split(State state, int longest_run) {
+  int longest = 0;
+  std::vector<FrameId> others;
+  for (const FrameId id : *threads_[state]) {
+    if (id == kBottom) continue;
+    const auto* characters = std::get_if<Characters>(&(*grammar_)[frames_[id].node]);
+    const auto run = characters == nullptr ? std::nullopt : characters->rule.plain_run(frames_[id].at, longest_run);
+    if (!run) others.push_back(id);
+    longest = std::max(longest, run.value_or(0));
+  }
+  return {longest, longest == longest_run ? kDead : intern(std::move(others))};
+}
+
+size_t Automaton::bytes() const {
+  return moves_.size() * sizeof(moves_[0]) + frames_.size() * 3 * sizeof(Frame) + thread_count_ * sizeof(FrameId);
+}
+
+}  // namespace miser::text::grammar

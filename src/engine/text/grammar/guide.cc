@@ -1,0 +1,101 @@
+#include "engine/text/grammar/guide.h"
+
+#include <algorithm>
+
+namespace miser::text::grammar {
+namespace {
+
+constexpr size_t kMostForcedBytes = 48;              // that are tokenized at once
+constexpr size_t kMostGuideBytes = size_t{4} << 20;  // then it forgets all but where it is
+
+}  // namespace
+
+Guide::Guide(std::shared_ptr<const Grammar> grammar, const TokenIndex& index, std::optional<int> interrupt_after)
+    : grammar_(std::move(grammar)), index_(&index), interrupt_after_(interrupt_after), automaton_(*grammar_) {
+  cursor_ = interrupted({automaton_.start()});
+}
+
+Guide::Cursor Guide::interrupted(Cursor at) {
+  if (!interrupt_after_ || at.tokens < *interrupt_after_) return at;
+  const Automaton::State state = automaton_.next(at.state, Automaton::kInterrupt);
+  return state == Automaton::kDead ? at : Cursor{state, at.tokens};
+}
+
+std::optional<Guide::Forced> Guide::forced(Cursor at) {
+  const auto [entry, is_new] = forced_.try_emplace(at.state);
+  if (is_new) entry->second = find_forced(at.state);
+  return entry->second;
+}
+
+// Left to itself, a model that did not expect the text would spell it in scraps, which is slow and reads badly to it.
+std::optional<Guide::Forced> Guide::find_forced(Automaton::State state) {
+  std::string text;
+  while (const std::optional<uint8_t> byte = automaton_.only_byte(state)) {
+    if (text.size() >= kMostForcedBytes && (*byte & 0xC0) != 0x80) break;
+    text += static_cast<char>(*byte);
+    state = automaton_.next(state, *byte);
+  }
+  const std::vector<api::TokenId> tokens = spell(text);
+  if (tokens.empty()) return std::nullopt;
+  return Forced{tokens.front(), tokens.size() > 1 || automaton_.must_end(state)};
+}
+
+// Empty unless the first token is a start of the text.
+std::vector<api::TokenId> Guide::spell(const std::string& text) const {
+  if (text.empty()) return {};
+  const Tokenizer& tokenizer = index_->tokenizer();
+  // Such a tokenizer would put a space first, so the text follows a character that joins nothing.
+  const bool has_lead = tokenizer.strips_leading_space();
+  Result<std::vector<api::TokenId>> tokens = tokenizer.encode(has_lead ? "\n" + text : text);
+  if (!tokens.ok()) return {};
+  auto first = tokens->begin();
+  if (has_lead) {
+    first = std::ranges::find_if(*tokens, [&](api::TokenId token) { return tokenizer.bytes(token).ends_with('\n'); });
+    if (first != tokens->end()) ++first;
+  }
+  if (first == tokens->end() || index_->text_of(*first).empty() || !text.starts_with(index_->text_of(*first)))
+    return {};
+  return {first, tokens->end()};
+}
+
+const uint64_t* Guide::mask(Cursor at) {
+  Mask& mask = masks_[at.state];
+  if (!mask.empty()) return mask.data();
+  if (const std::optional<Forced> next = forced(at); next && next->certain) {
+    mask.resize((index_->tokenizer().size() + 63) / 64);
+    set_bit(mask, next->token, true);
+  } else {
+    mask = index_->allowed(*grammar_, automaton_, at.state);
+  }
+  for (const api::TokenId token : index_->stops()) set_bit(mask, token, automaton_.may_end(at.state));
+  mask_bytes_ += mask.size() * sizeof(mask[0]);
+  return mask.data();
+}
+
+std::optional<Guide::Cursor> Guide::after(Cursor at, api::TokenId token) {
+  if (const std::optional<Forced> next = forced(at); next && next->certain && token != next->token) return std::nullopt;
+  const std::string_view text = index_->text_of(token);
+  if (text.empty() && (!automaton_.is_free(at.state) || std::ranges::count(index_->stops(), token) > 0)) {
+    return std::nullopt;
+  }
+  const Automaton::State state = automaton_.next(at.state, text);
+  if (state == Automaton::kDead) return std::nullopt;
+  return interrupted({state, at.tokens + 1});
+}
+
+bool Guide::accept(api::TokenId token) {
+  const std::optional<Cursor> next = after(cursor_, token);
+  if (!next) return false;
+  cursor_ = *next;
+  if (automaton_.bytes() + mask_bytes_ > kMostGuideBytes) {
+    Automaton fresh(*grammar_);
+    cursor_.state = fresh.copy_of(automaton_, cursor_.state);
+    automaton_ = std::move(fresh);
+    forced_.clear();
+    masks_.clear();
+    mask_bytes_ = 0;
+  }
+  return true;
+}
+
+}  // namespace miser::text::grammar

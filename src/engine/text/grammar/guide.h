@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <unordered_map>
+
+#include "engine/text/grammar/token_index.h"
+
+namespace miser::text::grammar {
+
+// Holds one reply to a grammar, token by token. What it allows depends only on the reply so far. For one thread at a
+// time.
+class Guide {
+ public:
+  // A place in the reply or past its end. Good until the next accept().
+  struct Cursor {
+    Automaton::State state = Automaton::kDead;
+    int tokens = 0;
+  };
+
+  // The token with which the tokenizer would begin the text that must come next.
+  struct Forced {
+    api::TokenId token = 0;
+    bool certain = false;  // no other is allowed; else it is the last of that text, and might reach past it
+  };
+
+  // The index must outlive this. From `interrupt_after` tokens on, the grammar's Interrupt is taken at the first
+  // chance.
+  Guide(std::shared_ptr<const Grammar> grammar, const TokenIndex& index,
+        std::optional<int> interrupt_after = std::nullopt);
+
+  Cursor cursor() const { return cursor_; }
+  bool done(Cursor at) const { return automaton_.must_end(at.state); }
+  std::optional<Forced> forced(Cursor at);
+  const uint64_t* mask(Cursor at);  // good until the next accept()
+  // Nothing if the mask excludes the token, or if it is a stop token.
+  std::optional<Cursor> after(Cursor at, api::TokenId token);
+
+  // False if after() would give nothing.
+  bool accept(api::TokenId token);
+
+ private:
+  Cursor interrupted(Cursor at);
+  std::optional<Forced> find_forced(Automaton::State state);
+  std::vector<api::TokenId> spell(const std::string& text) const;
+
+  std::shared_ptr<const Grammar> grammar_;
+  const TokenIndex* index_;
+  std::optional<int> interrupt_after_;
+  Automaton automaton_;
+  Cursor cursor_;
+  std::unordered_map<Automaton::State, std::optional<Forced>> forced_;
+  std::unordered_map<Automaton::State, Mask> masks_;
+  size_t mask_bytes_ = 0;
+};
+
+}  // namespace miser::text::grammar

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "engine/text/grammar/scalar_rules.h"
+
+namespace miser::text::grammar {
+
+// The members that a clause lets an object have.
+struct Members {
+  struct Named {
+    std::string name;
+    bool required = false;
+    Conjunction value;
+  };
+  // One kind of further members. No name is of two kinds.
+  struct Unnamed {
+    StringRule name;
+    Conjunction value;
+  };
+
+  std::vector<Named> named;
+  std::vector<Unnamed> unnamed;
+  Range count;
+  bool possible = true;
+};
+
+// A schema that lists properties gets no others unless it asks for them.
+Members members_of(const Clause& clause, SchemaReader& reader, ScalarRules& scalars, Work& work);
+
+}  // namespace miser::text::grammar

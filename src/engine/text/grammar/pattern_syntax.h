@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "core/base/result.h"
+#include "engine/text/grammar/dfa.h"
+
+namespace miser::text::grammar {
+
+inline constexpr int kUnbounded = 1 << 30;
+
+// A regular expression, as a tree.
+struct Pattern {
+  enum class Kind { characters, sequence, choice, repeat, start, end };
+
+  Kind kind = Kind::sequence;
+  std::vector<Range> characters;  // ascending, apart, and without surrogates
+  std::vector<Pattern> parts;
+  int least = 0;  // these two: of a repeat of its one part
+  int most = 0;
+};
+
+// In ECMAScript's syntax, as JSON Schema has it. What no finite automaton can do is refused.
+Result<Pattern> parse_pattern(std::string_view source);
+
+}  // namespace miser::text::grammar

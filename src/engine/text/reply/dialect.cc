@@ -1,0 +1,142 @@
+#include "engine/text/reply/dialect.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "core/base/words.h"
+#include "engine/text/chat_variables.h"
+#include "engine/text/grammar/schema.h"
+
+namespace miser::text {
+namespace {
+
+constexpr std::string_view kProbeName = "probe_name";
+constexpr std::string_view kProbeArguments = R"({"probe_key": 1})";
+constexpr std::string_view kProbeId = "probe1234";
+constexpr std::string_view kProbeText = "probe text";
+
+// A list within one tag is what SmolLM2 was trained on, and other models follow it from the description.
+CallFormat generic_format() {
+  return {R"(<tool_call>[{"name": ")", R"(", "arguments": )", R"(}, {"name": ")", "}]</tool_call>"};
+}
+
+std::optional<std::string> render_turn(const ChatTemplate& chat_template, int calls) {
+  const Json arguments = *base::parse_json(kProbeArguments);
+  const Json schema = *base::parse_json(
+      R"({"type": "object", "properties": {"probe_key": {"type": "integer", "description": "d"}}, "required": []})");
+  api::Chat chat = {.add_generation_prompt = false};
+  chat.tools.push_back(
+      {{"type", "function"}, {"function", {{"name", kProbeName}, {"description", "d"}, {"parameters", schema}}}});
+  Json turn = {{"role", "assistant"}, {"content", calls == 0 ? kProbeText : ""}};
+  for (int i = 0; i < calls; ++i) {
+    turn["tool_calls"].push_back(
+        {{"id", kProbeId}, {"type", "function"}, {"function", {{"name", kProbeName}, {"arguments", arguments}}}});
+  }
+  chat.messages = Json::array({{{"role", "user"}, {"content", "q"}}, turn});
+  const Result<MarkedText> prompt = chat_template.render(chat);
+  return prompt.ok() ? std::optional(prompt->text) : std::nullopt;
+}
+
+// What stands around the names and arguments of a turn's calls. Empty if the turn is not of that form.
+std::vector<std::string> call_pieces(const ChatTemplate& chat_template, int calls) {
+  const std::optional<std::string> plain = render_turn(chat_template, 0);
+  std::optional<std::string> text = render_turn(chat_template, calls);
+  const size_t start = plain ? plain->find(kProbeText) : std::string::npos;
+  if (!text || start == std::string::npos) return {};
+  const std::string ending = plain->substr(start + kProbeText.size());
+  if (!text->starts_with(plain->substr(0, start)) || !text->substr(start).ends_with(ending)) return {};
+  *text = text->substr(start, text->size() - start - ending.size());
+  // Mistral's templates repeat the id that the server gave a call.
+  for (const std::string& id : {fmt::format(R"(, "id": "{}")", kProbeId), fmt::format("[CALL_ID]{}", kProbeId)}) {
+    for (size_t at = 0; (at = text->find(id, at)) != std::string::npos;) text->erase(at, id.size());
+  }
+  std::vector<std::string> pieces;
+  std::string_view rest = base::trimmed(*text);
+  for (int i = 0; i < 2 * calls; ++i) {
+    const std::string_view slot = i % 2 == 0 ? kProbeName : kProbeArguments;
+    const size_t at = rest.find(slot);
+    if (at == 0 || at == std::string_view::npos) return {};
+    pieces.emplace_back(rest.substr(0, at));
+    rest.remove_prefix(at + slot.size());
+  }
+  pieces.emplace_back(rest);
+  const auto has_more = [](const std::string& piece) { return piece.find("probe") != std::string::npos; };
+  return std::ranges::any_of(pieces, has_more) ? std::vector<std::string>() : pieces;
+}
+
+std::string tool_instructions(const Json& tools, const CallFormat& format) {
+  return fmt::format(
+      "You can call functions. You have access to the following tools:\n<tools>{}</tools>\n\n"
+      "If the user's request needs a tool, reply with only this, listing one call or several:\n"
+      "{}function_name{}{{\"argument\": \"value\"}}{}\n"
+      "Otherwise, and once you have a tool's result, answer the user in plain words.",
+      grammar::laid_out(tools), format.open, format.middle, format.close);
+}
+
+std::string content_of(const Json& message) {
+  const Json* content = base::member(message, "content");
+  return content != nullptr && content->is_string() ? content->get<std::string>() : "";
+}
+
+}  // namespace
+
+std::string_view CallFormat::marker() const {
+  const size_t end = open.starts_with('<')   ? open.find('>')
+                     : open.starts_with('[') ? open.find(']')
+                                             : std::string::npos;
+  return std::string_view(open).substr(0, end + 1);
+}
+
+Dialect Dialect::of(const ChatTemplate& chat_template, bool generic_tools) {
+  Dialect dialect = {.calls = generic_format(), .thinks = chat_template.mentions(kThinkClose)};
+  const Json instructed = Json::array({{{"role", "system"}, {"content", "s"}}, {{"role", "user"}, {"content", "q"}}});
+  dialect.has_system_turn = chat_template.render({.messages = instructed}).ok();
+  if (generic_tools || !chat_template.uses_tools()) return dialect;
+  const std::vector<std::string> one = call_pieces(chat_template, 1);
+  dialect.tools = one.empty() ? Tools::unread : Tools::native;
+  if (one.empty()) return dialect;
+  const std::vector<std::string> two = call_pieces(chat_template, 2);
+  const bool repeats = !two.empty() && two[0] == one[0] && two[3] == one[1] && two[4] == one[2];
+  dialect.calls = {one[0], one[1], repeats ? two[2] : "", one[2]};
+  return dialect;
+}
+
+api::Chat with_generic_tools(api::Chat chat, const Dialect& dialect) {
+  const CallFormat& format = dialect.calls;
+  Json messages = Json::array();
+  bool after_result = false;
+  for (Json& message : chat.messages) {
+    if (const Json* calls = base::member(message, "tool_calls"); calls != nullptr && !calls->empty()) {
+      std::string text = content_of(message);
+      for (const Json& call : *calls) {
+        text += (&call == &calls->front() ? format.open : format.between) + call["function"].value("name", "");
+        text += format.middle + grammar::laid_out(call["function"].value("arguments", Json::object()));
+      }
+      message["content"] = text + format.close;
+      message.erase("tool_calls");
+    }
+    const bool is_result = message.value("role", "") == "tool";
+    if (is_result)
+      message = {{"role", "user"}, {"content", "<tool_response>\n" + content_of(message) + "\n</tool_response>"}};
+    if (std::exchange(after_result, is_result) && is_result) {
+      messages.back()["content"].get_ref<std::string&>() += "\n" + content_of(message);
+    } else {
+      messages.push_back(std::move(message));
+    }
+  }
+  chat.messages = std::move(messages);
+  const Json tools = std::exchange(chat.tools, nullptr);
+  if (tools.empty() || !chat.may_call_tools) return chat;
+  const std::string instructions = tool_instructions(tools, format);
+  Json& first = chat.messages[0];
+  if (is_instruction(first)) {
+    first["content"] = content_of(first) + "\n\n" + instructions;
+  } else if (dialect.has_system_turn) {
+    chat.messages.insert(chat.messages.begin(), Json{{"role", "system"}, {"content", instructions}});
+  } else {
+    first["content"] = instructions + "\n\n" + content_of(first);
+  }
+  return chat;
+}
+
+}  // namespace miser::text

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/api/event.h"
+#include "engine/text/reply/dialect.h"
+
+namespace miser::text {
+
+// The parts that one request's replies can have: reasoning, then text, then calls.
+struct ReplyOutline {
+  enum class Thinking {
+    none,
+    possible,  // if the reply opens it
+    open,      // the prompt has opened it
+  };
+
+  Thinking thinking = Thinking::none;
+  CallFormat calls;
+  std::vector<std::string> tools;  // that may be called; ascending
+  bool calls_follow_text = false;  // after their marker; else they are the whole answer or absent
+};
+
+// Divides a reply into its parts as it grows. The parts depend only on the text, not on its pieces. It relies on the
+// reply's grammar for the form of calls.
+class ReplyParser {
+ public:
+  explicit ReplyParser(std::shared_ptr<const ReplyOutline> outline);
+
+  // Both add what is now certain to the delta.
+  void push(std::string_view text, api::Delta& delta);
+  void finish(api::Delta& delta);
+
+  bool reasoning() const { return part_ == Part::reasoning; }
+  int calls() const { return calls_; }
+
+ private:
+  enum class Part { start, reasoning, answer_start, text, call_head, arguments };
+
+  // Each takes what it can of `held_`, and returns whether another part has begun.
+  bool read_start();
+  bool read_reasoning(std::string& out);
+  bool read_answer_start();
+  bool read_text(std::string& out);
+  bool read_call_head(api::Delta& delta);
+  bool read_arguments(api::Delta& delta);
+
+  bool begin(Part part);
+  void skip_leading_space();
+  bool take_until(std::string_view marker, std::string& out);
+
+  std::shared_ptr<const ReplyOutline> outline_;
+  Part part_;
+  std::string held_;
+  bool skipping_space_ = false;
+  int calls_ = 0;
+  int depth_ = 0;  // these three: within arguments
+  bool in_string_ = false;
+  bool escaped_ = false;
+};
+
+}  // namespace miser::text

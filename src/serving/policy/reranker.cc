@@ -1,0 +1,27 @@
+#include "serving/policy/reranker.h"
+
+#include <future>
+
+namespace miser::policy {
+
+Result<Ranker> ranker_of(std::shared_ptr<api::Service> model) {
+  const api::ModelCard& card = model->card();
+  if (!card.encoder || card.encoder->labels.size() != 1) return api::wrong_model(card);
+  return Ranker([model = std::move(model)](std::string_view query,
+                                           std::span<const std::string_view> documents) -> Result<std::vector<double>> {
+    api::Encoding encoding = {.field = "documents", .truncate = true};
+    for (const std::string_view document : documents)
+      encoding.inputs.push_back({std::string(query), std::string(document)});
+    std::promise<Result<api::Encoded>> answer;
+    std::future<Result<api::Encoded>> answered = answer.get_future();
+    const api::Ticket ticket =
+        model->encode(std::move(encoding), [&](Result<api::Encoded> result) { answer.set_value(std::move(result)); });
+    const Result<api::Encoded> encoded = answered.get();
+    if (!encoded.ok()) return encoded.error().within("the reranker");
+    std::vector<double> scores(documents.size());
+    std::ranges::transform(encoded->rows, scores.begin(), [](const std::vector<float>& row) { return row[0]; });
+    return scores;
+  });
+}
+
+}  // namespace miser::policy

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+
+#include "core/base/json.h"
+#include "core/run/slo.h"
+#include "serving/server/ending.h"
+
+namespace miser::server {
+
+// Isolate's verdict on a run, as JSON.
+using Diagnose = std::function<Json(const run::Run&, const run::Slo&)>;
+
+// Each model's latest requests, without their text, as the server itself timed them. For any thread.
+class Traffic {
+ public:
+  static constexpr std::chrono::minutes kWindow{5};
+  static constexpr size_t kMostRequests = 1000;
+  static constexpr size_t kMostPieces = 200'000;  // of their replies together
+
+  Traffic(Diagnose diagnose, run::Slo slo) : diagnose_(std::move(diagnose)), slo_(std::move(slo)) {}
+
+  void add(const Label& label, const Ending& ending);
+
+  std::optional<std::string> busiest_model() const;
+  // The diagnosis, with a summary. Takes milliseconds, so it is kept for a second.
+  Json report(const std::string& model);
+
+ private:
+  struct Recent {
+    std::deque<std::pair<Label, Ending>> requests;  // in the order of their endings
+    size_t pieces = 0;
+  };
+  struct Report {
+    base::TimePoint made;
+    Json json;
+  };
+
+  static void forget_old(Recent& recent, base::TimePoint now);
+  run::Run run_of(const std::string& model);
+
+  const Diagnose diagnose_;
+  const run::Slo slo_;
+  mutable std::mutex mutex_;
+  std::map<std::string, Recent> recent_;
+  std::mutex reporting_;
+  std::map<std::string, Report> reports_;
+};
+
+}  // namespace miser::server

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/api/encoding.h"
+
+namespace miser::wire {
+
+inline constexpr size_t kMaxEncoderInputs = 8192;
+inline constexpr size_t kMaxRerankBytes = size_t{64} << 20;  // of the query, times the documents
+
+enum class EncodingRoute { embeddings, rerank, classify };
+
+// What a request says about its reply's form.
+struct EncodingForm {
+  EncodingRoute route = EncodingRoute::embeddings;
+  bool base64 = false;
+  std::optional<int> top_n;
+  std::vector<std::string> documents;  // if they are to be returned
+};
+
+struct EncodingCall {
+  std::optional<std::string> model;
+  api::Encoding encoding;
+  EncodingForm form;
+};
+
+Result<EncodingCall> parse_encoding(EncodingRoute route, std::string_view body, base::TimePoint received);
+
+}  // namespace miser::wire

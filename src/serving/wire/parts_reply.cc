@@ -1,0 +1,55 @@
+#include "serving/wire/parts_reply.h"
+
+namespace miser::wire {
+
+std::string PartsReply::begin(const api::Accepted& accepted) {
+  if (stream_) started(accepted);
+  return std::exchange(out_, {});
+}
+
+std::string PartsReply::add(const api::Delta& delta) {
+  unplaced_.insert(unplaced_.end(), delta.scores.begin(), delta.scores.end());
+  append(Part::Kind::reasoning, delta.reasoning);
+  append(Part::Kind::text, delta.text, unplaced_);
+  if (delta.says_anything()) unplaced_.clear();
+  for (const api::CallDelta& call : delta.calls) {
+    if (!call.name.empty()) open(Part::Kind::call, call.name);
+    append(Part::Kind::call, call.arguments);
+  }
+  finish_ = delta.finish;
+  stop_ = delta.stop;
+  return std::exchange(out_, {});
+}
+
+std::string PartsReply::finish(const api::Finished& finished, base::TimePoint now) {
+  if (parts_.empty()) open(Part::Kind::text);
+  if (stream_) closed(parts_.back());
+  const Json whole = ended(finished, now);
+  return stream_ ? std::exchange(out_, {}) : base::to_text(whole);
+}
+
+std::string PartsReply::fail_stream(const Error& error) {
+  failed(error);
+  return std::exchange(out_, {});
+}
+
+void PartsReply::emit(const Json& event) {
+  if (stream_) out_ += fmt::format("event: {}\ndata: {}\n\n", event["type"].get<std::string>(), base::to_text(event));
+}
+
+void PartsReply::open(Part::Kind kind, const std::string& name) {
+  if (stream_ && !parts_.empty()) closed(parts_.back());
+  parts_.push_back({kind, new_call_id(), name});
+  if (stream_) opened(parts_.back());
+}
+
+void PartsReply::append(Part::Kind kind, const std::string& piece, std::span<const api::ScoredToken> scores) {
+  if (piece.empty()) return;
+  if (parts_.empty() || parts_.back().kind != kind) open(kind);
+  Part& part = parts_.back();
+  part.text += piece;
+  part.scores.insert(part.scores.end(), scores.begin(), scores.end());
+  if (stream_) grew(part, piece, scores);
+}
+
+}  // namespace miser::wire

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "serving/wire/reply_writer.h"
+
+namespace miser::wire {
+
+// For the APIs whose reply is a list of parts, each opened, added to and closed by named events.
+class PartsReply : public ReplyWriter {
+ public:
+  std::string begin(const api::Accepted& accepted) final;
+  std::string add(const api::Delta& delta) final;
+  std::string finish(const api::Finished& finished, base::TimePoint now) final;
+  std::string fail_stream(const Error& error) final;
+
+ protected:
+  struct Part {
+    enum class Kind { reasoning, text, call };
+
+    Kind kind = Kind::text;
+    std::string id;
+    std::string name;  // of a call's tool
+    std::string text;  // a call's arguments
+    std::vector<api::ScoredToken> scores;
+  };
+
+  explicit PartsReply(bool stream) : stream_(stream) {}
+
+  // All but the last are called only for a stream. The part in question is the last of parts().
+  virtual void started(const api::Accepted& accepted) = 0;
+  virtual void opened(const Part& part) = 0;
+  virtual void grew(const Part& part, const std::string& piece, std::span<const api::ScoredToken> scores) = 0;
+  virtual void closed(const Part& part) = 0;
+  virtual void failed(const Error& error) = 0;
+  virtual Json ended(const api::Finished& finished, base::TimePoint now) = 0;  // the whole reply
+
+  void emit(const Json& event);  // whose "type" names it
+  const std::vector<Part>& parts() const { return parts_; }
+  std::optional<api::FinishReason> finish_reason() const { return finish_; }
+  const std::string& stop_string() const { return stop_; }
+
+ private:
+  void open(Part::Kind kind, const std::string& name = "");
+  void append(Part::Kind kind, const std::string& piece, std::span<const api::ScoredToken> scores = {});
+
+  bool stream_;
+  std::vector<Part> parts_;
+  std::vector<api::ScoredToken> unplaced_;  // of tokens whose text has not come yet
+  std::optional<api::FinishReason> finish_;
+  std::string stop_;
+  std::string out_;
+};
+
+}  // namespace miser::wire

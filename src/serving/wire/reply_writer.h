@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/api/service.h"
+#include "serving/wire/openai_request.h"
+
+namespace miser::wire {
+
+// Turns an accepted request's events into its reply's bytes: server-sent events, or one JSON document at the end.
+// Each call returns the bytes to send now, if any.
+class ReplyWriter {
+ public:
+  virtual ~ReplyWriter() = default;
+
+  virtual std::string begin(const api::Accepted& /*accepted*/) { return {}; }
+  virtual std::string add(const api::Delta& delta) = 0;
+  virtual std::string finish(const api::Finished& finished, base::TimePoint now) = 0;
+  virtual std::string fail_stream(const Error& error) = 0;
+};
+
+// `prompts` has an entry for each prompt: its text if the form needs that, else anything.
+std::unique_ptr<ReplyWriter> make_reply_writer(const ReplyForm& form, const api::ModelCard& card,
+                                               std::vector<std::string> prompts);
+
+// 32 hexadecimal digits after the prefix.
+std::string new_reply_id(std::string_view prefix);
+// Nine letters and digits, which is all that Mistral's templates take.
+std::string new_call_id();
+
+// Adds what miser says of every reply: `timings`, and `context` and `warnings` where there are any.
+void add_own_members(const api::Finished& finished, base::TimePoint now, Json& reply);
+
+}  // namespace miser::wire
