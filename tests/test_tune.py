@@ -66,7 +66,7 @@ def write_questions(question, answer=None):
 
 @pytest.fixture(scope="module")
 def reference(smollm):
-    """By transformers, for each question and thing: the replies with both documents and with one, and their forced agreement."""
+    """By transformers, for each question: the replies with both documents and with one, and their forced agreement."""
     tokenizer = AutoTokenizer.from_pretrained(smollm)
     network = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
 
