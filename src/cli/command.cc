@@ -9,7 +9,7 @@ namespace miser::cli {
 
 const std::vector<Command>& commands() {
   static const std::vector<Command> all = {
-      serve_command(),
+      serve_command(), edge_command(),
       chat_command(),
       pull_command(),
       tokenize_command(),
@@ -44,6 +44,7 @@ std::vector<const base::Setting*> foreign_keys(const Command& command) {
   std::vector<const base::Setting*> others;
   // Not all commands share a file, or a server would pass over `model` and `timeout`, which are a client's.
   for (const Command& other : commands()) {
+    if (other.name == "edge" || command.name == "edge") continue;
     if (reads_models(other) == reads_models(command)) std::ranges::copy(keys_of(other), std::back_inserter(others));
   }
   return others;

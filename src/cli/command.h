@@ -22,6 +22,7 @@ struct Command {
 };
 
 Command serve_command();
+Command edge_command();
 Command chat_command();
 Command pull_command();
 Command tokenize_command();

@@ -24,6 +24,13 @@ inline constexpr base::Setting kSlo{
     .help = "The latency target: instant, voice, chat, or a list such as ttft.p95=600ms,itl.p99=80ms,errors=1%.",
 };
 
+inline constexpr base::Setting kShape{
+    .name = "shape",
+    .kind = base::Setting::Kind::list,
+    .unit = "INPUT=SIZES",
+    .help = "The shape of an ONNX model's made-up input, such as pixels=1x3x224x224. Without it, an open first dimension is 1 and any other 32.",
+};
+
 // Comes with kConfig, undeclared, to a command whose operand is MODEL. It has no flag: the operands stand for one.
 inline constexpr base::Setting kModels{
     .name = "models",

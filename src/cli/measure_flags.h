@@ -18,8 +18,8 @@ inline constexpr base::Setting kApi{
     .name = "api",
     .kind = Kind::choice,
     .unit = "API",
-    .choices = "chat|completions|embeddings|custom",
-    .help = "What to send. Without it: custom with --body-template, else what the URL ends in, else chat.",
+    .choices = "chat|completions|embeddings|custom|tensors",
+    .help = "What to send. Without it: custom with --body-template, else what the URL ends in, else tensors for an ONNX model of miser's, else chat.",
 };
 inline constexpr base::Setting kApiKey{
     .name = "api-key",

@@ -125,10 +125,10 @@ Status add_prices(const Settings& settings, measure::Plan& plan) {
 
 Status check_against_target(const measure::Plan& plan, const measure::Target& target,
                             const measure::WorkloadOptions& workload) {
-  const bool embeds = target.api == Api::embeddings;
+  const bool embeds = measure::has_no_text(target.api);
   const bool sets_length = workload.max_tokens || workload.output_tokens;
   if (embeds && (sets_length || plan.prices.output)) {
-    return failure(ErrorKind::usage, "embeddings have no output tokens to limit or to price");
+    return failure(ErrorKind::usage, "{} have no output tokens to limit or to price", name_of(target.api));
   }
   if (sets_length) {
     MISER_TRY(check_length_can_be_set(target));
@@ -148,7 +148,7 @@ Status check_against_target(const measure::Plan& plan, const measure::Target& ta
 
 SettingList endpoint_settings() {
   return {&flag::kModel,     &flag::kApi,          &flag::kApiKey,      &flag::kApiKeyVariable, &flag::kHeader,
-          &flag::kExtraBody, &flag::kBodyTemplate, &flag::kTextPointer, &flag::kNoStream,       &flag::kTimeout};
+          &flag::kExtraBody, &flag::kBodyTemplate, &flag::kTextPointer, &flag::kNoStream, &kShape, &flag::kTimeout};
 }
 
 SettingList load_settings() {
@@ -198,7 +198,7 @@ Result<measure::Target> target_from(const std::string& url, const Settings& sett
                          .model = text_or_empty(settings, flag::kModel),
                          .headers = settings.list(flag::kHeader),
                          .stream = !settings.toggle(flag::kNoStream),
-                         .text_pointer = text_or_empty(settings, flag::kTextPointer)};
+                         .text_pointer = text_or_empty(settings, flag::kTextPointer), .shapes = settings.list(kShape)};
   const Api implied = settings.has(flag::kBodyTemplate) ? Api::custom : measure::api_of_url(url).value_or(Api::chat);
   target.api = measure::api_named(text_or_empty(settings, flag::kApi)).value_or(implied);
   MISER_TRY(only_if(target.api == Api::chat || target.api == Api::completions, settings, flag::kNoStream,

@@ -134,17 +134,39 @@ Status read_own_contexts(const base::Settings& settings, Policies& policies) {
 
 }  // namespace
 
-std::vector<const base::Setting*> policy_settings() {
+std::vector<const base::Setting*> context_settings() {
   std::vector<const base::Setting*> all(kContextSettings.begin(), kContextSettings.end());
-  all.insert(all.end(),
-             {&kModelPolicy, &kResponseCache, &kResponseCacheSampled, &kResponseCacheTtl, &kResponseCacheMemory});
+  all.push_back(&kModelPolicy);
+  return all;
+}
+
+Status reread_contexts(const base::Settings& settings, Policies& policies) {
+  const policy::ContextPolicy::Options earlier = policies.context;
+  policies.own_contexts.clear();
+  MISER_ASSIGN(policies.context, context_options(settings));
+  MISER_TRY(read_own_contexts(settings, policies));
+  policies.rank_with(earlier.ranker, earlier.ranker_fingerprint);
+  return {};
+}
+
+void Policies::rank_with(const policy::Ranker& ranker, const std::string& fingerprint) {
+  const auto use = [&](policy::ContextPolicy::Options& options) {
+    options.ranker = ranker;
+    options.ranker_fingerprint = fingerprint;
+  };
+  use(context);
+  for (auto& [name, options] : own_contexts) use(options);
+}
+
+std::vector<const base::Setting*> policy_settings() {
+  std::vector<const base::Setting*> all = context_settings();
+  all.insert(all.end(), {&kResponseCache, &kResponseCacheSampled, &kResponseCacheTtl, &kResponseCacheMemory});
   return all;
 }
 
 Result<Policies> read_policies(const base::Settings& settings) {
   Policies policies = {.cache_sampled = settings.toggle(kResponseCacheSampled)};
-  MISER_ASSIGN(policies.context, context_options(settings));
-  MISER_TRY(read_own_contexts(settings, policies));
+ MISER_TRY(reread_contexts(settings, policies));
   if (!settings.toggle(kResponseCache)) {
     for (const base::Setting* setting : {&kResponseCacheSampled, &kResponseCacheTtl, &kResponseCacheMemory}) {
       if (setting == &kResponseCacheSampled ? !policies.cache_sampled : !settings.has(*setting)) continue;
@@ -171,7 +193,7 @@ Result<std::shared_ptr<api::Service>> with_policies(std::shared_ptr<api::Service
   const policy::ContextPolicy::Options& context = policies.context_of(model->card().name);
   MISER_ASSIGN(model, policy::ContextPolicy::wrap(std::move(model), context));
   if (!policies.responses) return model;
-  return std::make_shared<policy::ResponseCache>(std::move(model), policies.responses, policies.cache_sampled);
+  return std::make_shared<policy::ResponseCache>(std::move(model), policies.responses, policies.cache_sampled, policies.shared_responses);
 }
 
 }  // namespace miser::cli

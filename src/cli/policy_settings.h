@@ -9,6 +9,7 @@
 #include "core/base/settings.h"
 #include "serving/policy/context_policy.h"
 #include "serving/policy/response_store.h"
+#include "serving/policy/shared_responses.h"
 
 // What a server may leave out of a request, and which replies it reuses.
 namespace miser::cli {
@@ -18,8 +19,12 @@ struct Policies {
   std::map<std::string, policy::ContextPolicy::Options> own_contexts;  // by model, in place of that
   std::shared_ptr<policy::ResponseStore> responses;  // for all models; null while the response cache is off
   bool cache_sampled = false;
+ std::shared_ptr<policy::Valkey> valkey;  // these two: null without a shared store
+ std::shared_ptr<policy::SharedResponses> shared_responses;
 
-  const policy::ContextPolicy::Options& context_of(const std::string& model) const {
+  void rank_with(const policy::Ranker& ranker, const std::string& fingerprint);
+
+ const policy::ContextPolicy::Options& context_of(const std::string& model) const {
     const auto own = own_contexts.find(model);
     return own == own_contexts.end() ? context : own->second;
   }
@@ -27,6 +32,10 @@ struct Policies {
 
 std::vector<const base::Setting*> policy_settings();
 Result<Policies> read_policies(const base::Settings& settings);
+
+// Those that say what may be left out, which can change while the caches and the reranker stay.
+std::vector<const base::Setting*> context_settings();
+Status reread_contexts(const base::Settings& settings, Policies& policies);
 
 Status check_models_of(const Policies& policies, const std::set<std::string>& served);
 

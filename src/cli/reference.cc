@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cli/common_settings.h"
+#include "cli/gateway_settings.h"
 #include "core/base/words.h"
 
 namespace miser::cli {
@@ -35,7 +36,7 @@ kv_memory: 4GiB
 ```
 
 - The commands that load a model can share a file, and so can those that measure: each reads its own keys and passes
-  over the others'. Any other key, or a repeated one, is an error.
+  over the others'. `edge` has a file of its own, which may hold any key of `serve`. Any other key, or a repeated one, is an error.
   The file is one YAML document of at most 1 MiB, and paths in it are
   relative to the working directory.
 - A list repeats its flag, and separates its items with commas in a variable.
@@ -113,8 +114,11 @@ std::string command_help(const Command& command) {
   std::string help = fmt::format("Usage: {}\n\n{}\n\n", synopsis(command), command.summary);
   if (command.operand == kModels.unit) {
     help += help_entry(command.operand,
-                       "A Hugging Face repository (org/name, or org/name:Q8_0 for a GGUF in it), a folder or a .gguf "
-                       "file. alias=MODEL names it.");
+                       "A Hugging Face repository (org/name, or org/name:Q8_0 for a GGUF in it), a folder, or a .gguf "
+                       "or .onnx file. alias=MODEL names it.");
+  }
+  if (command.operand == kUpstream.unit) {
+    help += help_entry(command.operand, "'[NAME=]URL [model=ID] [region=R] [key-env=VARIABLE | key-file=FILE] [key-header=NAME] [limit=N] [discover=dns]', or a local MODEL. Upstreams of one NAME are a pool.");
   }
   for (const Setting* setting : command.settings) {
     if (setting == &kModels) continue;
@@ -129,7 +133,7 @@ std::string reference_page(const std::vector<Command>& commands) {
   for (const Command& command : commands) {
     page += fmt::format("\n## miser {}\n\n{}\n\n    {}\n", command.name, command.summary, synopsis(command));
     if (!command.settings.empty()) page += "\n| Flag | Variable | Default | Meaning |\n| --- | --- | --- | --- |\n";
-    if (reads_models(command)) page += table_row(command.operand, kModels);
+    if (std::ranges::count(keys_of(command), &kModels) > 0) page += table_row(kModels.unit, kModels);
     for (const Setting* setting : command.settings) {
       if (setting != &kModels) page += table_row(flag_of(*setting), *setting);
     }

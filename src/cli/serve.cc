@@ -1,269 +1,60 @@
-#include <csignal>
-#include <cstdlib>
-#include <future>
-
 #include "cli/command.h"
 #include "cli/common_settings.h"
 #include "cli/local_model.h"
-#include "cli/policy_settings.h"
+#include "cli/onnx_model.h"
 #include "cli/served_models.h"
+#include "cli/server_process.h"
+#include "cli/server_settings.h"
 #include "cli/service_settings.h"
 #include "cli/warm_prompts.h"
 #include "core/base/log.h"
-#include "core/base/machine.h"
-#include "loop/isolate/diagnosis.h"
-#include "serving/server/keys.h"
-#include "serving/server/server.h"
+#include "serving/upstream/spec.h"
 
 namespace miser::cli {
 namespace {
 
-using base::Setting;
-using base::Settings;
-
 constexpr int kMaxModels = 64;
-constexpr double kDaySeconds = 86'400;
 
-constexpr Setting kHost{
-    .name = "host",
-    .unit = "ADDRESS",
-    .preset = "127.0.0.1",
-    .help = "Where to listen. With 0.0.0.0 or ::, anyone who can reach this machine can use the models.",
-};
-constexpr Setting kPort{
-    .name = "port",
-    .kind = Setting::Kind::integer,
-    .unit = "PORT",
-    .preset = "8080",
-    .max = 65'535,
-    .help = "The port to listen on. 0 picks a free one.",
-};
-constexpr Setting kAllowHost{
-    .name = "allow-host",
-    .kind = Setting::Kind::list,
-    .unit = "NAME",
-    .help =
-        "A name that clients may use for this server, beside localhost. Without any, a server that does not listen "
-        "on loopback answers to every name.",
-};
-constexpr Setting kAllowOrigin{
-    .name = "allow-origin",
-    .kind = Setting::Kind::list,
-    .unit = "ORIGIN",
-    .help =
-        "A site whose pages may call the server from a browser, such as https://app.example, or * for all. "
-        "Without any, only the server's own page may.",
-};
-constexpr Setting kMaxBody{
-    .name = "max-body",
-    .kind = Setting::Kind::bytes,
-    .unit = "BYTES",
-    .preset = "32MiB",
-    .min = 1 << 10,
-    .max = 1 << 30,
-    .help = "The longest request body.",
-};
-constexpr Setting kKeepAlive{
-    .name = "keep-alive",
-    .kind = Setting::Kind::integer,
-    .unit = "SECONDS",
-    .preset = "120",
-    .min = 1,
-    .max = kDaySeconds,
-    .help = "How long an idle connection stays open. Keep it above the idle time of any proxy in front.",
-};
-constexpr Setting kClientTimeout{
-    .name = "client-timeout",
-    .kind = Setting::Kind::integer,
-    .unit = "SECONDS",
-    .preset = "60",
-    .min = 1,
-    .max = kDaySeconds,
-    .help = "How long to wait for a client that has stopped sending its request or reading its reply.",
-};
-
-constexpr Setting kRecord{
-    .name = "record",
-    .unit = "FILE",
-    .help =
-        "Append every request, with its prompt, to this file, which `miser measure --workload` replays. "
-        "Without it, no prompt is stored.",
-};
-
-constexpr Setting kApiKeys{
-    .name = "api-key",
-    .kind = Setting::Kind::list,
-    .unit = "KEY",
-    .help =
-        "A key that clients may send. Each is a tenant, with caches of its own and a fair share of the server. "
-        "Without any, no request needs one.",
-};
-constexpr Setting kApiKeyFile{
-    .name = "api-key-file",
-    .unit = "FILE",
-    .help = "More keys, one on each line. Other users of the machine can see a flag, but need not see a file.",
-};
-constexpr Setting kLogRequests{
-    .name = "log-requests",
-    .kind = Setting::Kind::toggle,
-    .preset = "true",
-    .help = "Log a line of JSON for each request, with its timings and none of its text.",
-};
-constexpr Setting kDrainTime{
-    .name = "drain-time",
-    .kind = Setting::Kind::duration,
-    .unit = "TIME",
-    .preset = "25s",
-    .max = 1000 * kDaySeconds,
-    .help = "How long open replies may go on after SIGTERM. SIGINT ends them at once.",
-};
-
-constexpr Setting kPrivateMetrics{
-    .name = "private-metrics",
-    .kind = Setting::Kind::toggle,
-    .preset = "false",
-    .help = "Ask for a key at /metrics too.",
-};
-constexpr Setting kReasoningField{
-    .name = "reasoning-field",
-    .kind = Setting::Kind::choice,
-    .unit = "NAME",
-    .preset = "reasoning_content",
-    .choices = "reasoning_content|reasoning",
-    .help = "The member of a chat's message that holds its reasoning.",
-};
-constexpr Setting kOtlpEndpoint{
-    .name = "otlp-endpoint",
-    .unit = "URL",
-    .help =
-        "An OpenTelemetry collector's OTLP/HTTP address, such as http://localhost:4318. Without it, nothing is traced.",
-};
-constexpr Setting kOtlpHeader{
-    .name = "otlp-header",
-    .kind = Setting::Kind::list,
-    .unit = "NAME=VALUE",
-    .help = "A header for the collector.",
-};
-constexpr Setting kOtlpService{
-    .name = "otlp-service",
-    .unit = "NAME",
-    .preset = "miser",
-    .help = "The service.name of the traces.",
-};
-
-// SIGINT and SIGTERM, as something to wait for. Make it before any thread, since threads inherit the mask.
-class StopSignals {
- public:
-  StopSignals() {
-    sigemptyset(&signals_);
-    sigaddset(&signals_, SIGINT);
-    sigaddset(&signals_, SIGTERM);
-    pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
+Result<server::Catalog::Models> load_with_policies(std::vector<std::string> operands, const base::Settings& settings,
+                                                   const runner::Options& service, Policies policies) {
+  if (operands.empty()) operands.emplace_back(kDefaultModel);
+  MISER_ASSIGN(server::Catalog::Models models, load_served(operands, settings, service, policies, true));
+  for (server::Catalog::Model& model : models) {
+    if (!model->card().generates()) continue;
+    MISER_ASSIGN(model, with_policies(model, policies));
   }
-
-  static bool pending() {
-    sigset_t waiting;
-    sigpending(&waiting);
-    return sigismember(&waiting, SIGINT) == 1 || sigismember(&waiting, SIGTERM) == 1;
-  }
-
-  // After this, a further signal ends the process at once.
-  int wait() const {
-    int number = 0;
-    sigwait(&signals_, &number);
-    pthread_sigmask(SIG_UNBLOCK, &signals_, nullptr);
-    return number;
-  }
-
- private:
-  sigset_t signals_{};
-};
-
-Result<std::vector<std::string>> api_keys(const Settings& settings) {
-  std::vector<std::string> keys = settings.list(kApiKeys);
-  if (!settings.has(kApiKeyFile)) return keys;
-  MISER_ASSIGN(const auto more, server::read_key_file(settings.text(kApiKeyFile)));
-  keys.insert(keys.end(), more.begin(), more.end());
-  return keys;
+  return models;
 }
 
-Result<server::Options> server_options(const Settings& settings, const std::vector<std::string>& keys,
-                                       const Policies& policies) {
-  server::Options options = {.listen = {.host = settings.text(kHost),
-                                        .port = static_cast<int>(settings.integer(kPort)),
-                                        .max_body_bytes = static_cast<size_t>(settings.integer(kMaxBody)),
-                                        .keep_alive = std::chrono::seconds(settings.integer(kKeepAlive)),
-                                        .stall_timeout = std::chrono::seconds(settings.integer(kClientTimeout))},
-                             .allowed_hosts = settings.list(kAllowHost),
-                             .allowed_origins = settings.list(kAllowOrigin),
-                             .keys = keys,
-                             .record_path = settings.has(kRecord) ? settings.text(kRecord) : "",
-                             .log_requests = settings.toggle(kLogRequests),
-                             .responses = policies.responses,
-                             .reasoning_field = settings.text(kReasoningField),
-                             .private_metrics = settings.toggle(kPrivateMetrics),
-                             .diagnose = [](const run::Run& run, const run::Slo& slo) {
-                               return isolate::to_json(isolate::diagnose(run, slo));
-                             }};
-  if (settings.has(kSlo)) {
-    MISER_ASSIGN(options.slo, run::Slo::parse(settings.text(kSlo)));
+Status serve(const std::vector<std::string>& models, const base::Settings& settings) {
+  if (std::ranges::any_of(models, upstream::is_upstream)) {
+    return failure(ErrorKind::usage, "serve takes models, not a URL; `miser edge` stands in front of other servers");
   }
-  if (options.private_metrics && keys.empty())
-    return failure(ErrorKind::usage, "--private-metrics has no use without keys");
-  if (settings.has(kOtlpEndpoint)) {
-    options.traces = {settings.text(kOtlpEndpoint), settings.list(kOtlpHeader), settings.text(kOtlpService)};
-  } else if (settings.typed(kOtlpHeader) || settings.typed(kOtlpService)) {
-    return failure(ErrorKind::usage, "--otlp-header and --otlp-service have no use without --otlp-endpoint");
-  }
-  return options;
-}
-
-Status serve(const std::vector<std::string>& models, const Settings& settings) {
-  const StopSignals signals;
-  base::make_room_for_connections();
+  const Signals signals(false);
   MISER_ASSIGN(const std::vector<std::string> keys, api_keys(settings));
   MISER_ASSIGN(const runner::Options service, service_options(settings, static_cast<int>(keys.size())));
-  MISER_ASSIGN(const Policies policies, read_policies(settings));
-  MISER_ASSIGN(const server::Options options, server_options(settings, keys, policies));
-  MISER_ASSIGN(const auto server, server::Server::listen(options));
-  const net::HttpServer& http = server->http();
-  base::log("loading; listening on port {}{}", http.port(),
-            http.loopback() || !keys.empty() ? "" : ", open to the network without authentication");
-
-  auto loading = std::async(std::launch::async, load_served, models, std::cref(settings), service, policies);
-  while (loading.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
-    if (!StopSignals::pending()) continue;
-    // A load cannot be interrupted, and need not be: it writes nothing but downloads, which resume.
-    server->stop();
-    base::log("stopped while loading");
-    std::_Exit(EXIT_SUCCESS);
-  }
-  MISER_ASSIGN(server::Catalog::Models loaded, loading.get());
+  MISER_ASSIGN(Policies policies, read_policies(settings));
+  MISER_TRY(connect_shared_store(settings, policies));
+  MISER_ASSIGN(const auto server, listen_as_set(settings, keys, policies));
+  MISER_ASSIGN(server::Catalog::Models loaded, load_or_exit(*server, [&] { return load_with_policies(models, settings, service, policies); }));
   server->ready(std::move(loaded));
-  base::log("ready at {}", http.url());
-
-  if (signals.wait() == SIGTERM) {
-    const int open = server->drain(settings.duration(kDrainTime).value_or(base::Duration()));
-    if (open > 0) base::log("replies cut off after --drain-time: {}", open);
-  }
-  server->stop();
-  base::log("stopped");
+  base::log("ready at {}", server->http().url());
+  int number = 0;
+  while (number == 0) number = signals.wait(std::chrono::hours(1));
+  shut_down(*server, number, settings);
   return {};
 }
 
 }  // namespace
 
 Command serve_command() {
-  std::vector<const Setting*> settings = {&kHost, &kPort};
-  std::ranges::copy(engine_settings(), std::back_inserter(settings));
-  std::ranges::copy(service_settings(), std::back_inserter(settings));
-  std::ranges::copy(policy_settings(), std::back_inserter(settings));
-  std::ranges::copy(served_model_settings(), std::back_inserter(settings));
-  settings.insert(settings.end(), {&kWarm, &kReasoningField, &kApiKeys, &kApiKeyFile, &kPrivateMetrics, &kAllowHost,
-                                   &kAllowOrigin, &kMaxBody, &kKeepAlive, &kClientTimeout, &kDrainTime, &kLogRequests,
-                                   &kRecord, &kOtlpEndpoint, &kOtlpHeader, &kOtlpService, &kConfig});
+  std::vector<const base::Setting*> settings;
+  for (const auto& group : {address_settings(), engine_settings(), service_settings(), policy_settings(), served_model_settings(),
+                            {&kWarm}, onnx_settings(), server_settings(), {&kConfig}}) {
+    settings.insert(settings.end(), group.begin(), group.end());
+  }
   return {.name = "serve",
-          .summary = "Serve models over the OpenAI API.",
+          .summary = "Serve models over the OpenAI API, and ONNX models over the Open Inference Protocol.",
           .operand = "MODEL",
           .max_operands = kMaxModels,
           .settings = std::move(settings),

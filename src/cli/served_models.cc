@@ -5,8 +5,10 @@
 #include "cli/common_settings.h"
 #include "cli/find_model.h"
 #include "cli/local_model.h"
+#include "cli/onnx_model.h"
 #include "cli/service_settings.h"
 #include "cli/warm_prompts.h"
+#include "core/api/sample_tensors.h"
 #include "serving/policy/on_demand.h"
 #include "serving/policy/reranker.h"
 
@@ -44,7 +46,8 @@ constexpr base::Setting kTruncateInputs{
 struct Served {
   std::string operand;
   std::string name;
-  bool is_encoder = false;
+  std::string path;
+ bool is_encoder = false;
 };
 
 Result<std::vector<Served>> find_all(const std::vector<std::string>& models) {
@@ -54,8 +57,10 @@ Result<std::vector<Served>> find_all(const std::vector<std::string>& models) {
     if (std::ranges::count(all, found.name, &Served::name) > 0) {
       return failure(ErrorKind::usage, "two models are named \"{}\"; rename one with alias=MODEL", found.name);
     }
+    all.push_back({model, found.name, found.path});
+    if (is_onnx(found.path)) continue;
     MISER_ASSIGN(const weights::Checkpoint checkpoint, weights::Checkpoint::open(found.path));
-    all.push_back({model, found.name, model::is_encoder(checkpoint)});
+    all.back().is_encoder = model::is_encoder(checkpoint);
   }
   return all;
 }
@@ -66,6 +71,10 @@ Status check_named(const std::vector<Served>& all, const base::Settings& setting
       if (std::ranges::count(all, name, &Served::name) > 0) continue;
       return failure(ErrorKind::usage, "--{}: the model {} is not served here", setting->name, base::excerpt(name));
     }
+  }
+  for (const base::Setting* setting : onnx_settings()) {
+    if (!settings.typed(*setting) || std::ranges::any_of(all, is_onnx, &Served::path)) continue;
+    return failure(ErrorKind::usage, "--{} has no use without an ONNX model", setting->name);
   }
   if (settings.typed(kUnloadAfter) && settings.list(kOnDemand).empty())
     return failure(ErrorKind::usage, "--unload-after has no use without --on-demand");
@@ -81,15 +90,19 @@ Result<std::shared_ptr<api::Service>> warm_or_on_demand(const std::string& name,
                                             settings.duration(kUnloadAfter).value_or(base::Duration()));
 }
 
+Status check_shapes(const server::Catalog::Models& models, const base::Settings& settings) {
+  MISER_ASSIGN(api::Shapes shapes, api::parse_shapes(settings.list(kShape)));
+  for (const server::Catalog::Model& model : models) {
+    for (const api::Tensor& input : model->card().tensors.value_or(api::Signature()).inputs) shapes.erase(input.name);
+  }
+  if (shapes.empty()) return {};
+  return failure(ErrorKind::usage, "--shape: no model has the input {}", base::excerpt(shapes.begin()->first));
+}
+
 Status use_reranker(const std::shared_ptr<api::Service>& model, Policies& policies) {
   const Result<policy::Ranker> ranker = policy::ranker_of(model);
   if (!ranker.ok()) return failure(ErrorKind::usage, "--reranker: {}", ranker.error().message);
-  const auto use = [&](policy::ContextPolicy::Options& options) {
-    options.ranker = *ranker;
-    options.ranker_fingerprint = model->card().fingerprint;
-  };
-  use(policies.context);
-  for (auto& [name, options] : policies.own_contexts) use(options);
+  policies.rank_with(*ranker, model->card().fingerprint);
   return {};
 }
 
@@ -99,17 +112,15 @@ std::vector<const base::Setting*> served_model_settings() {
   return {&kOnDemand, &kUnloadAfter, &kReranker, &kTruncateInputs};
 }
 
-Result<server::Catalog::Models> load_served(std::vector<std::string> models, const base::Settings& settings,
-                                            runner::Options service, Policies policies) {
+Result<server::Catalog::Models> load_served(const std::vector<std::string>& models, const base::Settings& settings, runner::Options service, Policies& policies, bool are_all) {
   MISER_ASSIGN(const std::vector<WarmPrompt> warm, read_warm_prompts(settings.list(kWarm)));
-  if (models.empty()) models.emplace_back(kDefaultModel);
   MISER_ASSIGN(const std::vector<Served> all, find_all(models));
   std::set<std::string> generating;
   for (const Served& served : all) {
-    if (!served.is_encoder) generating.insert(served.name);
+    if (!served.is_encoder && !is_onnx(served.path)) generating.insert(served.name);
   }
   MISER_TRY(check_models_of(warm, generating));
-  MISER_TRY(check_models_of(policies, generating));
+  if (are_all) MISER_TRY(check_models_of(policies, generating));
   MISER_TRY(check_named(all, settings));
   service.truncate_inputs = settings.toggle(kTruncateInputs);
   if (all.size() > 1) service.cores = std::make_shared<runner::Cores>();
@@ -118,7 +129,8 @@ Result<server::Catalog::Models> load_served(std::vector<std::string> models, con
   for (const Served& served : all) {
     const auto load = [&settings, served, service, warm,
                        count = static_cast<int>(generating.size())]() -> Result<std::shared_ptr<api::Service>> {
-      if (served.is_encoder) return load_encoder(served.operand, settings, service);
+      if (is_onnx(served.path)) return load_onnx({served.name, served.path}, settings, service);
+ if (served.is_encoder) return load_encoder(served.operand, settings, service);
       MISER_ASSIGN(auto engine, load_engine(served.operand, settings, service, {.models = count}));
       MISER_TRY(pin(warm, *engine));
       report_targets(service.schedule.targets, *engine);
@@ -128,10 +140,7 @@ Result<server::Catalog::Models> load_served(std::vector<std::string> models, con
     if (settings.has(kReranker) && settings.text(kReranker) == served.name)
       MISER_TRY(use_reranker(loaded.back(), policies));
   }
-  for (std::shared_ptr<api::Service>& model : loaded) {
-    if (model->card().encoder) continue;
-    MISER_ASSIGN(model, with_policies(model, policies));
-  }
+  MISER_TRY(check_shapes(loaded, settings));
   return loaded;
 }
 

@@ -12,8 +12,9 @@ namespace miser::cli {
 // What load_served() reads beside the engine's settings and --warm.
 std::vector<const base::Setting*> served_model_settings();
 
-// A server's models, each with its policies. `settings` must outlive them.
-Result<server::Catalog::Models> load_served(std::vector<std::string> models, const base::Settings& settings,
-                                            runner::Options service, Policies policies);
+// A server's local models, without their policies, which get their reranker here. `settings` must outlive them.
+// `are_all` says that the policies can name no others.
+Result<server::Catalog::Models> load_served(const std::vector<std::string>& models, const base::Settings& settings,
+                                            runner::Options service, Policies& policies, bool are_all = false);
 
 }  // namespace miser::cli

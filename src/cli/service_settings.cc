@@ -64,6 +64,8 @@ std::vector<const base::Setting*> service_settings() {
   return {&kSlo, &kMaxQueue, &kMaxQueueDelay, &kReplyTimeout, &kPriorityShare};
 }
 
+std::vector<const base::Setting*> queue_settings() { return {&kMaxQueue, &kMaxQueueDelay, &kReplyTimeout}; }
+
 Result<runner::Options> service_options(const base::Settings& settings, int tenants) {
   runner::Options options;
   if (settings.has(kSlo)) {

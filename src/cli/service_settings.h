@@ -9,6 +9,7 @@
 namespace miser::cli {
 
 std::vector<const base::Setting*> service_settings();
+std::vector<const base::Setting*> queue_settings();  // those of them that also apply to upstreams
 Result<runner::Options> service_options(const base::Settings& settings, int tenants);
 
 // Logs a target that the model cannot meet even when idle.

@@ -8,8 +8,9 @@
 #include "cli/measure_like.h"
 #include "cli/measure_plan.h"
 #include "cli/measure_progress.h"
+#include "cli/onnx_model.h"
 #include "cli/tune_goal.h"
-#include "cli/tune_site.h"
+#include "cli/tune_remote.h"
 #include "cli/workload_settings.h"
 #include "core/base/file.h"
 #include "core/base/log.h"
@@ -20,6 +21,7 @@
 #include "loop/tune/prediction.h"
 #include "loop/tune/results.h"
 #include "loop/tune/story.h"
+#include "serving/upstream/spec.h"
 
 namespace miser::cli {
 namespace {
@@ -33,7 +35,7 @@ constexpr double kMostLoadFactor = 100;
 constexpr Setting kStartConfig{
     .name = "config",
     .unit = "FILE",
-    .help = "The config of `miser serve` to start from. Flags and variables win over it.",
+    .help = "The config of `miser serve` or `miser edge` to start from. Flags and variables win over it.",
 };
 constexpr Setting kTunedConfig{
     .name = "output",
@@ -53,6 +55,8 @@ Settings as_measurement(const Settings& settings) {
   Settings::Given values = settings.values();
   for (const Setting* setting : measure_settings(Probes::no)) values.try_emplace(std::string(setting->name));
   values[std::string(flag::kColdRequests.name)] = {"0"};
+  // The gateway has the upstream's key and its model.
+  for (const Setting* setting : remote_tuning_settings()) values[std::string(setting->name)] = {};
   return Settings::of(std::move(values));
 }
 
@@ -123,7 +127,7 @@ Status write_config(const std::string& path, const tune::Tuning& tuning, const S
   const std::string text = tune::tuned_config(tuning, start.entries);
   MISER_ASSIGN(const auto file, base::NewFile::create(path));
   const auto is_secret = [](const base::ConfigEntry& entry) {
-    return entry.key == "api_key" || entry.key == "otlp_header";
+    return entry.key == "api_key" || entry.key == "otlp_header" || entry.key == "shared_store" || (entry.key == "upstream" && base::join(entry.values, "").find_first_of("@?") != std::string::npos);
   };
   if (std::ranges::any_of(start.entries, is_secret)) chmod(file->temporary_path().c_str(), 0600);
   MISER_TRY(file->write(0, std::as_bytes(std::span(text))));
@@ -152,7 +156,7 @@ Status conclude(const tune::Tuning& tuning, const Start& start, const Settings& 
       {.title = "Files",
        .table = {"ll",
                  {},
-                 {{{"serve it"}, {"miser serve --config " + path}}, {{"report"}, {journal.path_of("report.html")}}}}});
+                 {{{"serve it"}, {fmt::format("miser {} --config {}", start.command, path)}}, {{"report"}, {journal.path_of("report.html")}}}}});
   fmt::print("{}", settings.toggle(kJson) ? base::to_text(json) + "\n" : report::story_text(story));
   if (tuning.stop == tune::Tuning::Stop::met) return {};
   return failure(ErrorKind::missed, "{}", tune::headline_of(tuning));
@@ -168,26 +172,58 @@ Status print_prediction(tune::Lab& lab, const Start& start, const tune::Goal& go
   return journal.finish();
 }
 
+Result<bool> is_for_gateway(const std::vector<std::string>& operands, const std::string& path) {
+  const auto urls = std::ranges::count_if(operands, upstream::is_upstream);
+  if (urls > 0 && urls < std::ssize(operands)) return failure(ErrorKind::usage, "tune takes models or URLs, not both");
+  if (!operands.empty() || path.empty()) return urls > 0;
+  const Result<std::vector<base::ConfigEntry>> entries = base::read_config_file(path);
+  return entries.ok() && std::ranges::any_of(*entries, [](const auto& entry) { return entry.key == "upstream" && !entry.values.empty(); });
+}
+
+Result<Start> start_from(const std::vector<std::string>& operands, const Settings& settings) {
+  const std::string path = settings.has(kStartConfig) ? settings.text(kStartConfig) : "";
+  if (settings.has(kStartConfig) && path.empty()) return failure(ErrorKind::usage, "--config needs a file's name");
+  MISER_ASSIGN(const bool is_remote, is_for_gateway(operands, path));
+  for (const Setting* setting : remote_tuning_settings()) {
+    if (!is_remote && settings.has(*setting)) return failure(ErrorKind::usage, "--{} applies only to a URL", setting->name);
+  }
+  MISER_ASSIGN(Start start, is_remote ? remote_start(operands, settings, path) : local_start(operands, settings, path));
+  for (const Setting* setting : {&kPredict, &flag::kHourlyPrice}) {
+    if (start.site.blueprint || !settings.has(*setting)) continue;
+    return failure(ErrorKind::usage, "--{} needs the simulator, which knows only miser's own engine", setting->name);
+  }
+  if (is_onnx(start.config.model) && !is_remote && settings.has(kMaxQualityLoss)) {
+    return failure(ErrorKind::usage, "--max-quality-loss has no use with an ONNX model, none of whose levers changes a result");
+  }
+  return start;
+}
+
+// What Isolate would tell the upstream's owner about the run that missed, less what the gateway can do itself.
+std::vector<isolate::Action> advice_for(const run::Endpoint& upstream, const tune::Tuning& tuning) {
+  run::Run run = *(tuning.stop == tune::Tuning::Stop::met ? tuning.trials.front() : tuning.result).run;
+  run.endpoint.server = upstream.server;
+  run.endpoint.slots = upstream.slots;
+  std::vector<isolate::Action> actions = isolate::diagnose(run, tuning.goal.slo).actions;
+  std::erase_if(actions, [](const isolate::Action& action) { return action.lever.starts_with("trim_") || action.lever == "shorter_replies"; });
+  return actions;
+}
+
 Status tune_models(const std::vector<std::string>& operands, const Settings& settings) {
-  for (const std::string& operand : operands) {
-    if (operand.find("://") == std::string::npos) continue;
-    return failure(ErrorKind::usage, "tune takes models to serve, not a URL; `miser isolate` advises on an endpoint");
-  }
   const Settings measuring = as_measurement(settings);
-  MISER_ASSIGN(const measure::Target target, target_from("http://127.0.0.1", measuring));
-  if (target.api != measure::Api::chat && target.api != measure::Api::completions) {
-    return failure(ErrorKind::usage, "--api must be chat or completions for tuning");
-  }
+  MISER_ASSIGN(measure::Target target, target_from("http://127.0.0.1", measuring));
   MISER_ASSIGN(const measure::Workload workload, load_workload(measuring, true));
   MISER_ASSIGN(const measure::Plan plan, plan_from(measuring, target, workload, Probes::no));
   MISER_ASSIGN(const tune::Goal goal, goal_from(settings, plan, workload));
   MISER_ASSIGN(const std::vector<double> factors, load_factors(settings));
   const std::string& output = settings.text(kTunedConfig);
   MISER_TRY(check_output(output, workload));
-  if (settings.has(kStartConfig) && settings.text(kStartConfig).empty())
-    return failure(ErrorKind::usage, "--config needs a file's name");
-  MISER_ASSIGN(const Start start,
-               start_from(operands, settings, settings.has(kStartConfig) ? settings.text(kStartConfig) : ""));
+  MISER_ASSIGN(const Start start, start_from(operands, settings));
+  if (start.site.space.has("max-batch")) {
+    target.api = measure::Api::tensors;
+    target.shapes = start.config.list(kShape.name);
+  } else if (target.api != measure::Api::chat && target.api != measure::Api::completions) {
+    return failure(ErrorKind::usage, "--api must be chat or completions for tuning");
+  }
   MISER_ASSIGN(const auto journal,
                tune::Journal::open(std::filesystem::path(output).replace_extension().string() + "-tuning",
                                    identity_of(start, settings, workload, target)));
@@ -198,12 +234,13 @@ Status tune_models(const std::vector<std::string>& operands, const Settings& set
 
   base::make_room_for_connections();
   std::optional<RunProgress> progress(std::in_place);
-  tune::Site site = local_site();
+  tune::Site site = start.site;
   site.describe = [&](run::Run& run, const measure::Workload& part, const measure::Load& load) {
     describe_run(run, measuring, target, part, load);
   };
   tune::Lab lab({site, workload, target, plan, progress->watcher(), *journal});
-  MISER_ASSIGN(const tune::Traits traits, lab.survey(start.config, start.other_models, {0, goal.requests}));
+  MISER_ASSIGN(tune::Traits traits, lab.survey(start.config, start.other_models, {0, goal.requests}));
+ traits.small_upstreams = start.small_upstreams;
   if (!factors.empty()) return print_prediction(lab, start, goal, factors, settings, *journal);
 
   int passes = 0;
@@ -217,8 +254,9 @@ Status tune_models(const std::vector<std::string>& operands, const Settings& set
           [&](const tune::Pass& pass) {
             progress->note(fmt::format("pass {}: {}", passes, tune::pass_ended(pass, goal.slo)));
           }};
-  MISER_ASSIGN(const tune::Tuning tuning, tune::tune(lab, site.space, traits, start.config, goal, narrator));
-  progress.reset();
+  MISER_ASSIGN(tune::Tuning tuning, tune::tune(lab, site.space, traits, start.config, goal, narrator));
+  if (start.upstream) tuning.upstream_advice = advice_for(*start.upstream, tuning);
+ progress.reset();
   return conclude(tuning, start, settings, *journal);
 }
 
@@ -247,11 +285,12 @@ Command tune_command() {
                                           &flag::kApi,
                                           &flag::kExtraBody,
                                           &flag::kTimeout};
-  std::ranges::copy(workload_settings(), std::back_inserter(settings));
+  std::ranges::copy(remote_tuning_settings(), std::back_inserter(settings));
+ std::ranges::copy(workload_settings(), std::back_inserter(settings));
   std::ranges::copy_if(tunable_settings(), std::back_inserter(settings),
                        [](const Setting* each) { return each != &kSlo; });
   return {.name = "tune",
-          .summary = "Change one setting at a time until a workload meets its target, and write the config.",
+          .summary = "Change one setting at a time until a workload meets its target on a model or a URL, and write the config.",
           .operand = "MODEL",
           .max_operands = kMaxTunedModels,
           .settings = std::move(settings),

@@ -6,10 +6,11 @@
 #include "cli/common_settings.h"
 #include "cli/find_model.h"
 #include "cli/local_model.h"
+#include "cli/onnx_model.h"
 #include "cli/policy_settings.h"
 #include "cli/service_settings.h"
 #include "cli/warm_prompts.h"
-#include "core/base/log.h"
+#include "core/base/words.h"
 #include "serving/server/server.h"
 
 namespace miser::cli {
@@ -31,6 +32,14 @@ Result<tune::Blueprint> blueprint_of(const tune::Config& config, const std::stri
   return blueprint;
 }
 
+Result<tune::Deployment> served(tune::Deployment deployment, const Policies& policies) {
+  MISER_ASSIGN(auto server, server::Server::listen({.responses = policies.responses}));
+  server->ready({deployment.service});
+  deployment.url = server->http().url();
+  deployment.server = std::move(server);
+  return deployment;
+}
+
 Result<tune::Deployment> deploy_locally(const tune::Config& config, bool quiet) {
   const Settings settings = Settings::of(config.values);
   MISER_ASSIGN(const runner::Options service, service_options(settings, 0));
@@ -48,12 +57,22 @@ Result<tune::Deployment> deploy_locally(const tune::Config& config, bool quiet) 
   MISER_TRY(pin(warm, *engine));
   deployment.intake = &engine->intake();
   MISER_ASSIGN(deployment.service, with_policies(std::move(engine), policies));
-  MISER_ASSIGN(auto server,
-               server::Server::listen({.listen = {.host = "127.0.0.1", .port = 0}, .responses = policies.responses}));
-  server->ready({deployment.service});
-  deployment.url = server->http().url();
-  deployment.server = std::move(server);
-  return deployment;
+  return served(std::move(deployment), policies);
+}
+
+Result<tune::Deployment> deploy_onnx(const tune::Config& config, bool quiet) {
+  const Settings settings = Settings::of(config.values);
+  MISER_ASSIGN(const runner::Options service, service_options(settings, 0));
+  MISER_ASSIGN(const hub::LocalModel model, find_model(config.model, hub::Need::everything));
+  tune::Deployment deployment;
+  MISER_ASSIGN(deployment.service, load_onnx(model, settings, service, quiet));
+  return served(std::move(deployment), {});
+}
+
+std::vector<const Setting*> engine_tunables() {
+  std::vector<const Setting*> settings;
+  for (const auto& group : {engine_settings(), service_settings(), policy_settings(), {&kWarm}}) settings.insert(settings.end(), group.begin(), group.end());
+  return settings;
 }
 
 Status name_models(const std::vector<std::string>& models, Start& start) {
@@ -70,26 +89,32 @@ Status name_models(const std::vector<std::string>& models, Start& start) {
 }  // namespace
 
 std::vector<const Setting*> tunable_settings() {
-  std::vector<const Setting*> settings = engine_settings();
-  std::ranges::copy(service_settings(), std::back_inserter(settings));
-  std::ranges::copy(policy_settings(), std::back_inserter(settings));
-  settings.push_back(&kWarm);
+  std::vector<const Setting*> settings = engine_tunables();
+  std::ranges::copy(onnx_settings(), std::back_inserter(settings));
   return settings;
 }
 
-Result<Start> start_from(std::vector<std::string> models, const Settings& settings, const std::string& path) {
-  const Command serve = serve_command();
-  MISER_ASSIGN(Settings::Given file, Settings::read_file(path, keys_of(serve), foreign_keys(serve)));
-  const std::vector<std::string> served = file[std::string(kModels.name)];
-  if (served.size() > 1) {
-    return failure(ErrorKind::usage, "{} serves {} models, but a tuning is for a server of one", path, served.size());
+tune::Site local_site(bool of_onnx) {
+  const auto loaded = std::make_shared<std::set<std::string>>();
+  if (!of_onnx) {
+    return {tune::Space(engine_tunables()), [loaded](const tune::Config& config) { return deploy_locally(config, !loaded->insert(config.speed_key()).second); }, blueprint_of};
   }
-  if (models.empty()) models = served;
-  if (models.empty() && !path.empty()) models.emplace_back(kDefaultModel);
-  if (models.empty()) return failure(ErrorKind::usage, "MODEL is missing; name one, or a deployment with --config");
+  std::vector<const Setting*> settings = onnx_settings();
+  std::ranges::copy(service_settings(), std::back_inserter(settings));
+  std::ranges::copy_if(backend_settings(), std::back_inserter(settings), [](const Setting* each) { return each->name == "threads"; });
+  return {tune::Space(settings), [loaded](const tune::Config& config) { return deploy_onnx(config, !loaded->insert(config.model).second); }};
+}
 
-  Start start;
-  start.entries.push_back({.key = kModels.key(), .values = {models.front()}, .is_list = true});
+Status fill_start(const Command& command, const std::vector<const Setting*>& flags, const Settings& settings, const std::string& path, Start& start) {
+  const auto is_typed = [&](const Setting* setting) { return setting != &kSlo && settings.typed(*setting); };
+  for (const Setting* setting : tunable_settings()) {
+    if (!is_typed(setting) || std::ranges::count(flags, setting) > 0) continue;
+    return failure(ErrorKind::usage, "--{} does not apply to what is being tuned", setting->name);
+  }
+  MISER_ASSIGN(Settings::Given file, Settings::read_file(path, keys_of(command), foreign_keys(command)));
+  if (start.config.model.empty() && !file[std::string(kModels.name)].empty()) {
+    return failure(ErrorKind::usage, "{} has local models, but the tuning of a gateway is for its upstreams", path);
+  }
   if (!path.empty()) {
     MISER_ASSIGN(std::vector<base::ConfigEntry> entries, base::read_config_file(path));
     for (base::ConfigEntry& entry : entries) {
@@ -98,26 +123,36 @@ Result<Start> start_from(std::vector<std::string> models, const Settings& settin
       if (entry.key != kModels.key() && !entry.values.empty()) start.entries.push_back(std::move(entry));
     }
   }
-  for (const Setting* setting : tunable_settings()) {
+  for (const Setting* setting : start.site.space.settings()) {
     const std::string name(setting->name);
-    const bool typed = setting != &kSlo && settings.typed(*setting);
-    const bool from_file = !typed && (setting == &kSlo || file.contains(name));
-    start.config.values[name] = from_file ? file[name] : settings.list(*setting);
+    const bool typed = is_typed(setting);
+    start.config.values[name] = typed ? settings.list(*setting) : file.contains(name) ? file[name] : base::split(setting->preset, ',');
     if (!typed) continue;
     std::erase_if(start.entries, [&](const base::ConfigEntry& entry) { return entry.key == setting->key(); });
-    start.entries.push_back(
-        {"", setting->key(), settings.list(*setting), setting->kind == Setting::Kind::list, {"As given."}});
+    start.entries.push_back({"", setting->key(), settings.list(*setting), setting->kind == Setting::Kind::list, {"As given."}});
   }
-  MISER_TRY(blueprint_of(start.config, ""));
-  MISER_TRY(name_models(models, start));
-  return start;
+  return {};
 }
 
-tune::Site local_site() {
-  const auto deploy = [loaded = std::make_shared<std::set<std::string>>()](const tune::Config& config) {
-    return deploy_locally(config, !loaded->insert(config.speed_key()).second);
-  };
-  return {.space = tune::Space(tunable_settings()), .deploy = deploy, .blueprint = blueprint_of};
+Result<Start> local_start(std::vector<std::string> models, const Settings& settings, const std::string& path) {
+  const Command serve = serve_command();
+  MISER_ASSIGN(Settings::Given file, Settings::read_file(path, keys_of(serve), foreign_keys(serve)));
+  const std::vector<std::string> in_file = file[std::string(kModels.name)];
+  if (in_file.size() > 1) {
+    return failure(ErrorKind::usage, "{} serves {} models, but a tuning is for a server of one", path, in_file.size());
+  }
+  if (models.empty()) models = in_file;
+  if (models.empty() && !path.empty()) models.emplace_back(kDefaultModel);
+  if (models.empty()) return failure(ErrorKind::usage, "MODEL is missing; name one or a URL, or a deployment with --config");
+  const bool of_onnx = std::ranges::any_of(models, is_onnx);
+  if (of_onnx && models.size() > 1) return failure(ErrorKind::usage, "an ONNX model is tuned alone, since made-up tensors say nothing of quality");
+
+  Start start = {.site = local_site(of_onnx), .config = {models.front()}};
+  start.entries.push_back({.key = kModels.key(), .values = {models.front()}, .is_list = true});
+  MISER_TRY(fill_start(serve, start.site.space.settings(), settings, path, start));
+  if (!of_onnx) MISER_TRY(blueprint_of(start.config, ""));
+  MISER_TRY(name_models(models, start));
+  return start;
 }
 
 }  // namespace miser::cli

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "core/api/token.h"
+#include "core/base/json.h"
 #include "core/base/result.h"
 #include "core/base/time.h"
 
@@ -22,11 +24,24 @@ enum class CacheUse {
 
 inline bool was_reused(CacheUse use) { return use == CacheUse::hit || use == CacheUse::shared; }
 
+// Who answered a request that a gateway routed.
+struct ServedBy {
+  std::string pool;    // or a local model
+  std::string worker;  // its address, or "local"
+  std::string model;   // as the worker knows it
+  std::string region;
+  std::string reason;  // why an earlier choice of the route did not answer, if one did not
+  int attempts = 1;    // within the pool
+
+  std::string text() const { return pool + "@" + worker; }
+};
+
 // The request is valid and will run. HTTP headers wait for this.
 struct Accepted {
   int prompt_tokens = 0;
   CacheUse cache = CacheUse::off;
   base::Duration age{};  // of a hit
+ std::shared_ptr<const ServedBy> served_by;
 };
 
 struct TokenScore {
@@ -40,21 +55,21 @@ struct ScoredToken {
   std::vector<TokenScore> top;  // most likely first
 };
 
-enum class FinishReason { stop, length, tool_calls };
+enum class FinishReason { stop, length, tool_calls, filtered };
 
 // More of one tool call.
 struct CallDelta {
   int index = 0;
   std::string name;       // only in the call's first delta
   std::string arguments;  // a piece of a JSON object
+ std::string id;  // an upstream's, beside the name
+ Json unknown;  // its other members, or null
 };
 
-inline void join_calls(const std::vector<CallDelta>& more, std::vector<CallDelta>& calls) {
-  for (const CallDelta& call : more) {
-    if (calls.empty() || calls.back().index != call.index) calls.push_back({call.index, call.name});
-    calls.back().arguments += call.arguments;
-  }
-}
+void join_calls(const std::vector<CallDelta>& more, std::vector<CallDelta>& calls);
+
+// Adds an object's members to another's. With `pieces`, strings and arrays go on where the earlier ones ended.
+void join_unknown(const Json& more, Json& whole, bool pieces);
 
 // More of one choice. Its reasoning comes first, then its text, then its calls, one after another.
 struct Delta {
@@ -65,10 +80,17 @@ struct Delta {
   std::string reasoning;
   std::vector<CallDelta> calls;
   std::string stop;  // the stop string that ended it
+ Json unknown;  // an upstream's other members, under "reply", "choice" and "message"; or null
 
-  bool says_anything() const { return !text.empty() || !reasoning.empty() || !calls.empty(); }
-  bool empty() const { return !says_anything() && scores.empty() && !finish; }
+  void append(const Delta& more);
+ size_t bytes() const;  // of memory, beyond its own
+
+ bool says_anything() const { return !text.empty() || !reasoning.empty() || !calls.empty(); }
+  bool empty() const { return !says_anything() && scores.empty() && !finish && unknown.is_null(); }
 };
+
+// For a Delta's `unknown`.
+void join_unknown_members(const Json& more, Json& whole);
 
 // Guessed tokens that the model checked.
 struct Drafts {
@@ -110,12 +132,26 @@ struct ContextReport {
   std::vector<std::string> warnings;
 };
 
+// What an upstream said of its own part. The timeline's `scheduled` is then when the request left for it.
+struct Remote {
+  std::optional<base::Duration> queue;
+  std::optional<base::Duration> prefill;
+  base::Duration round_trip{};  // as the gateway measures it
+  Json unknown;                 // its other members, under "reply" and "usage"; or null
+};
+
 struct Finished {
   Usage usage;
   Timeline timeline;
   CacheUse cache = CacheUse::off;
   std::optional<ContextReport> context;  // if a policy was in force
   std::vector<std::string> warnings;     // what was asked for and not done
+  std::optional<Remote> remote;
+  std::shared_ptr<const ServedBy> served_by;
+
+  // Nothing where an upstream did not say. They never add up to more than the time from `tokenized` to the first token.
+  std::optional<base::Duration> queue() const;
+  std::optional<base::Duration> prefill() const;
 };
 
 // Before Accepted, this is a refusal.

@@ -16,6 +16,26 @@ void count_bytes(const Json& value, size_t enough, size_t& bytes) {
 
 }  // namespace
 
+int estimated_tokens(const Chat& chat) {
+  constexpr int kMarkupBytes = 4 * kBytesPerToken;
+  int64_t bytes = chat.tools.empty() ? 0 : std::ssize(base::to_text(chat.tools));
+  for (const Json* items : {&chat.messages, &chat.documents}) {
+    for (const Json& item : *items) {
+      bytes += kMarkupBytes;
+      const Json* text = base::member(item, items == &chat.messages ? "content" : "text");
+      if (text != nullptr) bytes += std::ssize(text->get_ref<const std::string&>());
+      if (const Json* calls = base::member(item, "tool_calls")) bytes += std::ssize(base::to_text(*calls));
+    }
+  }
+  return estimated_tokens(bytes);
+}
+
+int estimated_tokens(const Prompt& prompt) {
+  if (const auto* chat = std::get_if<Chat>(&prompt)) return estimated_tokens(*chat);
+  if (const auto* text = std::get_if<std::string>(&prompt)) return estimated_tokens(std::ssize(*text));
+  return static_cast<int>(std::get<std::vector<TokenId>>(prompt).size());
+}
+
 size_t request_bytes(const Request& request, size_t enough) {
   size_t bytes = request.prediction.size() + request.sampling.logit_bias.size() * sizeof(TokenBias);
   if (const auto* tokens = std::get_if<std::vector<TokenId>>(&request.prompt)) bytes += tokens->size();

@@ -2,17 +2,22 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "core/api/account.h"
 #include "core/api/tier.h"
 #include "core/api/token.h"
 #include "core/base/json.h"
 #include "core/base/time.h"
 
 namespace miser::api {
+
+// For an upstream, a message that is more than a role and a text has its original under this key.
+inline constexpr std::string_view kMessageAsSent = "miser:sent";
 
 // A conversation, checked and in one form whatever dialect it arrived in.
 struct Chat {
@@ -88,7 +93,7 @@ struct Request {
   bool ignore_eos = false;
   std::optional<int> top_logprobs;  // set, even to 0, to get each token's log-probability
   base::TimePoint received;         // the start of the timeline
-  Json unknown = Json::object();    // fields that miser does not know, for upstreams
+  Json unknown = Json::object();    // fields that miser does not know; for an upstream, all that are to go out as sent
   Json labels = Json::object();     // "user", "metadata" and the like, which no model reads
   ContextOptions context;
 
@@ -103,7 +108,20 @@ struct Request {
   std::string prediction;  // text that the reply is likely to repeat
   CacheControl cache_control;
   OutputRules output;
+
+  // For a gateway.
+  std::shared_ptr<const Account> account;  // null without keys
+  bool whole = false;                      // the client sees nothing before the end
+  std::string traceparent;
+  std::optional<Error> beyond;  // why no local model can answer it
+  std::string verbatim;         // a route that gets `unknown` as its body; the reply's body is the one choice's text
 };
+
+// For a model whose tokenizer is elsewhere.
+inline constexpr int kBytesPerToken = 4;
+inline int estimated_tokens(int64_t bytes) { return static_cast<int>((bytes + kBytesPerToken - 1) / kBytesPerToken); }
+int estimated_tokens(const Chat& chat);
+int estimated_tokens(const Prompt& prompt);
 
 // Roughly how much there is to read in a request. Stops counting at `enough`, so it is quick on any input.
 size_t request_bytes(const Request& request, size_t enough);

@@ -21,8 +21,12 @@ Ticket Service::encode(Encoding /*encoding*/, EncodedSink sink) {  // NOLINT(per
   return {};
 }
 
-Error wrong_model(const ModelCard& card) {
-  const char* const use = !card.encoder                      ? "generates text"
+Ticket Service::infer(Inference /*inference*/, InferredSink sink) {  // NOLINT(performance-unnecessary-value-param)
+  sink(wrong_model(card()));
+  return {};
+}
+
+Error wrong_model(const ModelCard& card) { const char* const use = card.tensors ? "takes tensors, at /v2/models/NAME/infer" : !card.encoder                      ? "generates text"
                           : card.encoder->dimensions > 0     ? "makes embeddings, at /v1/embeddings"
                           : card.encoder->labels.size() == 1 ? "ranks documents, at /v1/rerank"
                                                              : "classifies texts, at /v1/classify";

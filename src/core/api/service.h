@@ -9,6 +9,7 @@
 #include "core/api/encoding.h"
 #include "core/api/event.h"
 #include "core/api/request.h"
+#include "core/api/tensors.h"
 
 namespace miser::api {
 
@@ -35,12 +36,36 @@ struct Head {
   bool independent = false;         // each label has a probability of its own
 };
 
+// What all the upstreams of a model can do.
+struct Features {
+  std::string task;  // as /v1/models spells it; empty if they do not say
+  bool cache_salt = false;
+  bool ignore_eos = false;
+  bool tokenize = false;
+
+  bool operator==(const Features&) const = default;
+};
+
 struct ModelCard {
   std::string name;
   int context_tokens = 0;
   std::string fingerprint;      // changes whenever the numerics do
   bool greedy = false;          // when a request gives no temperature
   std::optional<Head> encoder;  // absent for a model that generates
+  std::optional<Signature> tensors;  // likewise
+  std::optional<Features> remote;  // if a gateway routes it
+
+  bool generates() const { return !encoder && !tensors; }
+};
+
+struct WorkerLoad {
+  std::string name;
+  std::string region;
+  bool up = false;
+  int open = 0;
+  base::Duration round_trip{};
+  int64_t requests = 0;  // these two: since the start
+  int64_t failures = 0;
 };
 
 struct Load {
@@ -59,6 +84,11 @@ struct Load {
   int64_t summaries_failed = 0;
 
   bool unloaded = false;  // until its next request
+
+  // Of a gateway's model.
+  std::vector<WorkerLoad> workers;
+  int64_t retries = 0;
+  int64_t hedges = 0;
 };
 
 // The prompt that a model would get.
@@ -72,11 +102,12 @@ class Service {
  public:
   virtual ~Service() = default;
 
-  // These four return at once.
+  // These five return at once.
   virtual const ModelCard& card() const = 0;
   virtual Load load() const = 0;
   virtual Ticket submit(Request request, Sink sink) = 0;
   virtual Ticket encode(Encoding encoding, EncodedSink sink);  // refuses, unless the card has an encoder
+ virtual Ticket infer(Inference inference, InferredSink sink);  // likewise, for tensors
 
   // These take time in proportion to their input, so keep them off an I/O thread.
   virtual Result<std::vector<TokenId>> tokenize(std::string_view text) const = 0;  // adds no special tokens

@@ -23,6 +23,8 @@ enum class ErrorKind {
   timeout,      // the caller's or the server's time limit ran out: 504
   internal,     // 500
   missed,       // the work was done, but a target was missed or something regressed: exit 3
+  upstream,     // a server behind this one failed: 502
+  forbidden,    // the key may not do this: 403
 };
 
 struct Error {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -48,6 +49,10 @@ class Settings {
   static Result<Settings> resolve(Declared declared, const Given& flags, const std::string& config_path,
                                   Declared others = {});
 
+  // The same flags and variables with the file as it is now.
+  Result<Settings> reread() const { return reread_(); }
+  const std::string& file() const { return file_; }  // empty if there is none
+
   // What the file alone says, checked as resolve() does.
   static Result<Given> read_file(const std::string& path, Declared declared, Declared others = {});
   // Of values that have been checked, with an entry for every setting that will be asked for.
@@ -70,6 +75,8 @@ class Settings {
  private:
   Given values_;  // has an entry for every declared setting
   std::set<std::string_view> typed_;
+ std::string file_;
+ std::function<Result<Settings>()> reread_;
 };
 
 }  // namespace miser::base

@@ -24,6 +24,7 @@ struct OpenRequest : std::enable_shared_from_this<OpenRequest> {
   AsyncHttp::Id id = 0;
   std::string body;
   std::shared_ptr<void> headers;
+ std::shared_ptr<void> connect_to;
   std::array<char, CURL_ERROR_SIZE> detail{};
   AsyncHttp::OnPiece on_piece;
   AsyncHttp::OnEnd on_end;
@@ -38,6 +39,8 @@ struct OpenRequest : std::enable_shared_from_this<OpenRequest> {
 
   void take_body(std::string_view bytes) {
     const base::TimePoint now = base::Clock::now();
+    // Once a reply has begun, libcurl does not send the request again.
+    if (!body.empty() && info<curl_off_t>(CURLINFO_SIZE_UPLOAD_T) >= std::ssize(body)) std::string().swap(body);
     loop->defer([self = shared_from_this(), piece = std::string(bytes), now] {
       self->on_piece(self->ending.head, piece, now);
     });
@@ -66,6 +69,18 @@ struct OpenRequest : std::enable_shared_from_this<OpenRequest> {
     if (request.url.loopback()) curl_easy_setopt(easy, CURLOPT_PROXY, "");
     // HTTP/2 would put streams behind one another in one connection.
     curl_easy_setopt(easy, CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
+    if (request.connect_timeout) {
+      curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT_MS, static_cast<long>(std::max(1.0, base::to_ms(*request.connect_timeout))));
+    }
+    if (!request.address.empty()) {
+      connect_to = curl_setup::header_list({"::" + request.address + ":"});
+      curl_easy_setopt(easy, CURLOPT_CONNECT_TO, connect_to.get());
+      curl_easy_setopt(easy, CURLOPT_PROXY, "");
+    }
+    if (request.small_buffers) {
+      curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, 4096L);
+      curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, 16384L);
+    }
     if (request.body) {
       body = *std::move(request.body);
       curl_easy_setopt(easy, CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(body.size()));

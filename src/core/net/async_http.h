@@ -31,6 +31,9 @@ class AsyncHttp {
     std::vector<std::string> headers;  // "Name: value"
     std::optional<std::string> body;   // a POST if set, else a GET
     base::Duration timeout = std::chrono::minutes(10);
+    std::optional<base::Duration> connect_timeout;  // ends it as `unreachable`
+    std::string address;                            // to connect to, in place of those of the URL's host
+    bool small_buffers = false;                     // for thousands at once
   };
 
   struct Opening {

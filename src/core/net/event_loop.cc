@@ -85,6 +85,15 @@ class EpollLoop final : public EventLoop {
     }
   }
 
+  int descriptor() const override { return epoll_; }
+
+  bool turn() override {
+    poll_sockets(false);
+    work();
+    if (!agenda_.empty() && agenda_.begin()->first < alarm_at_) set_alarm(agenda_.begin()->first);
+    return !jobs_.empty();
+  }
+
   void stop() override { stopped_ = true; }
   base::Duration longest_stall() const override { return longest_stall_; }
 

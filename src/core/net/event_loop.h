@@ -35,6 +35,11 @@ class EventLoop {
   virtual void run() = 0;
   virtual void stop() = 0;
 
+  // In place of run(), within another loop: call turn() when descriptor() is readable, and after a call from outside.
+  // True if it has more to do at once.
+  virtual int descriptor() const = 0;
+  virtual bool turn() = 0;
+
   // The longest that a ready socket went unread, or that a timer was late, inside run().
   virtual base::Duration longest_stall() const = 0;
 };

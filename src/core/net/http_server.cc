@@ -13,6 +13,7 @@
 
 #include "core/base/log.h"
 #include "core/net/exchange.h"
+#include "core/net/guest_loop.h"
 #include "core/net/request_reader.h"
 
 namespace miser::net {
@@ -27,7 +28,8 @@ constexpr auto kStopGrace = 1s;
 constexpr auto kAcceptRetry = 20ms;
 constexpr auto kEvictableAfter = 1s;  // idle this long, a connection gives up its descriptor to a new one
 constexpr auto kAcceptLogInterval = 60s;
-constexpr size_t kReadBytes = size_t{16} << 10;
+constexpr size_t kOwnReadBytes = size_t{2} << 10;  // of each connection, so thousands of them stay small
+constexpr size_t kSharedReadBytes = size_t{64} << 10;
 
 class Connection;
 
@@ -37,6 +39,7 @@ struct Site {
   ListenOptions options;
   HttpServer::Handler handler;
   std::unordered_set<std::shared_ptr<Connection>> connections;
+ std::array<char, kSharedReadBytes> scratch{};
 };
 
 // Answers one client's requests, one at a time. A read is always pending, which is how a client's leaving is noticed.
@@ -87,8 +90,16 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (self->phase_ == Phase::closed) return;
       if (error) return self->on_input_end(error);
       self->on_input({self->scratch_.data(), size});
+      if (size == kOwnReadBytes && self->phase_ != Phase::closed) self->read_more();
       if (self->phase_ != Phase::closed) self->read();
     });
+  }
+
+  // An error shows again in the next read.
+  void read_more() {
+    error_code error;
+    const size_t size = socket_.read_some(asio::buffer(site_.scratch), error);
+    if (!error) on_input({site_.scratch.data(), size});
   }
 
   void on_input(std::string_view bytes) {
@@ -116,6 +127,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
     std::string_view rest = std::string_view(input_).substr(parsed_);
     const bool done = reader_->read(rest);
     parsed_ = input_.size() - rest.size();
+    if (done && rest.empty()) {
+      std::string().swap(input_);
+      parsed_ = 0;
+    }
     if (done) return dispatch(*reader_);
     if (reader_->has_head()) arm(site_.options.stall_timeout);
     if (reader_->take_expectation()) {
@@ -217,7 +232,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   base::TimePoint idle_since_;
   std::optional<RequestReader> reader_;  // while reading
   std::shared_ptr<Exchange> exchange_;   // while answering, until the reply's last byte is in output_
-  std::array<char, kReadBytes> scratch_{};
+  std::array<char, kOwnReadBytes> scratch_{};
   std::string input_;
   size_t parsed_ = 0;
   std::string output_;
@@ -235,8 +250,8 @@ std::string authority(const tcp::endpoint& endpoint) {
 
 class Listener final : public HttpServer {
  public:
-  explicit Listener(const ListenOptions& options) { site_.options = options; }
-  ~Listener() override { Listener::stop(); }
+  Listener(const ListenOptions& options, std::unique_ptr<EventLoop> loop) : guest_(std::make_shared<GuestLoop>(site_.io, std::move(loop))) { site_.options = options; }
+  ~Listener() override { Listener::stop(); guest_->leave(); }
 
   // Throws boost::system::system_error.
   void bind() {
@@ -266,12 +281,14 @@ class Listener final : public HttpServer {
     asio::post(site_.io, [this] {
       acceptor_.close();
       retry_.cancel();
+ guest_->leave();
       for (const auto& connection : std::vector(site_.connections.begin(), site_.connections.end())) connection->stop();
     });
     thread_.join();
   }
 
-  int port() const override { return endpoint_.port(); }
+  std::shared_ptr<IoThread> io_thread() const override { return guest_; }
+ int port() const override { return endpoint_.port(); }
   std::string url() const override { return "http://" + authority(endpoint_); }
   bool loopback() const override { return endpoint_.address().is_loopback(); }
 
@@ -313,7 +330,8 @@ class Listener final : public HttpServer {
   }
 
   Site site_;
-  tcp::acceptor acceptor_{site_.io};
+  std::shared_ptr<GuestLoop> guest_;
+ tcp::acceptor acceptor_{site_.io};
   asio::steady_timer retry_{site_.io};
   tcp::endpoint endpoint_;
   base::TimePoint next_log_;
@@ -323,8 +341,8 @@ class Listener final : public HttpServer {
 }  // namespace
 
 Result<std::unique_ptr<HttpServer>> HttpServer::listen(const ListenOptions& options) {
-  try {
-    auto listener = std::make_unique<Listener>(options);
+  MISER_ASSIGN(std::unique_ptr<EventLoop> loop, EventLoop::open());
+ try { auto listener = std::make_unique<Listener>(options, std::move(loop));
     listener->bind();
     return listener;
   } catch (const boost::system::system_error& error) {

@@ -12,6 +12,7 @@
 
 #include "core/base/result.h"
 #include "core/base/time.h"
+#include "core/net/io_thread.h"
 
 namespace miser::net {
 
@@ -83,7 +84,8 @@ class HttpServer {
   // Releases every open request, gives their last bytes a moment to leave, and ends the I/O thread.
   virtual void stop() = 0;
 
-  virtual int port() const = 0;
+  virtual std::shared_ptr<IoThread> io_thread() const = 0;
+ virtual int port() const = 0;
   virtual std::string url() const = 0;  // such as "http://[::1]:8080"
   virtual bool loopback() const = 0;
 };

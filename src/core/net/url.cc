@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 #include <curl/curl.h>
 
+#include <algorithm>
 #include <memory>
 #include <new>
 
@@ -46,6 +47,20 @@ bool Url::loopback() const {
   in_addr address{};
   if (inet_pton(AF_INET, host.c_str(), &address) == 1) return host.starts_with("127.") || host == "0.0.0.0";
   return host == "localhost" || host.ends_with(".localhost") || host == "[::1]" || host == "[::]";
+}
+
+ApiPaths api_paths(std::string_view path) {
+  std::string stem(path.substr(0, path.find_last_not_of('/') + 1));
+  const size_t named = stem.size();
+  for (const std::string_view route : {"/chat/completions", "/completions", "/embeddings"}) {
+    if (stem.size() == named && stem.ends_with(route)) stem.resize(named - route.size());
+  }
+  // As in /v1, /v1beta/openai and /api/paas/v4.
+  const bool has_version = std::ranges::any_of(base::split(stem, '/'), [](const std::string& part) {
+    return part.size() > 1 && part[0] == 'v' && part[1] >= '0' && part[1] <= '9';
+  });
+  if (stem.size() == named && !has_version) stem += "/v1";
+  return {stem, stem.substr(0, stem.ends_with("/v1") ? stem.size() - 3 : stem.size())};
 }
 
 Result<std::string> origin_of(const std::string& url) {

@@ -24,6 +24,13 @@ struct Url {
   bool loopback() const;
 };
 
+// Where an OpenAI-style server's routes are, from a base address with or without /v1.
+struct ApiPaths {
+  std::string base;  // of /models and the like
+  std::string root;  // of /health and the like
+};
+ApiPaths api_paths(std::string_view path);
+
 // "https://host:443", of an http or https URL. It holds no password, path or query, so it is safe to log.
 Result<std::string> origin_of(const std::string& url);
 

@@ -43,6 +43,19 @@ Records Answers::records() const {
   return all;
 }
 
+std::vector<Routed> Answers::routed() const {
+  std::map<std::string, Records> by_pool;
+  for (const Record* record : records()) {
+    if (!record->served_by.empty()) by_pool[record->served_by.substr(0, record->served_by.rfind('@'))].push_back(record);
+  }
+  std::vector<Routed> all;
+  for (const auto& [pool, own] : by_pool) {
+    const double share = static_cast<double>(own.size()) / static_cast<double>(replies.size());
+    all.push_back({pool, share, accuracy_of(own).value_or(Accuracy()).overall});
+  }
+  return all;
+}
+
 Evaluation::Evaluation(Answers of_model, std::optional<Answers> of_reference)
     : model(std::move(of_model)), reference(std::move(of_reference)) {
   MISER_CHECK(!model.replies.empty() && !(reference && reference->replies.empty()));

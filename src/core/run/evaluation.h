@@ -23,12 +23,20 @@ struct TaskReply {
   Record record;       // with the task, its tag and its score
 };
 
+// The tasks that one of a gateway's pools or local models answered.
+struct Routed {
+  std::string pool;
+  double share = 0;  // of all requests
+  MeanScore score;
+};
+
 struct Answers {
   std::string model;
   std::vector<TaskReply> replies;  // in the order of the tasks; some are missing if it was stopped
   bool stopped = false;
 
   Records records() const;
+ std::vector<Routed> routed() const;  // empty unless a gateway said who answered
   std::optional<Accuracy> accuracy() const { return accuracy_of(records()); }
 };
 

@@ -11,7 +11,7 @@ namespace miser::run {
 
 struct Endpoint {
   std::string url;  // without a password or a query
-  std::string api;  // "chat", "completions", "embeddings" or "custom"
+  std::string api;  // "chat", "completions", "embeddings", "custom" or "tensors"
   std::string model;
   bool streamed = true;
   std::string server;        // "miser", "llama.cpp", "vllm", "sglang", "ollama" or "tgi"; empty if not recognised

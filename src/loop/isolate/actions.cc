@@ -39,9 +39,10 @@ class Adviser {
 
   std::vector<Action> advise() {
     path();
-    capacity();
-    if (finding_.diagnosis.prompt) prompts(*finding_.diagnosis.prompt);
-    if (endpoint_.api != "embeddings") replies();
+ capacity();
+ if (endpoint_.api == "tensors") tensors();
+ if (finding_.diagnosis.prompt) prompts(*finding_.diagnosis.prompt);
+    if (endpoint_.api != "embeddings" && endpoint_.api != "tensors") replies();
     if (metric_ == run::Metric::itl) stalls();
     Parts halved = less_reading(0.5);
     halved.add(less_writing(0.5));
@@ -105,7 +106,7 @@ class Adviser {
     if (short_of_kv_memory(finding_)) {
       offer("kv_memory", Price::free, removing({Item::behind_replies, Item::stall}, 0.5),
             "Make room for twice the tokens in the KV cache, with more memory or 8-bit values.");
-    } else if (wanted > slots) {
+    } else if (wanted > slots && endpoint_.api != "tensors") {
       offer("more_slots", Price::free, removing({Item::behind_replies}, 1 - 0.9 * slots / wanted),
             endpoint_.slots || seen > 0
                 ? fmt::format("Let {} requests run at once instead of {}; each stream will be a little slower.", wanted,
@@ -147,6 +148,12 @@ class Adviser {
     trim("trim_history", prompt.history, "history", "keep the latest turns and a summary");
     trim("trim_documents", prompt.documents, "documents", "retrieve fewer or shorter passages");
     trim("trim_question", prompt.question, "the last message", "send only what the answer needs");
+  }
+
+  void tensors() {
+    offer("larger_batches", Price::free, removing({Item::behind_prompts}, 0.3), "Let more requests share a run, if the model's first dimension is open.");
+    offer("quantize_graph", Price::costly, less_reading(0.4), "Quantise the model to 8 bits with ONNX Runtime's tools, and check the quality.");
+    offer("smaller_inputs", Price::costly, less_reading(0.45), "Halve the inputs, such as an image's area or a sequence's length.");
   }
 
   void replies() {

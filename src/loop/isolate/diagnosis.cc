@@ -126,10 +126,10 @@ void describe_limit(const Trial& trial, const Budget* budget, Diagnosis& diagnos
   }
 }
 
-std::string headline_of(const Diagnosis& diagnosis) {
+std::string headline_of(const Diagnosis& diagnosis, bool of_tensors) {
   if (diagnosis.cause != Cause::none) {
     return fmt::format("The cause is {} ({}), with {} of the missed budget.", name(diagnosis.cause),
-                       meaning(diagnosis.cause), run::format_share(diagnosis.shares[0].share));
+                       of_tensors && diagnosis.cause == Cause::prefill ? "running the model" : meaning(diagnosis.cause), run::format_share(diagnosis.shares[0].share));
   }
   if (diagnosis.target_met != true) return "No cause is named, because the target could not be judged.";
   if (diagnosis.shares.empty() || !diagnosis.measured) return "The target is met.";
@@ -216,10 +216,10 @@ Diagnosis diagnose(const run::Run& run, const run::Slo& slo) {
   diagnosis.shares = shares_of(trial, budget);
   if (trial.missed() && !diagnosis.shares.empty()) diagnosis.cause = diagnosis.shares[0].cause;
   describe_limit(trial, budget, diagnosis);
-  diagnosis.headline = headline_of(diagnosis);
+  diagnosis.headline = headline_of(diagnosis, run.endpoint.api == "tensors");
   diagnosis.inferred = std::ranges::none_of(
       trial.records, [](const run::Record* record) { return record->server.queue && record->server.prefill; });
-  if (budget && prompts_matter(*budget)) {
+  if (budget && prompts_matter(*budget) && run.endpoint.api != "tensors") {
     const bool stalled = diagnosis.cause == Cause::batching;
     diagnosis.prompt = split_prompts(stalled ? trial.records : budget->slow_records());
   }

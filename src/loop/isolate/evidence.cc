@@ -176,6 +176,11 @@ class Witness {
   }
 
   void prefill() {
+    if (finding_.run().endpoint.api == "tensors") {
+      std::vector<double> runs;
+      for (const run::Record* record : records_) runs.push_back(waits_.of(*record)[Item::reading]);
+      return say("One run of the model takes {} for these requests.", format_ms(run::median(std::move(runs))));
+    }
     const double per_token = waits_.ms_per_prompt_token();
     double tokens = 0;
     for (const run::Record* record : records_)

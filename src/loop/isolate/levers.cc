@@ -29,7 +29,9 @@ constexpr std::array kServerSettings = std::to_array<ServerSetting>({
     {"prompt_chunk", "ollama", "PARAMETER num_batch {}"},
     {"prompt_chunk", "tgi", "--max-batch-prefill-tokens {}"},
 
-    {"prefix_cache", "llama.cpp", "--cache-prompt --cache-reuse 256"},
+    {"larger_batches", "miser", "--max-batch ROWS"},
+
+{"prefix_cache", "llama.cpp", "--cache-prompt --cache-reuse 256"},
     {"prefix_cache", "vllm", "--enable-prefix-caching"},
 
     {"kv_memory", "miser", "--kv q8"},

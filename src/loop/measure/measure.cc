@@ -87,7 +87,9 @@ void send_after_cold(Recorder& recorder, const ServerFacts& facts, const Plan& p
                      const Watcher& watcher) {
   run::Run& run = recorder.run();
   if (plan.probes) {
-    for (const Series& series : probe_series(workload, facts.context)) send_series(recorder, series);
+    for (const Series& series : probe_series(workload, facts.context)) {
+      if (!facts.dialect.tensors || series.phase.name == "alone") send_series(recorder, series);
+    }
   }
   if (plan.load.kind == Load::Kind::sweep) {
     sweep(recorder, workload, plan, idle_request_ms(run), watcher);
@@ -112,7 +114,7 @@ Result<run::Run> measure_on(Client& client, const ServerFacts& facts, const Plan
   send_series(recorder, cold_series(plan, workload));
   MISER_TRY(recorder.status());
   MISER_TRY(check_not_all_rejected(run.requests));
-  const Status calibrated = calibrate(recorder, workload, count_tokens);
+  const Status calibrated = facts.dialect.tensors ? Status() : calibrate(recorder, workload, count_tokens);
   MISER_TRY(recorder.status());
   if (!recorder.stopped()) {
     for (const auto* notes : {&facts.notes, &workload.notes(), &plan.notes})
@@ -149,7 +151,8 @@ Result<run::Run> measure(Plan plan, const Target& target, Workload& workload, co
   }
 
   MISER_ASSIGN(const ServerFacts facts, discover(target, watcher.stop));
-  if (spending) watcher.note(spending->sentence(plan, public_url(target)));
+  if (facts.dialect.tensors) plan.scored = false;
+ if (spending) watcher.note(spending->sentence(plan, public_url(target)));
   MISER_ASSIGN(const auto client, Client::open(target, facts));
   const CountTokens by_server = [&](const std::string& text) { return count_tokens(target, facts, text); };
   MISER_ASSIGN(run::Run run,

@@ -74,7 +74,7 @@ Spending spending_of(const Plan& plan, const Workload& workload, Api api) {
   const Load& load = plan.load;
   Spending spending{.known = before_and_after_load(plan, workload)};
   Amount each = mean_request(workload, load.requests.value_or(200));
-  if (api == Api::embeddings) spending.known.output_tokens = each.output_tokens = 0;
+  if (has_no_text(api)) spending.known.output_tokens = each.output_tokens = 0;
   if (load.kind == Load::Kind::sweep || !load.requests) {
     spending.each = each;
     spending.ms = load.duration.value_or(0);

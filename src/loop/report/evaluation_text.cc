@@ -67,6 +67,11 @@ std::string evaluation_text(const run::Evaluation& evaluation, size_t wrong, Sty
   } else {
     screen.table(accuracy_table(evaluation.model.accuracy(), evaluation.scorers()));
   }
+  Table routed{"lrr", {"Routed to", "share", "accuracy"}};
+  for (const run::Routed& each : evaluation.model.routed()) {
+    routed.rows.push_back({{tag_label(each.pool)}, {run::format_share(each.share)}, accuracy_cell(each.score)});
+  }
+  if (!routed.rows.empty()) screen.table(routed);
   screen.footnote("In brackets: the 95% interval.");
   if (const size_t count = draw_wrong_answers(screen, evaluation, wrong); count > 0 && wrong == 0) {
     screen.footnote(fmt::format("--wrong N shows N of the {}.", counted(static_cast<int64_t>(count), "wrong answer")));

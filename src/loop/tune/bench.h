@@ -32,12 +32,16 @@ struct Trial {
 
 // A config's replies against the untuned ones, from 0 to 1.
 struct Quality {
-  enum class Kind { accuracy, agreement };
+  enum class Kind {
+    accuracy,
+    agreement,
+    wording,  // the share of the untuned words that come before the first difference, where no reply can be forced
+  };
 
   Kind kind = Kind::accuracy;
   double before = 1;
   double after = 1;
-  int count = 0;                          // of tasks, or of tokens
+  int count = 0;                          // of tasks, tokens or words
   std::optional<run::Interval> interval;  // of the change in accuracy
   std::optional<double> low_accuracy;     // the untuned one, where it was too low to lose anything
 
@@ -51,7 +55,8 @@ class Bench {
 
   // `label` goes into the name of the run's file.
   virtual Result<Trial> measure(const Config& config, const Slice& slice, std::string_view label) = 0;
-  // On a machine as fast as it was in `basis`, and with replies like those.
+  virtual bool simulates() const { return true; }
+ // On a machine as fast as it was in `basis`, and with replies like those.
   virtual Result<run::Run> simulate(const Config& config, const Slice& slice, const Trial& basis) = 0;
   virtual Result<Quality> quality(const Config& untuned, const Config& config, const Slice& slice) = 0;
 

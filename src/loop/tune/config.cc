@@ -31,7 +31,8 @@ std::string Change::text() const {
   std::vector<std::string> parts;
   if (!model.empty()) parts.push_back("models: " + model);
   for (const auto& [name, value] : values) {
-    const bool is_plain = !value.empty() && base::trimmed(value.back()) == value.back();
+ if (name == "upstream") continue;  // the route says it
+ const bool is_plain = !value.empty() && base::trimmed(value.back()) == value.back();
     parts.push_back(fmt::format("{}: {}", base::Setting{.name = name}.key(),
                                 value.empty() ? "none"
                                 : is_plain    ? value.back()
@@ -46,6 +47,8 @@ const base::Setting& Space::operator[](std::string_view name) const {
   return **found;
 }
 
+bool Space::has(std::string_view name) const { return std::ranges::count(declared_, name, &base::Setting::name) > 0; }
+
 bool Space::allows(std::string_view name, double value) const {
   return value >= (*this)[name].min && value <= (*this)[name].max;
 }
@@ -53,8 +56,8 @@ bool Space::allows(std::string_view name, double value) const {
 Config Space::unhindered(Config config) const {
   for (const char* name : {"max-sequences", "step-tokens", "prefix-cache", "speculate", "draft", "warm", "slo",
                            "max-queue", "max-queue-delay", "reply-timeout", "priority-share", "response-cache",
-                           "response-cache-sampled", "response-cache-ttl", "response-cache-memory"}) {
-    config.values.at(name) = base::split((*this)[name].preset, ',');
+                           "response-cache-sampled", "response-cache-ttl", "response-cache-memory", "hedge-after", "hedge-budget", "balance", "keep-warm"}) {
+    if (has(name)) config.values.at(name) = base::split((*this)[name].preset, ',');
   }
   return config;
 }

@@ -11,7 +11,7 @@ using Values = base::Settings::Given;
 
 // A way to run the server.
 struct Config {
-  std::string model;  // as an operand of `miser serve`
+  std::string model;  // as an operand of `miser serve`, or the name under which a gateway serves it
   Values values;      // of every server setting, by name; empty where it has none
 
   const std::vector<std::string>& list(std::string_view name) const;
@@ -44,7 +44,9 @@ class Space {
   explicit Space(std::vector<const base::Setting*> declared) : declared_(std::move(declared)) {}
 
   const base::Setting& operator[](std::string_view name) const;
-  bool allows(std::string_view name, double value) const;
+  const std::vector<const base::Setting*>& settings() const { return declared_; }
+ bool has(std::string_view name) const;
+ bool allows(std::string_view name, double value) const;
 
   // Gives the replies that `config` gives, but refuses nothing and holds nothing back.
   Config unhindered(Config config) const;

@@ -11,9 +11,11 @@ namespace {
 
 std::string config_key(std::string_view name) { return base::Setting{.name = name}.key(); }
 
+bool is_list_setting(std::string_view name) { return name == "warm" || name == "upstream" || name == "route"; }
+
 Json quality_json(const std::optional<Quality>& quality) {
   if (!quality) return {};
-  return {{"kind", quality->kind == Quality::Kind::accuracy ? "accuracy" : "agreement"},
+  return {{"kind", std::array{"accuracy", "agreement", "wording"}.at(static_cast<size_t>(quality->kind))},
           {"before", quality->before},
           {"after", quality->after},
           {"loss", quality->loss()},
@@ -33,7 +35,7 @@ Json settings_json(const Change& change) {
   Json settings = Json::object();
   if (!change.model.empty()) settings["models"] = {change.model};
   for (const auto& [name, values] : change.values) {
-    settings[config_key(name)] = name == "warm" ? Json(values) : values.empty() ? Json() : Json(values.front());
+    settings[config_key(name)] = is_list_setting(name) ? Json(values) : values.empty() ? Json() : Json(values.front());
   }
   return settings;
 }
@@ -111,6 +113,10 @@ Json to_json(const Tuning& tuning, std::optional<double> hourly_price) {
     entry["unseen"] = confirmation.unseen;
     entry["quality"] = quality_json(confirmation.quality);
   }
+  if (tuning.upstream_advice) json["upstream_advice"] = Json::array();
+  for (const isolate::Action& action : tuning.upstream_advice.value_or(std::vector<isolate::Action>())) {
+    json["upstream_advice"].push_back({{"lever", action.lever}, {"advice", action.advice}, {"setting", action.setting}});
+  }
   for (const Trial& trial : tuning.trials) json["runs"].push_back(trial.name);
   return json;
 }
@@ -124,7 +130,7 @@ std::string tuned_config(const Tuning& tuning, std::vector<base::ConfigEntry> gi
     if (!change.model.empty()) put_entry(given, {"", "models", {change.model}, true, reasons});
     for (const auto& [name, values] : change.values) {
       if (values.empty()) heading.push_back(fmt::format("{} is taken out. {}", config_key(name), change.effect));
-      put_entry(given, {"", config_key(name), values, name == "warm", reasons});
+      put_entry(given, {"", config_key(name), values, is_list_setting(name), reasons});
     }
   }
   return base::config_text(heading, given);

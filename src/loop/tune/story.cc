@@ -43,6 +43,9 @@ std::string quality_text(const Quality& quality) {
     return fmt::format("{:.1f}% of {} agree with the untuned replies", 100 * quality.after,
                        counted(quality.count, "token"));
   }
+  if (quality.kind == Quality::Kind::wording) {
+    return fmt::format("{:.1f}% of the untuned replies' {} come before the first difference", 100 * quality.after, counted(quality.count, "word"));
+  }
   std::string text = fmt::format("accuracy goes from {:.1f}% to {:.1f}% on {}", 100 * quality.before,
                                  100 * quality.after, counted(quality.count, "question"));
   if (!quality.interval) return text;
@@ -62,7 +65,7 @@ std::string drift_text(const Pass& pass, const run::Slo& slo) {
 Cell quality_cell(const Pass& pass) {
   if (!pass.quality) return {pass.proposal.change.lossy ? "-" : "same"};
   const Quality& quality = *pass.quality;
-  if (quality.kind == Quality::Kind::agreement) return {fmt::format("{:.1f}% agree", 100 * quality.after)};
+  if (quality.kind != Quality::Kind::accuracy) return {fmt::format("{:.1f}% agree", 100 * quality.after)};
   return {fmt::format("{:.0f}% → {:.0f}%", 100 * quality.before, 100 * quality.after)};
 }
 
@@ -127,6 +130,10 @@ Chapter confirmation_chapter(const Tuning& tuning) {
 Chapter capacity_chapter(const Tuning& tuning, std::optional<double> hourly_price) {
   Chapter chapter{"capacity", "Capacity plan", {"ll"}};
   if (tuning.stop == Tuning::Stop::met) return chapter;
+  if (!tuning.simulated) {
+    chapter.sentences.emplace_back("`miser measure --sweep` finds the rate at which this config meets the target.");
+    return chapter;
+  }
   if (!tuning.capacity) {
     chapter.sentences.emplace_back(
         "No rate meets the target, because requests fail even when they come one at a time.");
@@ -174,6 +181,14 @@ Chapter advice_chapter(const Tuning& tuning) {
   return chapter;
 }
 
+Chapter upstream_chapter(const Tuning& tuning) {
+  Chapter chapter{"upstream", "For whoever runs the upstream"};
+  for (const isolate::Action& action : tuning.upstream_advice.value_or(std::vector<isolate::Action>())) {
+    chapter.sentences.push_back(action.advice + (action.setting.empty() ? "" : " Try: " + action.setting));
+  }
+  return chapter;
+}
+
 }  // namespace
 
 std::string pass_begun(const Pass& pass, const run::Slo& slo) {
@@ -208,7 +223,7 @@ std::string headline_of(const Tuning& tuning) {
   }
   return fmt::format(
       "{} {} after {}.", verdict,
-      tuning.stop == Tuning::Stop::time_budget ? "The time budget is spent" : "No lever is left on one machine",
+      tuning.stop == Tuning::Stop::time_budget ? "The time budget is spent" : tuning.upstream_advice ? "No lever of the gateway is left" : "No lever is left on one machine",
       counted(changes, "change"));
 }
 
@@ -218,10 +233,10 @@ report::Story story_of(const Tuning& tuning, std::optional<double> hourly_price)
   return {{headline_of(tuning), "", tuning.stop == Tuning::Stop::met ? Tone::good : Tone::bad},
           {fmt::format("{} at {}. Untuned: {}", untuned.endpoint.model, report::load_text(load.rate, load.concurrency),
                        verdict_text(tuning.trials.front(), tuning.goal.slo)),
-           fmt::format("{} and {} in {}", counted(std::ssize(tuning.trials), "real run"),
-                       counted(tuning.simulations, "simulated candidate"), run::format_ms(tuning.elapsed_ms))},
+           fmt::format("{}{} in {}", counted(std::ssize(tuning.trials), "real run"),
+                       tuning.simulated ? " and " + counted(tuning.simulations, "simulated candidate") : "", run::format_ms(tuning.elapsed_ms))},
           {passes_chapter(tuning), confirmation_chapter(tuning), capacity_chapter(tuning, hourly_price),
-           advice_chapter(tuning)}};
+           advice_chapter(tuning), upstream_chapter(tuning)}};
 }
 
 }  // namespace miser::tune

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "loop/measure/client/service_client.h"
 #include "serving/policy/messages.h"
 #include "serving/policy/passages.h"
+#include "serving/policy/request_key.h"
 
 namespace miser::tune {
 namespace {
@@ -80,7 +82,8 @@ Result<Traits> traits_of(const measure::Workload& workload, const measure::Targe
                          const Config& config) {
   Traits traits;
   std::vector<api::Chat> chats;
-  int64_t pasted = 0;
+  std::set<policy::Digest> keys;
+ int64_t pasted = 0;
   int64_t bytes = 0;
   int64_t left = std::min(requests, kMostSurveyed);
   std::optional<Error> problem;
@@ -88,14 +91,15 @@ Result<Traits> traits_of(const measure::Workload& workload, const measure::Targe
   for (int64_t index = 0; left > 0; ++index) {
     for (measure::Conversation conversation = workload.conversation({}, index); !conversation.done(); --left) {
       const measure::Turn turn = conversation.next();
-      Result<std::vector<api::Request>> parsed = measure::requests_of(target, turn.call);
+      Result<std::vector<api::Request>> parsed = measure::requests_of(target, turn.call, config.values.contains("upstream") ? std::optional(api::Features()) : std::nullopt);
       if (!parsed.ok()) {
         problem = parsed.error();
         continue;
       }
       any_valid = true;
       api::Request& request = parsed->front();
-      pasted += turn.record.prompt.documents;
+      traits.repeats |= !keys.insert(policy::request_key({}, request)).second;
+ pasted += turn.record.prompt.documents;
       bytes += turn.record.prompt.total() - turn.record.prompt.system;
       traits.history |= turn.record.prompt.history > 0;
       traits.priorities |= request.tier == api::Tier::priority;

@@ -24,10 +24,12 @@ struct Traits {
   std::string openings;   // instructions that many requests begin with, as the text of a file for `warm`
   std::string warm_file;  // where that is
   int context = 0;
-  std::vector<Model> models;  // the slowest first
+  bool repeats = false;  // of whole requests
+ std::vector<std::string> small_upstreams;  // of a gateway's pool "small"
+ std::vector<Model> models;  // the slowest first
 };
 
-// Of the first requests. Sets the members down to `openings`.
+// Of the first requests. Sets the members down to `openings`, and `repeats`.
 Result<Traits> traits_of(const measure::Workload& workload, const measure::Target& target, int64_t requests,
                          const Config& config);
 

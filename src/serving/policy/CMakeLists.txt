@@ -1,1 +1,1 @@
-miser_room(policy USES miser_api OpenSSL::Crypto)
+miser_room(policy USES miser_api miser_net OpenSSL::Crypto PkgConfig::hiredis)

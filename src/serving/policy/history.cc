@@ -39,6 +39,7 @@ std::vector<size_t> last_results(const Json& messages) {
 }
 
 Result<int64_t> tokens_in(std::string_view text, const api::Service& model) {
+  if (model.card().remote) return api::estimated_tokens(std::ssize(text)) + kMarkupTokens;
   MISER_ASSIGN(const std::vector<api::TokenId> tokens, model.tokenize(text));
   return std::ssize(tokens) + kMarkupTokens;
 }

@@ -69,6 +69,13 @@ api::Ticket OnDemand::encode(api::Encoding encoding, api::EncodedSink sink) {
   return when_loaded(std::move(sink), std::move(start), [](const Error& error) { return error; });
 }
 
+api::Ticket OnDemand::infer(api::Inference inference, api::InferredSink sink) {
+  auto start = [inference = std::move(inference)](api::Service& model, api::InferredSink later) mutable {
+    return model.infer(std::move(inference), std::move(later));
+  };
+  return when_loaded(std::move(sink), std::move(start), [](const Error& error) { return error; });
+}
+
 Result<std::vector<api::TokenId>> OnDemand::tokenize(std::string_view text) const {
   MISER_ASSIGN(const Model model, loaded());
   return model->tokenize(text);

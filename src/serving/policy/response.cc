@@ -9,20 +9,9 @@ Response::Response(int count) : choices(count), bytes(count * sizeof(api::Delta)
 }
 
 void Response::add(const api::Delta& delta) {
-  const auto& [index, text, scores, finish, reasoning, calls, stop] = delta;  // a new member must be joined too
-  MISER_CHECK(index >= 0 && index < std::ssize(choices));
-  api::Delta& choice = choices[index];
-  choice.text += text;
-  choice.scores.insert(choice.scores.end(), scores.begin(), scores.end());
-  choice.finish = finish;
-  choice.reasoning += reasoning;
-  choice.stop = stop;
-  api::join_calls(calls, choice.calls);
-  for (const api::CallDelta& call : calls) {
-    bytes += call.arguments.size() + (call.name.empty() ? 0 : sizeof(call) + call.name.size());
-  }
-  bytes += text.size() + reasoning.size() + stop.size();
-  for (const api::ScoredToken& token : scores) bytes += sizeof(token) + token.top.size() * sizeof(api::TokenScore);
+  MISER_CHECK(delta.choice >= 0 && delta.choice < std::ssize(choices));
+  choices[delta.choice].append(delta);
+  bytes += delta.bytes();
 }
 
 bool Response::complete() const {
@@ -39,6 +28,12 @@ api::Finished reused(api::Finished original, api::CacheUse use, base::TimePoint 
   original.timeline = {received, joined, std::max(joined, at.scheduled), std::max(joined, at.first_token),
                        std::max(joined, at.last_token)};
   original.cache = use;
+  if (auto& remote = original.remote) {
+    // What the upstream said of its time and its cost was not this request's.
+    if (remote->unknown.is_object()) remote->unknown.erase("usage");
+    remote->queue = base::Duration();
+    remote->prefill = original.timeline.first_token - original.timeline.scheduled;
+  }
   return original;
 }
 

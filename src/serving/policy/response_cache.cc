@@ -12,9 +12,19 @@ namespace {
 
 bool wants_anew(const api::CacheControl& control) { return control.no_cache || control.max_age == base::Duration(); }
 
+SharedResponses::Place place_of(const Digest& key, const api::ModelCard& card, const api::Request& request) {
+  return {request.account ? request.account->id : "", card.name, request.cache_salt, key};
+}
+
+// With its summary the same request will have another prompt, and a stand-in's reply is not the model's.
+bool is_provisional(const api::Finished& finished) {
+  const std::string reason = finished.served_by ? finished.served_by->reason : "";
+  return (finished.context && finished.context->summary_pending) || reason == "failed" || reason == "slow" || reason == "busy";
+}
+
 void replay(const ResponseStore::Found& found, base::TimePoint received, const api::Sink& sink) {
   const api::Finished finished = reused(found.response->finished, api::CacheUse::hit, received, base::Clock::now());
-  sink(api::Accepted{finished.usage.prompt_tokens, api::CacheUse::hit, found.age});
+  sink(api::Accepted{finished.usage.prompt_tokens, api::CacheUse::hit, found.age, finished.served_by});
   for (const api::Delta& choice : found.response->choices) sink(choice);
   sink(finished);
 }
@@ -42,13 +52,12 @@ struct ResponseCache::Computation {
   }
 };
 
-ResponseCache::ResponseCache(std::shared_ptr<api::Service> model, std::shared_ptr<ResponseStore> store, bool sampled)
-    : Wrapper(std::move(model)), store_(std::move(store)), sampled_(sampled), board_(std::make_shared<Board>()) {}
+ResponseCache::ResponseCache(std::shared_ptr<api::Service> model, std::shared_ptr<ResponseStore> store, bool sampled, std::shared_ptr<SharedResponses> shared) : Wrapper(std::move(model)), store_(std::move(store)), shared_(std::move(shared)), sampled_(sampled), board_(std::make_shared<Board>()) {}
 
 bool ResponseCache::holds(const api::Request& request) const {
   const api::SamplingOptions& sampling = request.sampling;
   const bool greedy = sampling.temperature ? *sampling.temperature == 0 : card().greedy;
-  return request.cache && request.choices > 0 && (greedy || sampling.seed || sampled_);
+  return request.cache && request.choices > 0 && request.verbatim.empty() && (greedy || sampling.seed || sampled_);
 }
 
 api::Ticket ResponseCache::submit(api::Request request, api::Sink sink) {
@@ -64,16 +73,24 @@ api::Ticket ResponseCache::submit(api::Request request, api::Sink sink) {
     });
   }
   const size_t bytes = api::request_bytes(request, Workers::kLargeBytes);
-  if (bytes <= kInlineBytes) return answer(std::move(request), std::move(sink), false);
+  if (bytes <= kInlineBytes && !(shared_ && shared_->worth_asking())) return answer(std::move(request), std::move(sink), false);
   return workers_.defer(bytes, std::move(sink), [this, request = std::move(request)](api::Sink later) mutable {
     return answer(std::move(request), std::move(later), true);
   });
 }
 
+std::optional<ResponseStore::Found> ResponseCache::find(const Digest& key, const api::Request& request, bool on_worker) const {
+  if (shared_ && on_worker) {
+    auto found = shared_->find(place_of(key, card(), request), request.choices, request.cache_control);
+    if (found.ok()) return *std::move(found);
+  }
+  return store_->find(key, request.cache_control, base::Clock::now());
+}
+
 api::Ticket ResponseCache::answer(api::Request request, api::Sink sink, bool on_worker) {
   const Digest key = request_key(card(), request);
   const api::CacheControl& control = request.cache_control;
-  const auto found = wants_anew(control) ? std::nullopt : store_->find(key, control, base::Clock::now());
+  const auto found = wants_anew(control) ? std::nullopt : find(key, request, on_worker);
   if (!found && !control.only_if_cached) return compute(key, std::move(request), std::move(sink));
   if (!found) {
     sink(api::Failed{not_cached(), api::CacheUse::miss});
@@ -90,10 +107,10 @@ api::Ticket ResponseCache::answer(api::Request request, api::Sink sink, bool on_
 std::shared_ptr<ResponseCache::Computation> ResponseCache::prepare(const Digest& key,
                                                                    const api::Request& request) const {
   const ResponseStore::Owner owner = {request.tenant, card().name, request.cache_salt, store_->purges(request.tenant)};
-  const auto keep = [store = store_, key, owner](Response response) {
-    // With its summary, the same request will have another prompt.
-    const bool provisional = response.finished.context && response.finished.context->summary_pending;
-    if (!provisional) store->put(key, owner, std::move(response), base::Clock::now());
+  const auto keep = [store = store_, shared = shared_, place = place_of(key, card(), request), owner](Response response) {
+    if (is_provisional(response.finished)) return;
+    if (!shared || !shared->up()) return store->put(place.key, owner, std::move(response), base::Clock::now());
+    if (store->purges(owner.tenant) == owner.purges) shared->put(place, response);
   };
   const size_t most_bytes = request.cache_control.no_store ? 0 : store_->most_response_bytes();
   auto computation = std::make_shared<Computation>();

@@ -45,7 +45,21 @@ api::Request summary_request(const Summaries::Order& order, const std::string& e
           .tier = api::Tier::flex,
           .timeout = kSummaryPatience,
           .cache = false,  // no prompt will begin like it
-          .cache_salt = order.salt};
+          .cache_salt = order.salt, .account = order.account}; }
+
+// Of at most so many tokens each.
+Result<std::vector<std::string>> pieces_of(std::string transcript, size_t most, const api::Service& model) {
+  std::vector<std::string> pieces;
+  while (model.card().remote && !transcript.empty()) {
+    pieces.insert(pieces.begin(), tail_of(transcript, most * api::kBytesPerToken));
+    transcript.resize(transcript.size() - std::max<size_t>(pieces.front().size(), 1));
+  }
+  if (transcript.empty()) return pieces;
+  MISER_ASSIGN(const std::vector<api::TokenId> tokens, model.tokenize(transcript));
+  for (size_t from = 0; from < tokens.size(); from += most) {
+    MISER_ASSIGN(pieces.emplace_back(), model.detokenize(std::span(tokens).subspan(from, std::min(most, tokens.size() - from))));
+  }
+  return pieces;
 }
 
 }  // namespace
@@ -74,7 +88,7 @@ Summaries::Found Summaries::find(const api::Request& request, const Cut& cut, in
   }
   if (wanted > found.covered) {
     found.wanted = {keys[wanted], request.tenant, request.cache_salt,
-                    tokens,       found.text,     transcript_of(messages, found.covered, wanted)};
+                    tokens,       found.text,     transcript_of(messages, found.covered, wanted), request.account};
   }
   return found;
 }
@@ -127,13 +141,11 @@ Status Summaries::fill(const Order& order, const std::stop_token& stop) {
 
 // A transcript that is too long for one prompt is folded into the summary a piece at a time.
 Result<std::string> Summaries::write(const Order& order, const std::stop_token& stop) {
-  MISER_ASSIGN(const std::vector<api::TokenId> tokens, model_.tokenize(order.transcript));
   const int context = model_.card().context_tokens;
   const size_t most = context > 0 ? std::clamp<size_t>(context / 4, 1, kMostPieceTokens) : kMostPieceTokens;
   std::string summary = order.earlier;
-  for (size_t from = 0; from < tokens.size(); from += most) {
-    MISER_ASSIGN(const std::string piece,
-                 model_.detokenize(std::span(tokens).subspan(from, std::min(most, tokens.size() - from))));
+  MISER_ASSIGN(const std::vector<std::string> pieces, pieces_of(order.transcript, most, model_));
+  for (const std::string& piece : pieces) {
     MISER_ASSIGN(summary, ask(summary_request(order, summary, piece), stop));
   }
   return summary;

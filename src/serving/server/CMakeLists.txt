@@ -1,4 +1,5 @@
 miser_room(server USES miser_policy miser_wire miser_net miser_run OpenSSL::Crypto)
+target_compile_definitions(miser_server PRIVATE MISER_VERSION="${PROJECT_VERSION}")
 
 # The page's files are part of the program, as string literals.
 foreach(name index.html page.css page.js chat.js dashboard.js dom.js)

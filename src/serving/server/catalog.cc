@@ -1,5 +1,6 @@
 #include "serving/server/catalog.h"
 
+#include <algorithm>
 #include <ctime>
 
 #include "core/base/words.h"
@@ -8,60 +9,67 @@
 namespace miser::server {
 
 void Catalog::fill(Models models) {
-  MISER_CHECK(!filled_ && !models.empty());
-  models_ = std::move(models);
-  filled_at_ = std::time(nullptr);
-  filled_ = true;
+  std::shared_ptr<const Filling> other = std::make_shared<Filling>(Filling{std::move(models), std::time(nullptr)});
+  const std::lock_guard lock(mutex_);
+  filling_.swap(other);
 }
 
-Result<std::span<const std::shared_ptr<api::Service>>> Catalog::models() const {
-  if (!filled_) return Error{ErrorKind::unavailable, "the model is still loading", "", "model_loading"};
-  return std::span(models_);
+Result<std::shared_ptr<const Catalog::Filling>> Catalog::filling() const {
+  const std::lock_guard lock(mutex_);
+  if (!filling_) return Error{ErrorKind::unavailable, "the model is still loading", "", "model_loading"};
+  if (filling_->models.empty()) return Error{ErrorKind::unavailable, "no upstream has listed a model yet", "", "model_loading"};
+  return filling_;
 }
 
-Result<api::Service*> Catalog::find(const std::optional<std::string>& name) const {
-  MISER_ASSIGN(const auto all, models());
-  std::vector<std::string> served;
-  for (const auto& model : all) {
-    if (!name || *name == model->card().name) return model.get();
-    served.push_back(model->card().name);
+Result<Catalog::Model> Catalog::find(const std::optional<std::string>& name) const {
+  return find(name, [](const api::ModelCard& /*card*/) { return true; });
+}
+
+Result<Catalog::Model> Catalog::find(const std::optional<std::string>& name, const std::function<bool(const api::ModelCard&)>& fits) const {
+  MISER_ASSIGN(const auto all, filling());
+  for (const Model& model : all->models) {
+    if (name && *name != model->card().name) continue;
+    if (fits(model->card())) return model;
+    if (name) return api::wrong_model(model->card());
   }
+  if (!name) return api::wrong_model(all->models.front()->card());
+  std::vector<std::string> served;
+  served.reserve(all->models.size());
+  for (const Model& model : all->models) served.push_back(model->card().name);
   return Error{ErrorKind::not_found,
-               fmt::format("the model {} is not served here; the models are: {}", base::excerpt(name.value_or("")),
-                           base::join(served, ", ")),
+               fmt::format("the model {} is not served here; the models are: {}", base::excerpt(*name), base::join(served, ", ")),
                "model", "model_not_found"};
 }
 
-Result<api::Service*> Catalog::find(const std::optional<std::string>& name,
-                                    const std::function<bool(const api::ModelCard&)>& fits) const {
-  MISER_ASSIGN(api::Service* const named, find(name));
-  if (fits(named->card())) return named;
-  for (const auto& model : models_) {
-    if (!name && fits(model->card())) return model.get();
-  }
-  return api::wrong_model(named->card());
+bool Catalog::has_remote() const {
+  const auto all = filling();
+  return all.ok() && std::ranges::any_of((*all)->models, [](const Model& model) { return model->card().remote.has_value(); });
 }
 
 Result<Json> Catalog::describe(const std::string& name) const {
-  MISER_ASSIGN(const api::Service* model, find(name));
-  return wire::model_json(model->card(), filled_at_);
+  MISER_ASSIGN(const auto all, filling());
+  MISER_ASSIGN(const Model model, find(name));
+  return wire::model_json(model->card(), all->at);
 }
 
 Result<Json> Catalog::list() const {
-  MISER_ASSIGN(const auto all, models());
+  MISER_ASSIGN(const auto all, filling());
   Json data = Json::array();
-  for (const auto& model : all) data.push_back(wire::model_json(model->card(), filled_at_));
+  for (const Model& model : all->models) data.push_back(wire::model_json(model->card(), all->at));
   return Json{{"object", "list"}, {"data", std::move(data)}};
 }
 
 std::vector<std::pair<std::string, api::Load>> Catalog::loads() const {
-  std::vector<std::pair<std::string, api::Load>> all;
-  for (size_t i = 0; filled_ && i < models_.size(); ++i) all.emplace_back(models_[i]->card().name, models_[i]->load());
-  return all;
+  std::vector<std::pair<std::string, api::Load>> loads;
+  if (const auto all = filling(); all.ok()) {
+    for (const Model& model : (*all)->models) loads.emplace_back(model->card().name, model->load());
+  }
+  return loads;
 }
 
+// A gateway is ready even while its upstreams are down, or their outage would take its fallbacks and its cache along.
 Catalog::Health Catalog::health(bool draining) const {
-  if (!filled_) return {false, {{"status", "loading"}, {"models", Json::array()}}};
+  if (!filling().ok()) return {false, {{"status", "loading"}, {"models", Json::array()}}};
   bool stalled = false;
   Json reports = Json::array();
   for (const auto& [name, load] : loads()) {
@@ -73,6 +81,8 @@ Catalog::Health Catalog::health(bool draining) const {
                        {"kv_pages", load.kv_pages},
                        {"stalled", load.stalled},
                        {"loaded", !load.unloaded}});
+    if (load.workers.empty()) continue;
+    reports.back().update({{"workers", load.workers.size()}, {"workers_up", std::ranges::count(load.workers, true, &api::WorkerLoad::up)}});
   }
   const char* const status = draining ? "draining" : stalled ? "stalled" : "ok";
   return {!stalled && !draining, {{"status", status}, {"models", std::move(reports)}}};

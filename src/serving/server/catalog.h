@@ -1,10 +1,9 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -13,34 +12,40 @@
 
 namespace miser::server {
 
-// The served models. Reading takes no lock: they are set once, and until then every look-up is `unavailable`.
+// The served models. Until there are any, every look-up is `unavailable`. For any thread.
 class Catalog {
  public:
-  using Models = std::vector<std::shared_ptr<api::Service>>;
+  using Model = std::shared_ptr<api::Service>;
+  using Models = std::vector<Model>;
 
   struct Health {
     bool ok = false;
     Json report;
   };
 
-  void fill(Models models);  // at least one, with distinct names
+  // With distinct names, in place of any earlier ones. An open request keeps its model.
+  void fill(Models models);
 
   // No name means the first.
-  Result<api::Service*> find(const std::optional<std::string>& name) const;
+  Result<Model> find(const std::optional<std::string>& name) const;
   // No name means the first that fits. One that does not fit is an error.
-  Result<api::Service*> find(const std::optional<std::string>& name,
-                             const std::function<bool(const api::ModelCard&)>& fits) const;
+  Result<Model> find(const std::optional<std::string>& name, const std::function<bool(const api::ModelCard&)>& fits) const;
+  bool has_remote() const;
   Result<Json> describe(const std::string& name) const;
   Result<Json> list() const;
   std::vector<std::pair<std::string, api::Load>> loads() const;  // by name; none while loading
   Health health(bool draining) const;
 
  private:
-  Result<std::span<const std::shared_ptr<api::Service>>> models() const;
+  struct Filling {
+    Models models;
+    int64_t at = 0;  // Unix time
+  };
 
-  Models models_;
-  int64_t filled_at_ = 0;  // Unix time
-  std::atomic<bool> filled_ = false;
+  Result<std::shared_ptr<const Filling>> filling() const;
+
+  mutable std::mutex mutex_;
+  std::shared_ptr<const Filling> filling_;
 };
 
 }  // namespace miser::server

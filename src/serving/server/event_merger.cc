@@ -16,7 +16,8 @@ void EventMerger::on(size_t /*prompt*/, api::Accepted accepted) {
   acceptance_.prompt_tokens += accepted.prompt_tokens;
   acceptance_.cache = std::max(acceptance_.cache, accepted.cache);
   acceptance_.age = std::max(acceptance_.age, accepted.age);
-  if (++accepted_ < prompts_) return;
+  acceptance_.served_by = accepted.served_by;
+ if (++accepted_ < prompts_) return;
   sink_(acceptance_);
   for (api::Delta& delta : std::exchange(early_, {})) sink_(std::move(delta));
 }
@@ -37,6 +38,10 @@ void EventMerger::on(size_t /*prompt*/, const api::Finished& finished) {
   total_.usage.completion_tokens += finished.usage.completion_tokens;
   total_.usage.reasoning_tokens += finished.usage.reasoning_tokens;
   total_.warnings = finished.warnings;
+  total_.served_by = finished.served_by;
+  total_.remote = finished.remote;
+  // One prompt's usage is not the call's.
+  if (prompts_ > 1 && total_.remote && total_.remote->unknown.is_object()) total_.remote->unknown.erase("usage");
   total_.usage.drafts.add(finished.usage.drafts);
   total_.usage.predicted.add(finished.usage.predicted);
   total_.cache = std::max(total_.cache, finished.cache);

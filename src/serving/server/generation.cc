@@ -62,6 +62,7 @@ class Generation {
   void answer(const api::Accepted& accepted) {
     accepted_ = true;
     tell_cache_use(accepted.cache);
+ if (accepted.served_by) responder_->add_header("x-miser-served-by", accepted.served_by->text());
     if (accepted.cache == api::CacheUse::hit) {
       responder_->add_header("Age", std::to_string(std::chrono::floor<std::chrono::seconds>(accepted.age).count()));
     }
@@ -126,6 +127,7 @@ Result<std::vector<std::string>> prompt_texts(const api::Service& service, const
   for (size_t i = 0; i < texts.size() && call.form.needs_prompt_text(); ++i) {
     const api::Prompt& prompt = call.requests[i].prompt;
     const auto* ids = std::get_if<TokenIds>(&prompt);
+    if (ids != nullptr && service.card().remote && !call.form.echo) continue;  // the offsets then start at the reply
     Result<std::string> text = ids == nullptr ? std::get<std::string>(prompt) : service.detokenize(*ids);
     if (!text.ok()) return invalid_field("prompt", "cannot be turned into text: {}", text.error().message);
     texts[i] = *std::move(text);
@@ -140,14 +142,14 @@ bool needs_detokenizing(const wire::GenerationCall& call) {
   return call.form.needs_prompt_text() && std::ranges::any_of(call.requests, has_ids);
 }
 
-Status start_generation(api::Service& service, wire::GenerationCall call,
+Status start_generation(const std::shared_ptr<api::Service>& service, wire::GenerationCall call,
                         const std::shared_ptr<net::Responder>& responder, Witness witness) {
-  MISER_ASSIGN(std::vector<std::string> prompts, prompt_texts(service, call));
+  MISER_ASSIGN(std::vector<std::string> prompts, prompt_texts(*service, call));
   const auto generation = std::make_shared<Generation>(
-      call, wire::make_reply_writer(call.form, service.card(), std::move(prompts)), responder, std::move(witness));
-  responder->on_release([generation] { generation->release(); });
+      call, wire::make_reply_writer(call.form, service->card(), std::move(prompts)), responder, std::move(witness));
+  responder->on_release([generation, service] { generation->release(); });
   for (size_t i = 0; i < call.requests.size() && responder->wanted(); ++i) {
-    api::Ticket ticket = service.submit(std::move(call.requests[i]),
+    api::Ticket ticket = service->submit(std::move(call.requests[i]),
                                         [generation, i](api::Event event) { generation->add(i, std::move(event)); });
     generation->keep(ticket);
   }

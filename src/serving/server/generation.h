@@ -20,7 +20,7 @@ struct Witness {
 };
 
 // Submits the call and answers from its events. The work is cancelled when the client leaves or the server stops.
-Status start_generation(api::Service& service, wire::GenerationCall call,
+Status start_generation(const std::shared_ptr<api::Service>& service, wire::GenerationCall call,
                         const std::shared_ptr<net::Responder>& responder, Witness witness);
 
 }  // namespace miser::server

@@ -22,7 +22,7 @@ run::PromptShape shape_of(const api::Chat& chat) {
 
 }  // namespace
 
-Label label_of(const net::IncomingRequest& request, std::string_view route, std::string_view operation, int tenant) {
+Label label_of(const net::IncomingRequest& request, std::string_view route, std::string_view operation, std::shared_ptr<const api::Account> account) {
   const auto header = [&](std::string_view name) {
     constexpr size_t kLongestTraceHeader = 512;
     const std::string* const value = request.header(name);
@@ -30,7 +30,7 @@ Label label_of(const net::IncomingRequest& request, std::string_view route, std:
   };
   return {.route = route,
           .received = request.received,
-          .tenant = tenant,
+          .tenant = account ? account->tenant : 0, .account = std::move(account),
           .operation = operation,
           .traceparent = header("traceparent"),
           .tracestate = header("tracestate")};
@@ -44,6 +44,17 @@ void describe(const wire::GenerationCall& call, Label& label) {
   label.stream = call.form.stream;
   if (const auto* chat = std::get_if<api::Chat>(&request.prompt)) label.prompt = shape_of(*chat);
   if (const auto* text = std::get_if<std::string>(&request.prompt)) label.prompt.question = std::ssize(*text);
+  if (!label.account || !label.account->tokens) return;
+  for (const api::Request& each : call.requests) label.tokens += api::estimated_tokens(each.prompt);
+}
+
+void sign(const Label& label, wire::GenerationCall& call) {
+  for (api::Request& request : call.requests) {
+    request.tenant = label.tenant;
+    request.account = label.account;
+    request.whole = !call.form.stream;
+    request.traceparent = label.traceparent;
+  }
 }
 
 }  // namespace miser::server

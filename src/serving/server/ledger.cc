@@ -3,10 +3,19 @@
 #include "serving/server/respond.h"
 
 namespace miser::server {
+namespace {
+
+int64_t tokens_used(const Label& label, const Ending& ending) {
+  if (ending.finished) return int64_t{ending.finished->usage.prompt_tokens} + ending.finished->usage.completion_tokens;
+  const bool was_refused = ending.error && ending.output_tokens == 0;
+  return was_refused ? 0 : label.tokens + ending.output_tokens;
+}
+
+}  // namespace
 
 Ledger::Ledger(std::shared_ptr<Recording> recording, bool log_requests, std::unique_ptr<Tracer> tracer,
-               Diagnose diagnose, run::Slo slo)
-    : recording_(std::move(recording)), tracer_(std::move(tracer)), traffic_(std::move(diagnose), std::move(slo)) {
+               Diagnose diagnose, run::Slo slo, std::shared_ptr<policy::Valkey> valkey)
+    : recording_(std::move(recording)), tracer_(std::move(tracer)), traffic_(std::move(diagnose), std::move(slo)), limits_(std::move(valkey)) {
   if (log_requests) log_.emplace();
 }
 
@@ -17,9 +26,11 @@ Result<Witness> Ledger::open(const Label& label, Recording::Request replay) {
     ++open_;
   }
   const std::shared_ptr<Ledger> held_open(this, std::mem_fn(&Ledger::close));
-  return Witness{[this, model = label.model](base::Duration gap) { metrics_.add_gap(model, gap); },
+  if (label.account) MISER_TRY(limits_.admit(*label.account, label.tokens, base::Clock::now()));
+ return Witness{[this, model = label.model](base::Duration gap) { metrics_.add_gap(model, gap); },
                  [held_open, label, replay = std::move(replay)](const Ending& ending) mutable {
-                   held_open->enter(label, ending);
+                   if (label.account) held_open->limits_.settle(*label.account, tokens_used(label, ending) - label.tokens, ending.at);
+ held_open->enter(label, ending);
                    if (!replay.body.empty()) held_open->recording_->add(std::move(replay), ending);
                  }};
 }

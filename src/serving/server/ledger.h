@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "serving/policy/rate_limits.h"
 #include "serving/server/generation.h"
 #include "serving/server/metrics.h"
 #include "serving/server/recording.h"
@@ -19,11 +20,11 @@ namespace miser::server {
 // and the recording. For any thread.
 class Ledger {
  public:
-  // `recording` and `tracer` may be null.
+  // `recording`, `tracer` and `valkey` may be null.
   Ledger(std::shared_ptr<Recording> recording, bool log_requests, std::unique_ptr<Tracer> tracer, Diagnose diagnose,
-         run::Slo slo);
+         run::Slo slo, std::shared_ptr<policy::Valkey> valkey);
 
-  // The request is open until it has ended, or the Witness is gone. Refuses it once the server is draining.
+  // The request is open until it has ended, or the Witness is gone. Refuses it once the server is draining, or its key is over a limit.
   // `replay` is for the recording, and may be empty.
   Result<Witness> open(const Label& label, Recording::Request replay = {});
   bool records() const { return recording_ != nullptr; }
@@ -36,7 +37,8 @@ class Ledger {
   bool draining() const;
 
   const Metrics& metrics() const { return metrics_; }
-  Traffic& traffic() { return traffic_; }
+  policy::RateLimits& limits() { return limits_; }
+ Traffic& traffic() { return traffic_; }
 
  private:
   void enter(const Label& label, const Ending& ending);
@@ -45,7 +47,8 @@ class Ledger {
   std::shared_ptr<Recording> recording_;
   std::unique_ptr<Tracer> tracer_;
   Traffic traffic_;
-  Metrics metrics_;
+  policy::RateLimits limits_;
+ Metrics metrics_;
   std::optional<RequestLog> log_;
 
   mutable std::mutex mutex_;

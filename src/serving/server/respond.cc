@@ -13,8 +13,8 @@ void send_error(net::Responder& responder, const Error& error, ErrorShape shape,
     responder.add_header("Retry-After", std::to_string(error.retry_after));
   }
   const int code = status.value_or(wire::http_status(error));
-  send_json(responder, code,
-            shape == ErrorShape::openai ? wire::error_json(error) : wire::anthropic_error_json(error, code));
+  if (shape == ErrorShape::plain) return send_json(responder, code, {{"error", error.message}});
+ send_json(responder, code, shape == ErrorShape::openai ? wire::error_json(error) : wire::anthropic_error_json(error, code));
 }
 
 }  // namespace miser::server

@@ -10,7 +10,7 @@ inline constexpr std::string_view kJsonType = "application/json";
 
 void send_json(net::Responder& responder, int status, const Json& document);
 
-enum class ErrorShape { openai, anthropic };
+enum class ErrorShape { openai, anthropic, plain };  // the last is the Open Inference Protocol's
 
 // The error's kind decides the status, unless one is given.
 void send_error(net::Responder& responder, const Error& error, ErrorShape shape = ErrorShape::openai,

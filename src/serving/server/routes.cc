@@ -1,26 +1,24 @@
 #include "serving/server/routes.h"
 
 #include "core/base/log.h"
-#include "core/base/words.h"
-#include "serving/server/encoding.h"
-#include "serving/server/generation.h"
 #include "serving/server/label.h"
 #include "serving/server/page.h"
 #include "serving/wire/cache_fields.h"
 #include "serving/wire/context_fields.h"
-#include "serving/wire/encoding_reply.h"
 #include "serving/wire/text_calls.h"
 
 namespace miser::server {
 namespace {
 
 constexpr std::string_view kModelPrefix = "/v1/models/";
+constexpr std::string_view kInferRoute = "/v2/models/NAME/infer";
+constexpr std::string_view kReadyRoute = "/v2/models/NAME/ready";
 constexpr std::string_view kDiagnosisPrefix = "/miser/diagnosis/";
 
-bool generates(const api::ModelCard& card) { return !card.encoder; }
 
 ErrorShape error_shape(std::string_view path) {
-  return path.starts_with("/v1/messages") ? ErrorShape::anthropic : ErrorShape::openai;
+  if (path.starts_with("/v2")) return ErrorShape::plain;
+ return path.starts_with("/v1/messages") ? ErrorShape::anthropic : ErrorShape::openai;
 }
 
 void answer_or_refuse(net::Responder& responder, ErrorShape shape, const std::function<Status()>& work) {
@@ -43,27 +41,12 @@ template <class Input, class Method>
 Status convert(const Catalog& catalog, const Result<wire::TextCall<Input>>& call, const char* input, Method method,
                const char* output, net::Responder& responder) {
   MISER_TRY(call);
-  MISER_ASSIGN(const api::Service* service, catalog.find(call->model));
-  auto result = (service->*method)(call->input);
+  MISER_ASSIGN(const Catalog::Model service, catalog.find(call->model));
+  auto result = ((*service).*method)(call->input);
   if (result.ok()) return send_result(responder, Json::object({{output, *std::move(result)}}));
   Error error = result.error();
   if (error.field.empty()) error.field = input;
   return error;
-}
-
-// Without a response cache, a header that cannot be read asks nothing that matters.
-Result<api::CacheControl> cache_control_of(const net::IncomingRequest& request, bool has_cache) {
-  std::string directives;
-  for (const auto& [name, value] : request.headers) {
-    if (name == "cache-control") directives.append(value).append(",");
-  }
-  const std::string* pragma = request.header("pragma");
-  if (directives.empty())
-    return api::CacheControl{.no_cache = pragma != nullptr && base::lower_case(*pragma) == "no-cache"};
-  Result<api::CacheControl> control = wire::parse_cache_control(directives);
-  if (has_cache) return control;
-  if (control.ok() && control->only_if_cached) return policy::not_cached();
-  return api::CacheControl{};
 }
 
 }  // namespace
@@ -81,10 +64,17 @@ struct Routes::Route {
 
 template <auto Kind>
 Status Routes::infer(Visit& visit) {
-  Label label = label_of(visit.request, visit.route->path, visit.route->operation, visit.tenant);
+  Label label = label_of(visit.request, visit.route->path, visit.route->operation, visit.account);
   Status status = submit(Kind, visit, label);
   if (!status.ok()) ledger_.turn_away(label, status.error());
   return status;
+}
+
+template <Status (Routes::*Local)(Routes::Visit&)>
+Status Routes::read_text(Visit& visit) {
+  Label label = label_of(visit.request, visit.route->path, "", visit.account);
+  MISER_ASSIGN(const bool relayed, relay(visit, label, [](const api::ModelCard& card) { return !card.tensors; }));
+  return relayed ? Status() : (this->*Local)(visit);
 }
 
 const Routes::Route* Routes::find_route(std::string_view path) {
@@ -96,15 +86,21 @@ const Routes::Route* Routes::find_route(std::string_view path) {
       {"POST", "/v1/completions", Thread::by_size, &Routes::infer<Endpoint::completions>, true, "text_completion"},
       {"POST", "/v1/responses", Thread::by_size, &Routes::infer<Endpoint::responses>, true, "chat"},
       {"POST", "/v1/messages", Thread::by_size, &Routes::infer<Endpoint::messages>, true, "chat"},
-      {"POST", "/v1/messages/count_tokens", Thread::worker, &Routes::count_tokens},
+      {"POST", "/v1/messages/count_tokens", Thread::worker, &Routes::read_text<&Routes::count_tokens>},
       {"POST", "/v1/embeddings", Thread::by_size, &Routes::infer<EncodingRoute::embeddings>, true, "embeddings"},
       {"POST", "/v1/rerank", Thread::by_size, &Routes::infer<EncodingRoute::rerank>, true, "rerank"},
       {"POST", "/v1/classify", Thread::by_size, &Routes::infer<EncodingRoute::classify>, true, "classify"},
+      {"POST", kInferRoute, Thread::by_size, &Routes::infer<Tensors{}>, true, "infer"},
+      {"GET", kReadyRoute, Thread::io, &Routes::tensor_readiness},
+      {"GET", kTensorPrefix, Thread::io, &Routes::tensor_metadata},
+      {"GET", "/v2", Thread::io, &Routes::tensor_server},
+      {"GET", "/v2/health/ready", Thread::io, &Routes::health, false},
+      {"GET", "/v2/health/live", Thread::io, &Routes::liveness, false},
       {"GET", "/v1/models", Thread::io, &Routes::list_models},
       {"GET", kModelPrefix, Thread::io, &Routes::describe_model},
-      {"POST", "/tokenize", Thread::worker, &Routes::tokenize},
-      {"POST", "/detokenize", Thread::worker, &Routes::detokenize},
-      {"POST", "/apply-template", Thread::worker, &Routes::apply_template},
+      {"POST", "/tokenize", Thread::worker, &Routes::read_text<&Routes::tokenize>},
+      {"POST", "/detokenize", Thread::worker, &Routes::read_text<&Routes::detokenize>},
+      {"POST", "/apply-template", Thread::worker, &Routes::read_text<&Routes::apply_template>},
       {"POST", "/miser/cache/purge", Thread::worker, &Routes::purge},
       {"GET", "/miser/diagnosis", Thread::worker, &Routes::diagnosis},
       {"GET", kDiagnosisPrefix, Thread::worker, &Routes::diagnosis},
@@ -117,7 +113,8 @@ const Routes::Route* Routes::find_route(std::string_view path) {
   for (const std::string_view prefix : {kModelPrefix, kDiagnosisPrefix}) {
     if (path.starts_with(prefix)) path = prefix;
   }
-  if (page_file(path)) path = "/";
+  if (path.starts_with(kTensorPrefix)) path = path.ends_with("/infer") ? kInferRoute : path.ends_with("/ready") ? kReadyRoute : kTensorPrefix;
+ if (page_file(path)) path = "/";
   for (const Route& route : kRoutes) {
     if (route.path == path) return &route;
   }
@@ -139,11 +136,11 @@ void Routes::handle(net::IncomingRequest request, const std::shared_ptr<net::Res
   const bool is_get = route->method == "GET";
   if (request.method == route->method || (request.method == "HEAD" && is_get)) {
     const bool needs_key = route->needs_key || (private_metrics_ && route->answer == &Routes::metrics);
-    const Result<int> tenant = needs_key ? keys_.tenant_of(request) : 0;
-    if (tenant.ok()) return run({std::move(request), responder, *tenant, route});
-    ledger_.turn_away({.route = route->path, .received = request.received}, tenant.error());
+    const Result<Keys::Account> account = needs_key ? keys_.account_of(request) : nullptr;
+ if (account.ok()) return run({std::move(request), responder, *account, route});
+    ledger_.turn_away({.route = route->path, .received = request.received}, account.error());
     responder->add_header("WWW-Authenticate", "Bearer");
-    return refuse(tenant.error(), 401);
+    return refuse(account.error(), 401);
   }
   responder->add_header("Allow", is_get ? "GET, HEAD, OPTIONS" : "POST, OPTIONS");
   if (request.method == "OPTIONS") return responder->send(204, "", "");
@@ -169,51 +166,10 @@ void Routes::post(const std::shared_ptr<net::Responder>& responder, ErrorShape s
   });
 }
 
-Status Routes::submit(wire::Endpoint endpoint, Visit& visit, Label& label) {
-  MISER_ASSIGN(wire::GenerationCall call, wire::parse_generation(endpoint, visit.request.body, visit.request.received));
-  MISER_ASSIGN(api::Service* const service, catalog_.find(call.model, generates));
-  label.model = service->card().name;
-  describe(call, label);
-  call.form.reasoning_field = reasoning_field_;
-  MISER_ASSIGN(const api::CacheControl control, cache_control_of(visit.request, responses_ != nullptr));
-  for (api::Request& request : call.requests) {
-    request.tenant = visit.tenant;
-    request.cache_control = control;
-  }
-  Recording::Request replay;
-  if (ledger_.records()) {
-    replay = {std::string(label.route), std::move(visit.request.body), label.received};
-    if (!call.as_chat.is_null()) replay = {"/v1/chat/completions", base::to_text(call.as_chat), label.received};
-  }
-  MISER_ASSIGN(Witness witness, ledger_.open(label, std::move(replay)));
-  if (!needs_detokenizing(call))
-    return start_generation(*service, std::move(call), visit.responder, std::move(witness));
-  post(visit.responder, ErrorShape::openai,
-       [this, label, service, call = std::move(call), responder = visit.responder,
-        witness = std::move(witness)]() mutable {
-         Status status = start_generation(*service, std::move(call), responder, std::move(witness));
-         if (!status.ok()) ledger_.turn_away(label, status.error());
-         return status;
-       });
-  return {};
-}
-
-Status Routes::submit(wire::EncodingRoute route, Visit& visit, Label& label) {
-  MISER_ASSIGN(wire::EncodingCall call, wire::parse_encoding(route, visit.request.body, visit.request.received));
-  MISER_ASSIGN(api::Service* const service,
-               catalog_.find(call.model, [route](const api::ModelCard& card) { return wire::serves(card, route); }));
-  label.model = service->card().name;
-  label.tier = call.encoding.tier;
-  MISER_ASSIGN(Witness witness, ledger_.open(label));
-  start_encoding(*service, std::move(call), visit.responder, std::move(witness),
-                 std::bind_front(&base::WorkQueue::post, &workers_));
-  return {};
-}
-
 Status Routes::count_tokens(Visit& visit) {
   MISER_ASSIGN(const wire::GenerationCall call,
                wire::parse_generation(wire::Endpoint::messages, visit.request.body, {}));
-  MISER_ASSIGN(const api::Service* service, catalog_.find(call.model, generates));
+  MISER_ASSIGN(const Catalog::Model service, catalog_.find(call.model, can_generate));
   MISER_ASSIGN(const int tokens, service->count_tokens(std::get<api::Chat>(call.requests.front().prompt)));
   return send_result(*visit.responder, Json{{"input_tokens", tokens}});
 }
@@ -230,8 +186,8 @@ Status Routes::detokenize(Visit& visit) {
 
 Status Routes::apply_template(Visit& visit) {
   MISER_ASSIGN(auto call, wire::parse_apply_template(visit.request.body));
-  MISER_ASSIGN(const api::Service* service, catalog_.find(call.model, generates));
-  call.input.tenant = visit.tenant;
+  MISER_ASSIGN(const Catalog::Model service, catalog_.find(call.model, can_generate));
+  call.input.tenant = visit.account ? visit.account->tenant : 0;
   MISER_ASSIGN(api::Rendering rendering, service->apply_template(call.input));
   Json answer = {{"prompt", std::move(rendering.prompt)}};
   if (rendering.context) answer["context"] = wire::context_json(*rendering.context);
@@ -243,7 +199,10 @@ Status Routes::purge(Visit& visit) {
     return Error{ErrorKind::not_found, "the response cache is off; see --response-cache", "", "cache_off"};
   MISER_ASSIGN(const wire::PurgeCall call, wire::parse_purge(visit.request.body));
   if (call.model) MISER_TRY(catalog_.find(call.model));
-  return send_result(*visit.responder, Json{{"purged", responses_->purge(visit.tenant, call.model, call.salt)}});
+  const int64_t own = responses_->purge(visit.account ? visit.account->tenant : 0, call.model, call.salt);
+  const Result<int64_t> shared = shared_responses_ ? shared_responses_->purge(visit.account ? visit.account->id : "", call.model, call.salt) : 0;
+  if (!shared.ok()) return shared.error().within("the purge is not complete");
+  return send_result(*visit.responder, Json{{"purged", own + *shared}});
 }
 
 Status Routes::list_models(Visit& visit) { return send_result(*visit.responder, catalog_.list()); }
@@ -255,7 +214,7 @@ Status Routes::describe_model(Visit& visit) {
 Status Routes::metrics(Visit& visit) {
   const auto stored = responses_ ? responses_->size(base::Clock::now()) : policy::ResponseStore::Size();
   visit.responder->send(200, "text/plain; version=0.0.4; charset=utf-8",
-                        ledger_.metrics().text(catalog_.loads(), stored));
+                        ledger_.metrics().text(catalog_.loads(), stored, valkey_ ? std::optional(valkey_->up()) : std::nullopt));
   return {};
 }
 
@@ -269,13 +228,18 @@ Status Routes::liveness(Visit& visit) { return send_result(*visit.responder, Jso
 
 Status Routes::diagnosis(Visit& visit) {
   const bool is_named = visit.route->path == kDiagnosisPrefix;
-  MISER_ASSIGN(const api::Service* service, catalog_.find(is_named ? visit.request.path.substr(kDiagnosisPrefix.size())
+  MISER_ASSIGN(const Catalog::Model service, catalog_.find(is_named ? visit.request.path.substr(kDiagnosisPrefix.size())
                                                                    : ledger_.traffic().busiest_model()));
-  Json report = ledger_.traffic().report(service->card().name);
+  Json report = ledger_.traffic().report(service->card().name, service->card().tensors ? "tensors" : "chat");
   const api::Load load = service->load();
   report["load"] = {{"running", load.running},           {"waiting", load.waiting},
                     {"kv_pages", load.kv_pages},         {"kv_pages_used", load.kv_pages_used},
                     {"busy_ms", base::to_ms(load.busy)}, {"loaded", !load.unloaded}};
+  if (service->card().remote) report["workers"] = Json::array();
+  for (const api::WorkerLoad& worker : load.workers) {
+    report["workers"].push_back({{"name", worker.name}, {"region", worker.region}, {"up", worker.up}, {"open", worker.open},
+        {"round_trip_ms", base::to_ms(worker.round_trip)}, {"requests", worker.requests}, {"failures", worker.failures}});
+  }
   return send_result(*visit.responder, report);
 }
 

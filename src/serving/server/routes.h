@@ -21,15 +21,19 @@ namespace miser::server {
 // A generation request up to this size is parsed on the I/O thread, which saves it a hand-over.
 inline constexpr size_t kInlineBodyBytes = size_t{32} << 10;
 
+inline constexpr std::string_view kTensorPrefix = "/v2/models/";
+
+bool can_generate(const api::ModelCard& card);
+
 // Decides what answers a request, and on which thread.
 class Routes {
  public:
-  Routes(const Catalog& catalog, Access access, Keys keys, Ledger& ledger, const Options& options)
+  Routes(const Catalog& catalog, Access access, const Keys& keys, Ledger& ledger, const Options& options)
       : catalog_(catalog),
         access_(std::move(access)),
-        keys_(std::move(keys)),
+        keys_(keys),
         ledger_(ledger),
-        responses_(options.responses),
+        responses_(options.responses), shared_responses_(options.shared_responses), valkey_(options.valkey),
         reasoning_field_(options.reasoning_field),
         private_metrics_(options.private_metrics) {}
 
@@ -40,10 +44,11 @@ class Routes {
   static constexpr int kWorkers = 4;
 
   struct Route;
+ struct Tensors {};
   struct Visit {
     net::IncomingRequest request;
     std::shared_ptr<net::Responder> responder;
-    int tenant = 0;
+    Keys::Account account;
     const Route* route = nullptr;
   };
 
@@ -56,6 +61,14 @@ class Routes {
   Status infer(Visit& visit);
   Status submit(wire::Endpoint endpoint, Visit& visit, Label& label);
   Status submit(wire::EncodingRoute route, Visit& visit, Label& label);
+  Status submit(Tensors kind, Visit& visit, Label& label);
+  template <Status (Routes::*Local)(Visit&)>
+  Status read_text(Visit& visit);
+  // False, and nothing is done, unless the request is for a model on another server.
+  Result<bool> relay(Visit& visit, Label& label, const std::function<bool(const api::ModelCard&)>& fits);
+  Status tensor_server(Visit& visit);
+  Status tensor_metadata(Visit& visit);
+  Status tensor_readiness(Visit& visit);
   Status count_tokens(Visit& visit);
   Status tokenize(Visit& visit);
   Status detokenize(Visit& visit);
@@ -71,10 +84,12 @@ class Routes {
 
   const Catalog& catalog_;
   Access access_;
-  Keys keys_;
+  const Keys& keys_;
   Ledger& ledger_;
   std::shared_ptr<policy::ResponseStore> responses_;
-  std::string reasoning_field_;
+  std::shared_ptr<policy::SharedResponses> shared_responses_;
+ std::shared_ptr<policy::Valkey> valkey_;
+ std::string reasoning_field_;
   bool private_metrics_;
   base::WorkQueue workers_{kWorkers};
 };

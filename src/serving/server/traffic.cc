@@ -37,6 +37,14 @@ run::Record record_of(const Label& label, const Ending& ending, base::TimePoint 
                    .prefill = base::to_ms(times.first_token - times.scheduled),
                    .decode = base::to_ms(times.last_token - times.first_token),
                    .total = record.ended - record.sent};
+  if (const auto& by = ending.finished->served_by) record.served_by = by->text();
+  if (!ending.finished->remote) return record;
+  const auto queue = ending.finished->queue();
+  const auto prefill = ending.finished->prefill();
+  record.server.queue = queue ? run::Ms(base::to_ms(*queue + (times.tokenized - times.received))) : std::nullopt;
+  record.server.prefill = prefill ? run::Ms(base::to_ms(*prefill)) : std::nullopt;
+  record.server.total.reset();
+  if (queue && prefill) record.server.total = base::to_ms(times.tokenized - times.received + *queue + *prefill + (ending.at - times.first_token));
   return record;
 }
 
@@ -82,16 +90,19 @@ run::Run Traffic::run_of(const std::string& model) {
   for (const auto& [label, ending] : requests) {
     run.requests.push_back(record_of(label, ending, requests.front().first.received));
     run.requests.back().conversation = static_cast<int>(run.requests.size()) - 1;
+    if (!ending.finished || !ending.finished->remote || api::was_reused(ending.finished->cache)) continue;
+    run.endpoint.round_trips_ms.push_back(base::to_ms(ending.finished->remote->round_trip));
   }
   run.phases.push_back({.sending_end = run.requests.empty() ? 0 : run.requests.back().planned});
   return run;
 }
 
-Json Traffic::report(const std::string& model) {
+Json Traffic::report(const std::string& model, std::string_view api) {
   const std::lock_guard lock(reporting_);
   Report& report = reports_[model];
   if (!report.json.is_null() && base::Clock::now() - report.made < std::chrono::seconds(1)) return report.json;
-  const run::Run run = run_of(model);
+  run::Run run = run_of(model);
+ run.endpoint.api = api;
   Json json = {{"cause", "none"},
                {"headline", fmt::format("No request has ended in the last {} minutes.", kWindow.count())},
                {"target_met", nullptr},

@@ -27,7 +27,7 @@ class Traffic {
 
   std::optional<std::string> busiest_model() const;
   // The diagnosis, with a summary. Takes milliseconds, so it is kept for a second.
-  Json report(const std::string& model);
+  Json report(const std::string& model, std::string_view api);
 
  private:
   struct Recent {

@@ -108,8 +108,7 @@ void read_prefill(const Field& option, api::Chat& chat) {
 Json read_document(Field& document) {
   if (document.value().is_string()) return {{"text", document.text().value_or("")}};
   if (!document.value().is_object()) document.expected("a string or an object with a text");
-  Field(document).require("text").text();
-  return document.rest();
+  return Field(document).require("text").text() ? document.rest() : Json{{"text", ""}};
 }
 
 Json read_template_options(Field options) {
@@ -131,6 +130,12 @@ Json read_arguments(Field arguments) {
   return nullptr;
 }
 
+Json read_documents_field(Field documents) {
+  Json all = Json::array();
+  for (Field& document : documents.items(api::kMaxDocuments)) all.push_back(read_document(document));
+  return all;
+}
+
 std::optional<std::string> read_effort(const Field& effort) {
   return effort.one_of({"none", "minimal", "low", "medium", "high", "xhigh", "max"});
 }
@@ -141,7 +146,10 @@ std::optional<std::string> read_content(Field content) {
   std::string joined;
   const char* separator = "";
   for (Field& part : content.items(kMaxMessages)) {
-    if (const Field type = part.require("type"); type.value() != "text") type.unsupported("parts other than text");
+    if (const Field type = part.require("type"); type.value() != "text") {
+      type.unsupported("parts other than text");
+      continue;
+    }
     joined.append(std::exchange(separator, "\n")).append(part.require("text").text().value_or(""));
   }
   return joined;
@@ -154,10 +162,9 @@ api::Chat read_chat(Field& body, ChatUse use, api::OutputRules& rules) {
   if (chat.messages.empty()) messages.expected("an array of at least one message");
   read_tools(body, use, chat, rules);
   chat.template_options = read_template_options(body.take("chat_template_kwargs"));
-  Field documents = body.take("documents");
-  for (Field& document : documents.items(api::kMaxDocuments)) chat.documents.push_back(read_document(document));
+  chat.documents = read_documents_field(body.take("documents"));
   if (!chat.documents.empty() && chat.template_options.contains("documents")) {
-    documents.reject("is also in chat_template_kwargs; give only one of them");
+    body.take("documents").reject("is also in chat_template_kwargs; give only one of them");
   }
   chat.add_generation_prompt = body.take("add_generation_prompt").boolean().value_or(true);
   if (const Field continues = body.take("continue_final_message"); continues.boolean() == true)

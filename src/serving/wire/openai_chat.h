@@ -17,6 +17,7 @@ enum class ChatUse { generate, render };
 api::Chat read_chat(Field& body, ChatUse use, api::OutputRules& rules);
 
 Json read_arguments(Field arguments);  // of a past call
+Json read_documents_field(Field documents);
 std::optional<std::string> read_effort(const Field& effort);
 
 // A string, or text parts, which are joined with newlines.

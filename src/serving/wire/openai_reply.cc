@@ -24,7 +24,21 @@ std::string opening(const ReplyForm& form, const api::ModelCard& card) {
   return out += R"(,"choices":[)";
 }
 
-std::string usage_member(const api::Usage& usage, bool predicted) {
+// An upstream's members, each after a comma.
+void append_members(std::string& out, const Json* members) {
+  if (members == nullptr || members->empty()) return;
+  const std::string text = base::to_text(*members);
+  out.append(",").append(text, 1, text.size() - 2);
+}
+
+std::string usage_member(const api::Finished& finished, bool predicted) {
+  const api::Usage& usage = finished.usage;
+  if (const Json* stated = finished.remote ? base::member(finished.remote->unknown, "usage") : nullptr) {
+    Json whole = {{"prompt_tokens", usage.prompt_tokens}, {"completion_tokens", usage.completion_tokens},
+                  {"total_tokens", int64_t{usage.prompt_tokens} + usage.completion_tokens}};
+    whole.update(*stated);
+    return R"(,"usage":)" + base::to_text(whole);
+  }
   std::string details;
   if (predicted) {
     details = fmt::format(R"("accepted_prediction_tokens":{},"rejected_prediction_tokens":{})",
@@ -48,11 +62,11 @@ void append_call(std::string& out, const api::CallDelta& call, bool stream) {
   if (call.name.empty()) {
     out += R"("function":{)";
   } else {
-    append_string(out += fmt::format(R"("id":"{}","type":"function","function":{{"name":)", new_call_id()), call.name);
+    append_string(out += R"("id":)", call.id.empty() ? new_call_id() : call.id);
+    append_string(out += R"(,"type":"function","function":{"name":)", call.name);
     out += ',';
   }
-  append_string(out += R"("arguments":)", call.arguments);
-  out += "}}";
+  append_string(out += R"("arguments":)", call.arguments); append_members(out += '}', &call.unknown); out += '}';
 }
 
 }  // namespace
@@ -80,6 +94,8 @@ std::string OpenAiReply::add(const api::Delta& delta) {
   api::join_calls(delta.calls, choice.calls);
   for (const api::ScoredToken& token : delta.scores) choice.logprobs.add(token);
   choice.finish = delta.finish;
+  api::join_unknown_members(delta.unknown, choice.unknown);
+  if (const Json* members = base::member(delta.unknown, "reply")) api::join_unknown(*members, unknown_, false);
   if (!form_.stream || delta.empty()) return {};
 
   std::string chunk = open_chunk(index);
@@ -87,6 +103,8 @@ std::string OpenAiReply::add(const api::Delta& delta) {
     last_chunk_ = std::move(chunk);
     return empty_chunk;
   }
+  append_members(chunk, &unknown_);
+  unknown_ = nullptr;
   chunk.insert(0, empty_chunk).append(kCloseChunk);
   return chunk;
 }
@@ -96,8 +114,11 @@ std::string OpenAiReply::finish(const api::Finished& finished, base::TimePoint n
   if (out.empty()) {
     out = opening_;
     for (size_t i = 0; i < choices_.size() && !form_.stream; ++i) append_choice(out += i > 0 ? "," : "", i);
-    out.append("]").append(usage_member(finished.usage, form_.predicted));
+    out.append("]").append(usage_member(finished, form_.predicted));
   }
+  if (const Json* members = finished.remote ? base::member(finished.remote->unknown, "reply") : nullptr) api::join_unknown(*members, unknown_, false);
+  append_members(out, &unknown_);
+  if (finished.served_by) out.append(R"(,"served_by":)").append(base::to_text(served_by_json(*finished.served_by)));
   if (finished.context) out.append(R"(,"context":)").append(base::to_text(context_json(*finished.context)));
   if (!finished.warnings.empty()) out.append(R"(,"warnings":)").append(base::to_text(finished.warnings));
   out.append(R"(,"timings":)").append(timings_text(finished, now));
@@ -128,21 +149,31 @@ void OpenAiReply::append_choice(std::string& out, size_t index) {
   } else {
     out += "null";
   }
-  out.append(R"(,"finish_reason":)").append(finish_text(choice.finish)).append("}");
+  out.append(R"(,"finish_reason":)").append(finish_text(choice.finish));
+  append_members(out, base::member(choice.unknown, "choice"));
+  choice.unknown = nullptr;
+  out += '}';
 }
 
 void OpenAiReply::append_message(std::string& out, Choice& choice, bool first) const {
   out += form_.stream ? R"(,"delta":{)" : R"(,"message":{)";
   if (first) out += R"("role":"assistant",)";
+  Json others = choice.unknown.contains("message") ? std::move(choice.unknown["message"]) : Json();
   out += R"("content":)";
-  const bool has_only_calls = !form_.stream && choice.text.empty() && !choice.calls.empty();
-  has_only_calls ? void(out += "null") : append_string(out, choice.text);
+  if (others.contains("content")) {
+    out += base::to_text(others["content"]);
+    others.erase("content");
+  } else {
+    const bool has_only_calls = !form_.stream && choice.text.empty() && !choice.calls.empty();
+    has_only_calls ? void(out += "null") : append_string(out, choice.text);
+  }
   if (!choice.reasoning.empty())
     append_string(out += fmt::format(",\"{}\":", form_.reasoning_field), std::exchange(choice.reasoning, {}));
   std::string calls;
   for (const api::CallDelta& call : std::exchange(choice.calls, {})) append_call(next_item(calls), call, form_.stream);
   if (!calls.empty()) out.append(R"(,"tool_calls":[)").append(calls).append("]");
-  out += form_.stream ? "}" : R"(,"refusal":null})";
+  append_members(out, &others);
+  out += form_.stream || others.contains("refusal") ? "}" : R"(,"refusal":null})";
 }
 
 std::string OpenAiReply::open_chunk(size_t index) {
@@ -154,16 +185,20 @@ std::string OpenAiReply::open_chunk(size_t index) {
   return chunk;
 }
 
+std::string_view task_of(const api::ModelCard& card) {
+  if (card.remote && !card.remote->task.empty()) return card.remote->task;
+  if (card.tensors) return "tensors";
+  if (!card.encoder) return "generate";
+  return card.encoder->dimensions > 0 ? "embed" : card.encoder->labels.size() == 1 ? "rerank" : "classify";
+}
+
 Json model_json(const api::ModelCard& card, int64_t created) {
-  return {{"id", card.name},
-          {"object", "model"},
-          {"created", created},
-          {"owned_by", "miser"},
-          {"max_model_len", card.context_tokens},
-          {"task", !card.encoder                      ? "generate"
-                   : card.encoder->dimensions > 0     ? "embed"
-                   : card.encoder->labels.size() == 1 ? "rerank"
-                                                      : "classify"}};
+  Json json = {{"id", card.name}, {"object", "model"}, {"created", created}, {"owned_by", "miser"},
+          {"max_model_len", card.context_tokens > 0 ? Json(card.context_tokens) : Json()}, {"task", task_of(card)}};
+  if (const auto& features = card.remote) {
+    json["upstream"] = {{"cache_salt", features->cache_salt}, {"ignore_eos", features->ignore_eos}, {"tokenize", features->tokenize}};
+  }
+  return json;
 }
 
 }  // namespace miser::wire

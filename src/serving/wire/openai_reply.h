@@ -30,6 +30,7 @@ class OpenAiReply final : public ReplyWriter {
     bool begun = false;
     std::string reasoning;
     std::vector<api::CallDelta> calls;
+ Json unknown;
   };
 
   void append_choice(std::string& out, size_t index);
@@ -41,8 +42,11 @@ class OpenAiReply final : public ReplyWriter {
   std::vector<std::string> prompts_;
   std::vector<Choice> choices_;
   size_t unfinished_;
+ Json unknown_;  // top-level members that have not been sent
   std::string last_chunk_;  // still open, and held back for the timings
 };
+
+std::string_view task_of(const api::ModelCard& card);
 
 // An entry of /v1/models. `created` is a Unix time.
 Json model_json(const api::ModelCard& card, int64_t created);

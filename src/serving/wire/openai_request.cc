@@ -8,6 +8,7 @@
 #include "serving/wire/field.h"
 #include "serving/wire/openai_chat.h"
 #include "serving/wire/output_rules.h"
+#include "serving/wire/relayed_request.h"
 #include "serving/wire/translation.h"
 
 namespace miser::wire {
@@ -159,9 +160,10 @@ Result<std::vector<api::Request>> one_for_each(std::vector<api::Prompt> prompts,
   return requests;
 }
 
-Result<GenerationCall> read_generation(Endpoint endpoint, Field& fields, const Status& problem,
-                                       base::TimePoint received) {
+Result<GenerationCall> read_generation(Endpoint endpoint, Field& fields, const Status& problem, base::TimePoint received, const IsRemote& is_remote) {
   GenerationCall call{.model = fields.take("model").text(), .form = {.endpoint = endpoint}};
+  const bool relays = problem.ok() && is_remote && is_remote(call.model);
+  Json sent = relays ? fields.value() : Json();
   api::Request common{.sampling = read_sampling(fields), .received = received};
   call.form.choices = common.choices = fields.take("n").integer(1, kMaxChoices).value_or(1);
   read_length(fields, common);
@@ -182,11 +184,12 @@ Result<GenerationCall> read_generation(Endpoint endpoint, Field& fields, const S
     refuse_context_options(fields);
     prompts = read_prompts(fields.require("prompt"), common.choices);
   }
-  MISER_TRY(problem);
+  if (!relays || prompts.empty()) MISER_TRY(problem);
   call.form.logprobs = common.top_logprobs.has_value();
   common.unknown = fields.rest();
   MISER_ASSIGN(call.requests, one_for_each(std::move(prompts), std::move(common)));
-  return call;
+ if (relays) MISER_TRY(keep_as_sent(std::move(sent), problem, call));
+ return call;
 }
 
 }  // namespace
@@ -223,20 +226,23 @@ Haste read_haste(Field& body) {
 }
 
 std::string_view finish_name(api::FinishReason finish) {
-  return finish == api::FinishReason::stop ? "stop" : finish == api::FinishReason::length ? "length" : "tool_calls";
+  if (finish == api::FinishReason::filtered) return "content_filter";
+ return finish == api::FinishReason::stop ? "stop" : finish == api::FinishReason::length ? "length" : "tool_calls";
 }
 
-Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body, base::TimePoint received) {
+Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body, base::TimePoint received, const IsRemote& is_remote) {
   Status problem;
   Field fields = read_body(body, problem);
   if (endpoint == Endpoint::chat || endpoint == Endpoint::completions)
-    return read_generation(endpoint, fields, problem, received);
+    return read_generation(endpoint, fields, problem, received, is_remote);
 
   fields.take("n").integer(1, 1);
   Translation translation = endpoint == Endpoint::responses ? from_responses(fields) : from_messages(fields);
   MISER_TRY(problem);
   Field chat(translation.chat, "", problem);
-  MISER_ASSIGN(GenerationCall call, read_generation(Endpoint::chat, chat, problem, received));
+  MISER_ASSIGN(GenerationCall call, read_generation(Endpoint::chat, chat, problem, received, is_remote));
+  // Nobody asked for this, and an API whose model cannot think refuses it.
+  if (Json& sent = call.requests.front().unknown; endpoint == Endpoint::messages && sent.value("reasoning_effort", "") == "none") sent.erase("reasoning_effort");
   api::OutputRules& rules = call.requests.front().output;
   if (rules.field.starts_with("response_format.")) rules.field = translation.format_field;
   rules.parameters_field = translation.parameters_field;

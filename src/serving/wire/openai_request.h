@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,7 +21,7 @@ inline constexpr double kLongestWaitMs = 86'400'000;  // of a deadline or a time
 inline constexpr size_t kMaxLogitBiases = 65'536;
 inline constexpr size_t kMaxCopiedBytes = size_t{8} << 20;  // of unknown fields, times the number of prompts
 
-enum class Endpoint { chat, completions, responses, messages };
+enum class Endpoint { chat, completions, responses, messages, verbatim };
 
 // What a request says about its reply's form.
 struct ReplyForm {
@@ -59,6 +60,9 @@ std::string_view finish_name(api::FinishReason finish);  // as `finish_reason` s
 
 std::string_view tier_name(api::Tier tier);  // as `service_tier` spells it
 
-Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body, base::TimePoint received);
+// Whether the model of that name, or the default one, is on another server.
+using IsRemote = std::function<bool(const std::optional<std::string>&)>;
+
+Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body, base::TimePoint received, const IsRemote& is_remote = {});
 
 }  // namespace miser::wire

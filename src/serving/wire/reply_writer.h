@@ -30,7 +30,9 @@ std::string new_reply_id(std::string_view prefix);
 // Nine letters and digits, which is all that Mistral's templates take.
 std::string new_call_id();
 
-// Adds what miser says of every reply: `timings`, and `context` and `warnings` where there are any.
+Json served_by_json(const api::ServedBy& by);
+
+// Adds what miser says of every reply: `timings`, and `served_by`, `context` and `warnings` where there are any.
 void add_own_members(const api::Finished& finished, base::TimePoint now, Json& reply);
 
 }  // namespace miser::wire

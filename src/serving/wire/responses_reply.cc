@@ -59,7 +59,8 @@ class ResponsesReply final : public PartsReply {
     return json;
   }
 
-  bool is_cut() const { return finish_reason() == api::FinishReason::length; }
+  bool is_cut() const { return finish_reason() == api::FinishReason::length || is_filtered(); }
+ bool is_filtered() const { return finish_reason() == api::FinishReason::filtered; }
 
   Json response(std::string_view status) const {
     Json json = head_;
@@ -119,7 +120,7 @@ class ResponsesReply final : public PartsReply {
     const char* const status = is_cut() ? "incomplete" : "completed";
     const api::Usage& usage = finished.usage;
     Json whole = response(status);
-    if (is_cut()) whole["incomplete_details"] = {{"reason", "max_output_tokens"}};
+    if (is_cut()) whole["incomplete_details"] = {{"reason", is_filtered() ? "content_filter" : "max_output_tokens"}};
     whole["usage"] = {{"input_tokens", usage.prompt_tokens},
                       {"input_tokens_details", {{"cached_tokens", usage.cached_tokens}, {"cache_write_tokens", 0}}},
                       {"output_tokens", usage.completion_tokens},

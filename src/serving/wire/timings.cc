@@ -6,19 +6,25 @@ namespace miser::wire {
 
 std::string timings_text(const api::Finished& finished, base::TimePoint end) {
   using std::chrono::microseconds;
-  const auto& [usage, timeline, cache, context, warnings] = finished;
+  const api::Usage& usage = finished.usage;
+  const api::Timeline& timeline = finished.timeline;
   const base::TimePoint start = timeline.received;
   const auto at = [start](base::TimePoint moment) { return std::chrono::round<microseconds>(moment - start); };
   const auto ms = [&at](base::TimePoint from, base::TimePoint to) { return base::to_ms(at(to) - at(from)); };
-  const std::string reuse =
-      cache == api::CacheUse::off ? "" : fmt::format(R"(,"response_cache":"{}")", cache_use_name(cache));
+  const auto stated = [](bool known, double time) { return known ? fmt::format("{:.3f}", time) : "null"; };
+  const std::optional<base::Duration> queue = finished.queue();
+  const std::optional<base::Duration> prefill = finished.prefill();
+  const base::TimePoint queue_end = timeline.tokenized + queue.value_or(base::Duration());
+  const base::TimePoint prefill_start = timeline.first_token - prefill.value_or(base::Duration());
+  std::string more = finished.remote ? fmt::format(R"(,"upstream_ms":{:.3f})", ms(queue_end, prefill_start)) : "";
+  if (finished.cache != api::CacheUse::off) more += fmt::format(R"(,"response_cache":"{}")", cache_use_name(finished.cache));
   return fmt::format(
-      R"({{"cache_n":{},"prompt_n":{},"prompt_ms":{:.3f},"predicted_n":{},"predicted_ms":{:.3f},"tokenize_ms":{:.3f},)"
-      R"("queue_ms":{:.3f},"post_ms":{:.3f},"ttft_ms":{:.3f},"total_ms":{:.3f},"draft_n":{},"draft_n_accepted":{}{}}})",
-      usage.cached_tokens, usage.prompt_tokens - usage.cached_tokens, ms(timeline.scheduled, timeline.first_token),
+      R"({{"cache_n":{},"prompt_n":{},"prompt_ms":{},"predicted_n":{},"predicted_ms":{:.3f},"tokenize_ms":{:.3f},)"
+      R"("queue_ms":{},"post_ms":{:.3f},"ttft_ms":{:.3f},"total_ms":{:.3f},"draft_n":{},"draft_n_accepted":{}{}}})",
+      usage.cached_tokens, usage.prompt_tokens - usage.cached_tokens, stated(prefill.has_value(), ms(prefill_start, timeline.first_token)),
       usage.completion_tokens, ms(timeline.first_token, timeline.last_token), ms(start, timeline.tokenized),
-      ms(timeline.tokenized, timeline.scheduled), ms(timeline.last_token, end), ms(start, timeline.first_token),
-      ms(start, end), usage.drafts.tried, usage.drafts.accepted, reuse);
+      stated(queue.has_value(), ms(timeline.tokenized, queue_end)), ms(timeline.last_token, end), ms(start, timeline.first_token),
+      ms(start, end), usage.drafts.tried, usage.drafts.accepted, more);
 }
 
 }  // namespace miser::wire

@@ -10,17 +10,11 @@ namespace miser::measure {
 namespace {
 
 constexpr double kLongestTimeoutMs = 7 * 24 * 3600e3;
+constexpr std::string_view kTensorModels = "/v2/models/";
 // By Api. Chat comes first, since its route also ends like that of completions.
 constexpr std::array<std::string_view, 3> kApiRoutes = {"/chat/completions", "/completions", "/embeddings"};
 
 std::string without_last_slashes(const std::string& path) { return path.substr(0, path.find_last_not_of('/') + 1); }
-
-// As in /v1, /v1beta/openai and /api/paas/v4.
-bool has_version(const std::string& path) {
-  return std::ranges::any_of(base::split(path, '/'), [](const std::string& part) {
-    return part.size() > 1 && part[0] == 'v' && part[1] >= '0' && part[1] <= '9';
-  });
-}
 
 bool has_control_character(std::string_view text) {
   return std::ranges::any_of(text, [](unsigned char c) { return std::iscntrl(c) != 0 && c != '\t'; });
@@ -58,10 +52,20 @@ Result<std::vector<std::string>> header_lines(const Target& target) {
 
 std::optional<Api> api_of_url(const std::string& url) {
   const Result<net::Url> parts = net::Url::parse(url);
-  for (size_t i = 0; parts.ok() && i < kApiRoutes.size(); ++i) {
+  if (parts.ok() && parts->path.find(kTensorModels) != std::string::npos) return Api::tensors;
+ for (size_t i = 0; parts.ok() && i < kApiRoutes.size(); ++i) {
     if (without_last_slashes(parts->path).ends_with(kApiRoutes[i])) return static_cast<Api>(i);
   }
   return std::nullopt;
+}
+
+std::string model_of_url(const std::string& url) {
+  const Result<net::Url> parts = net::Url::parse(url);
+  const size_t at = parts.ok() ? parts->path.find(kTensorModels) : std::string::npos;
+  if (at == std::string::npos) return "";
+  std::string name = without_last_slashes(parts->path.substr(at + kTensorModels.size()));
+  if (name.ends_with("/infer")) name.resize(name.rfind('/'));
+  return net::unescape_url(name.substr(0, name.find("/versions/")));
 }
 
 Result<Address> Address::of(const Target& target) {
@@ -76,19 +80,21 @@ Result<Address> Address::of(const Target& target) {
   address.route_ = *std::move(url);
   if (target.api == Api::custom) return address;
 
-  const std::string_view route = kApiRoutes[static_cast<size_t>(target.api)];
-  std::string path = without_last_slashes(address.route_.path);
-  if (const std::optional<Api> named = api_of_url(target.url); !named) {
-    if (!has_version(path)) path += "/v1";
-  } else if (named == target.api) {
-    path.resize(path.size() - route.size());
-  } else {
+  if (const std::optional<Api> named = api_of_url(target.url); named && named != target.api) {
     return failure(ErrorKind::usage, "the URL is the route of {}, but the API is {}", name_of(*named),
                    name_of(target.api));
   }
-  address.base_ = path;
-  address.root_ = path.substr(0, path.ends_with("/v1") ? path.size() - 3 : path.size());
-  address.route_.path = path.append(route);
+  std::string& path = address.route_.path;
+  if (target.api == Api::tensors) {
+    address.root_ = path.substr(0, std::min(path.find("/v2"), without_last_slashes(path).size()));
+    address.base_ = address.root_ + "/v1";
+    path = fmt::format("{}/v2/models/{}/infer", address.root_, net::escape_url_path(target.model));
+    return address;
+  }
+  const net::ApiPaths paths = net::api_paths(path);
+  address.base_ = paths.base;
+  address.root_ = paths.root;
+  path = paths.base + std::string(kApiRoutes[static_cast<size_t>(target.api)]);
   return address;
 }
 

@@ -35,7 +35,7 @@ class HttpCalls final : public Client {
   void cancel(Timer timer) override { link_.loop->cancel(timer); }
 
   void start(const Call& call, run::Record record, std::function<void(Reply)> done) override {
-    Result<std::string> body = request_body(target_, dialect_, call);
+    Result<std::string> body = dialect_.tensors ? dialect_.tensors->bytes : request_body(target_, dialect_, call);
     if (!body.ok()) {
       record.sent = record.ended = now();
       record.outcome = run::Outcome::malformed;
@@ -130,6 +130,10 @@ class HttpCalls final : public Client {
 Result<std::unique_ptr<Client>> Client::open(const Target& target, const ServerFacts& facts) {
   Target settled = target;
   if (!facts.endpoint.model.empty()) settled.model = facts.endpoint.model;
+  if (const auto& tensors = facts.dialect.tensors) {
+    settled.api = Api::tensors;
+    settled.headers.insert(settled.headers.end(), {"Content-Type: application/octet-stream", fmt::format("Inference-Header-Content-Length: {}", tensors->header_length)});
+  }
   MISER_TRY(check(settled));
   MISER_ASSIGN(Link link, Link::open(settled));
   return std::make_unique<HttpCalls>(std::move(settled), facts, std::move(link));

@@ -7,6 +7,7 @@
 #include "loop/measure/client/faults.h"
 #include "loop/measure/client/link.h"
 #include "loop/measure/client/metrics.h"
+#include "serving/wire/upstream_request.h"
 
 namespace miser::measure {
 namespace {
@@ -76,13 +77,18 @@ class Discovery {
     facts_.endpoint = {.url = public_url(target),
                        .api = std::string(name_of(target.api)),
                        .model = target.model,
-                       .streamed = target.stream && target.api != Api::embeddings};
+                       .streamed = target.stream && !has_no_text(target.api)};
+ if (target.model.empty()) facts_.endpoint.model = model_of_url(target.url);
   }
 
   Result<ServerFacts> run() && {
     MISER_TRY(target_.api == Api::custom ? reach() : meet());
-    time_round_trips();
-    const Page metrics = ask(link_.address.at_root("/metrics"));
+    if (facts_.endpoint.api == name_of(Api::tensors)) {
+      MISER_TRY(make_tensors());
+    } else if (!target_.shapes.empty()) {
+      return failure(ErrorKind::usage, "--shape applies only to a model that takes tensors");
+    }
+    time_round_trips(); const Page metrics = ask(link_.address.at_root("/metrics"));
     facts_.has_metrics = metrics.ok() && !read_metrics(metrics.body).values.empty();
     if (give_up_ && give_up_()) return failure(ErrorKind::unavailable, "interrupted before the first request");
     return std::move(facts_);
@@ -132,6 +138,15 @@ class Discovery {
     return fault.hopeless && (!wants_model || is_web_page(page.body)) ? error_of(fault) : Status();
   }
 
+  Status make_tensors() {
+    if (facts_.endpoint.model.empty()) return failure(ErrorKind::usage, "name a model with --model");
+    MISER_ASSIGN(TensorBody body, tensor_body(ask_root("/v2/models/" + net::escape_url_path(facts_.endpoint.model)), target_.shapes));
+    facts_.notes.push_back(fmt::format("Each request has made-up tensors: {}.{}", body.shapes, target_.shapes.empty() ? " --shape sets the open sizes." : ""));
+    facts_.dialect.tensors = std::make_shared<TensorBody>(std::move(body));
+    facts_.endpoint.streamed = false;
+    return {};
+  }
+
   Status recognise(const std::string& owner) {
     std::string& server = facts_.endpoint.server;
     if (owner == "miser" || owner == "vllm" || owner == "sglang") {
@@ -164,7 +179,7 @@ class Discovery {
         .cache_salt = server == "miser" || (vllm && vllm_has_cache_salt(text_member(ask_root("/version"), "version"))),
         .ignore_eos = facts_.has_tokenizer || server == "sglang",
         .usage_per_chunk = vllm,
-        .max_completion_tokens = host.ends_with("api.openai.com") || host.ends_with(".openai.azure.com") ||
+        .max_completion_tokens = wire::is_openai_host(host) ||
                                  head.headers.contains("openai-version")};
   }
 
@@ -199,6 +214,13 @@ class Discovery {
         std::find_if(cards.begin(), cards.end(), [&](const Json& each) { return is_called(each, model); });
     if (card == cards.end()) return facts_.endpoint.server.empty() ? Status() : error_of(faults.unknown_model());
     if (!facts_.context) facts_.context = count_member(*card, "max_model_len");
+    if (target_.api == Api::chat && text_member(*card, "task") == "tensors") facts_.endpoint.api = name_of(Api::tensors);
+    // A gateway can do only what its upstreams can.
+    if (const Json* behind = base::member(*card, "upstream"); behind != nullptr && facts_.endpoint.server == "miser") {
+      facts_.dialect.cache_salt = inner(*behind, "cache_salt") == true;
+      facts_.dialect.ignore_eos = inner(*behind, "ignore_eos") == true;
+      facts_.has_tokenizer = inner(*behind, "tokenize") == true;
+    }
     return {};
   }
 

@@ -7,6 +7,7 @@
 #include "core/base/result.h"
 #include "core/run/run.h"
 #include "loop/measure/client/target.h"
+#include "loop/measure/client/tensor_body.h"
 
 namespace miser::measure {
 
@@ -16,6 +17,7 @@ struct Dialect {
   bool ignore_eos = false;
   bool usage_per_chunk = false;
   bool max_completion_tokens = false;  // in place of max_tokens
+ std::shared_ptr<const TensorBody> tensors;  // what every request to a model of tensors is
 };
 
 struct ServerFacts {

@@ -44,6 +44,12 @@ void ReplyReader::take(const net::ReplyHead& head, std::string_view piece, doubl
   if (bytes_ > kMaxReplyBytes) {
     return fail({Outcome::malformed, "the reply is longer than " + base::format_bytes(kMaxReplyBytes)});
   }
+  if (target_.api == Api::tensors && is_success(head.status)) {
+    const size_t json_bytes = base::parse_number<size_t>(head.header("inference-header-content-length")).value_or(kMaxReplyBytes);
+    form_ = Form::whole;
+    held_ += piece.substr(0, json_bytes - held_.size());
+    return;
+  }
   if (form_ != Form::unknown) return feed(piece);
   held_ += piece;
   choose_form(head, false);
@@ -187,6 +193,12 @@ std::optional<Fault> ReplyReader::judge(const net::ReplyHead& head, const std::o
 // An estimate goes by the joined text, so it does not depend on how the server cut it into chunks.
 void ReplyReader::count_tokens() {
   run::Tokens& tokens = record_.tokens;
+  // The workload gave only the moment.
+  if (target_.api == Api::tensors) {
+    tokens = {};
+    record_.prompt = {};
+    return record_.excerpt.clear();
+  }
   // Usage that came with only some chunks, such as the last, says nothing about each.
   if (record_.chunks.size() == 1 || std::ranges::count(record_.chunks, 0, &run::Chunk::tokens) > 0) {
     for (run::Chunk& chunk : record_.chunks) chunk.tokens = 0;
@@ -234,7 +246,8 @@ Reply ReplyReader::finish(const net::ReplyHead& head, const std::optional<Fault>
   std::string answer = take_answer();
   const auto tidy = [this](std::string& label) { label = faults_.secrets().quote(label).substr(0, kMaxLabelBytes); };
   if (head.status >= 300) record_.error_code = error_code(held_);
-  tidy(record_.error_code);
+  record_.served_by = faults_.secrets().quote(head.header("x-miser-served-by"));
+ tidy(record_.error_code);
   tidy(record_.finish_reason);
   for (run::Stage& stage : record_.server.stages) tidy(stage.name);
   record_.chunks.shrink_to_fit();

@@ -198,7 +198,7 @@ bool salts_prompts(const Target& target, const Dialect& dialect) {
 }
 
 std::optional<std::string> why_unscorable(const Target& target) {
-  if (target.api == Api::embeddings) return "embeddings have no text";
+  if (has_no_text(target.api)) return fmt::format("{} have no text", name_of(target.api));
   const Json extra = *parsed_object(target.extra_body, "the extra body");
   const auto above = [&](const char* key, int least) {
     const Json* value = base::member(extra, key);

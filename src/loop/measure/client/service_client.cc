@@ -127,10 +127,11 @@ class ServiceCalls final : public Client {
 
 }  // namespace
 
-Result<std::vector<api::Request>> requests_of(const Target& target, const Call& call) {
-  MISER_ASSIGN(const std::string body, request_body(target, {.cache_salt = true, .ignore_eos = true}, call));
+Result<std::vector<api::Request>> requests_of(const Target& target, const Call& call, const std::optional<api::Features>& remote) {
+ const Dialect dialect = {.cache_salt = !remote || remote->cache_salt, .ignore_eos = !remote || remote->ignore_eos};
+  MISER_ASSIGN(const std::string body, request_body(target, dialect, call));
   const auto endpoint = target.api == Api::chat ? wire::Endpoint::chat : wire::Endpoint::completions;
-  MISER_ASSIGN(wire::GenerationCall parsed, wire::parse_generation(endpoint, body, base::Clock::now()));
+  MISER_ASSIGN(wire::GenerationCall parsed, wire::parse_generation(endpoint, body, base::Clock::now(), [&](const auto& /*model*/) { return remote.has_value(); }));
   return std::move(parsed.requests);
 }
 

@@ -9,7 +9,7 @@
 namespace miser::measure {
 namespace {
 
-constexpr std::array<std::string_view, 4> kApiNames = {"chat", "completions", "embeddings", "custom"};
+constexpr std::array<std::string_view, 5> kApiNames = {"chat", "completions", "embeddings", "custom", "tensors"};
 
 }  // namespace
 
@@ -32,6 +32,7 @@ Status check(const Target& target) {
     return failure(ErrorKind::usage, "a template and a pointer are for a custom endpoint, not for {}",
                    name_of(target.api));
   }
+  if (target.api == Api::tensors && !target.extra_body.empty()) return failure(ErrorKind::usage, "--extra-body does not apply to tensors");
   MISER_TRY(check_pointer(target.text_pointer));
   const Result<std::string> sample = request_body(target, {}, {.text = "Hello", .max_tokens = 1});
   if (!sample.ok()) return failure(ErrorKind::usage, "{}", sample.error().message);

@@ -9,10 +9,13 @@
 
 namespace miser::measure {
 
-enum class Api { chat, completions, embeddings, custom };
+enum class Api { chat, completions, embeddings, custom, tensors };
 
 std::string_view name_of(Api api);  // as in run::Endpoint
 std::optional<Api> api_named(std::string_view name);
+
+// Whether its replies are one result and no text.
+inline bool has_no_text(Api api) { return api == Api::embeddings || api == Api::tensors; }
 
 // The API whose route the URL ends in, such as /v1/embeddings, if any.
 std::optional<Api> api_of_url(const std::string& url);
@@ -33,7 +36,9 @@ struct Target {
   // Of `custom`: a JSON pointer to the output in each event, line or whole reply. If empty, all of it is the output.
   std::string text_pointer;
 
-  double timeout_ms = 600'000;  // for one whole request
+  std::vector<std::string> shapes;  // of `tensors`, as for --shape
+
+ double timeout_ms = 600'000;  // for one whole request
 };
 
 // Checks all that can be checked without the network. Errors are `usage`.

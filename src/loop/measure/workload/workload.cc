@@ -1,6 +1,7 @@
 #include "loop/measure/workload/workload.h"
 
 #include <algorithm>
+#include <random>
 
 #include "core/base/words.h"
 #include "loop/measure/workload/built_in.h"
@@ -76,6 +77,12 @@ Workload Workload::skipping(int64_t count) const {
   Workload rest = *this;
   rest.options_.skip += count;
   return rest;
+}
+
+Workload Workload::salted_anew() const {
+  Workload other = *this;
+  if (options_.salt) other.options_.salt = mixed(*options_.salt, std::random_device()());
+  return other;
 }
 
 Conversation Workload::conversation(Stream stream, int64_t index) const {

@@ -16,7 +16,8 @@ Result<std::vector<Said>> ask_all(api::Service& service, std::vector<api::Reques
       const auto* finished = std::get_if<api::Finished>(&event);
       const auto* failed = std::get_if<api::Failed>(&event);
       if (finished != nullptr) replies[i].tokens = finished->usage.completion_tokens;
-      if (failed != nullptr) replies[i].error = failed->error;
+      if (finished != nullptr) replies[i].prompt_tokens = finished->usage.prompt_tokens;
+ if (failed != nullptr) replies[i].error = failed->error;
       if (finished != nullptr || failed != nullptr) endings[i].set_value();
     }));
   }

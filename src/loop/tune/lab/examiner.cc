@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "core/base/words.h"
 #include "core/run/scorer.h"
 #include "loop/measure/client/service_client.h"
 #include "loop/tune/lab/batch.h"
@@ -98,12 +99,16 @@ class Exam {
     const size_t turn = sheets_[sitting.sheet].size();
     const Sheet& said = lead_ != nullptr ? (*lead_)[sitting.sheet] : sheets_[sitting.sheet];
     sitting.turn = sitting.conversation.next(turn == 0 ? "" : said[turn - 1].text);
-    MISER_ASSIGN(std::vector<api::Request> requests, measure::requests_of(experiment_.target, sitting.turn.call));
+    MISER_ASSIGN(std::vector<api::Request> requests, measure::requests_of(experiment_.target, sitting.turn.call, deployment.service->card().remote));
     api::Request& request = requests.front();
     request.choices = 1;
     request.sampling.temperature = 0;
     request.sampling.seed = sitting.sheet;
     request.deadline = request.timeout = std::nullopt;
+    if (deployment.tap == nullptr) {
+      request.unknown.erase("n");
+      return std::move(request);
+    }
     if (lead_ != nullptr) {
       const Answer& lead = said[turn];
       const Result<std::string> spelling = deployment.service->detokenize(lead.tokens);
@@ -119,9 +124,13 @@ class Exam {
   // A place that a shortened reply never reaches counts as a disagreement.
   Status mark(const Sitting& sitting, const Said& reply, const Deployment& deployment) {
     Answer& answer = sheets_[sitting.sheet].emplace_back(Answer{.text = reply.text});
+    if (deployment.tap != nullptr) {
     answer.tokens = deployment.tap->take_choices(sitting.sheet, reply.tokens);
     MISER_ASSIGN(const std::string spelling, deployment.service->detokenize(answer.tokens));
     answer.spelling = base::to_text(spelling);
+    } else if (reply.error && reply.error->kind != ErrorKind::invalid) {
+      return reply.error->within("quality cannot be compared");
+    }
     answer.places = static_cast<int>(sitting.forced.size());
     for (size_t i = 0; i < std::min(answer.tokens.size(), sitting.forced.size()); ++i) {
       answer.agreed += answer.tokens[i] == sitting.forced[i] ? 1 : 0;
@@ -153,10 +162,27 @@ run::Records pointers_to(const std::deque<run::Record>& records) {
   return pointers;
 }
 
+Result<Quality> compare_words(const std::vector<Sheet>& lead, const std::vector<Sheet>& sheets) {
+  Quality quality{.kind = Quality::Kind::wording};
+  int64_t same = 0;
+  for (size_t sheet = 0; sheet < lead.size(); ++sheet) {
+    for (size_t turn = 0; turn < lead[sheet].size(); ++turn) {
+      const std::vector<std::string> words = base::split(lead[sheet][turn].text, ' ');
+      same += std::ranges::mismatch(words, base::split(sheets[sheet][turn].text, ' ')).in1 - words.begin();
+      quality.count += static_cast<int>(words.size());
+    }
+  }
+  if (quality.count == 0) return invalid("quality cannot be compared: the untuned server answers no request");
+  quality.after = static_cast<double>(same) / quality.count;
+  return quality;
+}
+
 Result<Quality> compare_tokens(const Config& untuned, const Config& config, const Slice& slice,
                                const Experiment& experiment) {
   MISER_ASSIGN(const std::vector<Sheet> lead, Exam(untuned, experiment).sit(slice, Exam::Need::tokens));
-  MISER_ASSIGN(const std::vector<Sheet> sheets, Exam(config, experiment, &lead).sit(slice, Exam::Need::tokens));
+  const bool can_force = static_cast<bool>(experiment.site.blueprint);
+  MISER_ASSIGN(const std::vector<Sheet> sheets, Exam(config, experiment, can_force ? &lead : nullptr).sit(slice, Exam::Need::tokens));
+  if (!can_force) return compare_words(lead, sheets);
   Quality quality{.kind = Quality::Kind::agreement};
   double agreed = 0;
   for (const Sheet& sheet : sheets) {
@@ -190,16 +216,16 @@ Result<Quality> compare_quality(const Config& untuned, const Config& config, con
   return quality;
 }
 
-Status keep_scores(const Trial& trial, bool greedy_by_default, const Experiment& experiment) {
+Status keep_scores(const Trial& trial, const api::ModelCard& model, const Experiment& experiment) {
   for (const run::Record& record : trial.run->requests) {
     if (!record.score || record.outcome != run::Outcome::ok) continue;
     const int64_t index = trial.slice.skip + record.conversation;
     measure::Conversation conversation = experiment.workload.conversation({}, index);
     if (conversation.turns() > 1) continue;
     MISER_ASSIGN(const std::vector<api::Request> requests,
-                 measure::requests_of(experiment.target, conversation.next().call));
+                 measure::requests_of(experiment.target, conversation.next().call, model.remote));
     const std::optional<float> temperature = requests.front().sampling.temperature;
-    if (temperature ? temperature != 0 : !greedy_by_default) continue;
+    if (temperature ? temperature != 0 : !model.greedy) continue;
     MISER_TRY(experiment.journal.put("run " + sheet_key(trial.config, index, experiment), Sheet{{record.score}}));
   }
   return {};

@@ -13,6 +13,6 @@ Result<Quality> compare_quality(const Config& untuned, const Config& config, con
                                 const Experiment& experiment);
 
 // Spares the exam those questions that a run has already had answered in the same way.
-Status keep_scores(const Trial& trial, bool greedy_by_default, const Experiment& experiment);
+Status keep_scores(const Trial& trial, const api::ModelCard& model, const Experiment& experiment);
 
 }  // namespace miser::tune

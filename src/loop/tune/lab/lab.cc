@@ -45,7 +45,28 @@ Result<Profile*> Lab::profile_of(const Config& config) {
   return &profiles_.at(key);
 }
 
+Result<Traits> Lab::survey_unsimulated(const Config& start, const Slice& slice) {
+  if (experiment_.target.api == measure::Api::tensors) return Traits();
+  MISER_ASSIGN(const Deployment deployment, experiment_.site.deploy(start));
+  std::vector<api::Request> requests;
+  for (const measure::Call& call : experiment_.workload.calibration_calls()) {
+    MISER_ASSIGN(std::vector<api::Request> parsed, measure::requests_of(experiment_.target, call, deployment.service->card().remote));
+    requests.push_back(std::move(parsed.front()));
+  }
+  MISER_ASSIGN(const std::vector<Said> replies, ask_all(*deployment.service, std::move(requests), experiment_));
+  std::vector<int> counts;
+  for (const Said& reply : replies) {
+    if (reply.error) return reply.error->within("the workload's prompts cannot be fitted to the model");
+    counts.push_back(reply.prompt_tokens);
+  }
+  MISER_TRY(experiment_.workload.calibrate(counts));
+  MISER_ASSIGN(Traits traits, traits_of(experiment_.workload, experiment_.target, slice.requests, start));
+  traits.context = deployment.service->card().context_tokens;
+  return traits;
+}
+
 Result<Traits> Lab::survey(const Config& start, const std::vector<std::string>& other_models, const Slice& slice) {
+  if (!simulates()) return survey_unsimulated(start, slice);
   MISER_ASSIGN(Profile* const own, profile_of(start));
   if (const Status fitted = fit_to_tokenizer(experiment_.workload, own->prompter); !fitted.ok()) {
     return fitted.error().within("the workload's prompts cannot be fitted to the model");
@@ -69,7 +90,8 @@ Result<Json> Lab::run_anew(const Config& config, const Slice& slice, std::string
   const base::TimePoint start = base::Clock::now();
   MISER_ASSIGN(const Deployment deployment, experiment_.site.deploy(config));
   MISER_TRY(experiment_.go_on());
-  deployment.tap->take_steps();
+  const auto take_steps = [tap = deployment.tap] { return tap == nullptr ? Steps() : tap->take_steps(); };
+  take_steps();
 
   std::vector<Heard> heard;
   measure::Watcher watcher = experiment_.watcher;
@@ -81,7 +103,10 @@ Result<Json> Lab::run_anew(const Config& config, const Slice& slice, std::string
   };
   measure::Target target = experiment_.target;
   target.url = deployment.url;
+ target.model = deployment.service->card().name;
   measure::Workload workload = experiment_.workload.skipping(slice.skip);
+  // An upstream is not new for each run, so only a new salt keeps its cache out.
+  if (deployment.service->card().remote) workload = workload.salted_anew();
   const measure::Plan plan = experiment_.plan_for(slice);
   Result<run::Run> run = measure::measure(plan, target, workload, watcher);
   MISER_TRY(experiment_.go_on());
@@ -91,11 +116,11 @@ Result<Json> Lab::run_anew(const Config& config, const Slice& slice, std::string
   const std::string name = experiment_.journal.next_run_name(label);
   MISER_TRY(run::write_run(experiment_.journal.path_of(name), *run));
   const Trial trial{name, config, slice, std::make_shared<run::Run>(*std::move(run))};
-  MISER_TRY(keep_scores(trial, deployment.service->card().greedy, experiment_));
+  MISER_TRY(keep_scores(trial, deployment.service->card(), experiment_));
   return Json{{"name", name},
               {"ms", base::to_ms(base::Clock::now() - start)},
               {"heard", heard},
-              {"steps", deployment.tap->take_steps()}};
+              {"steps", take_steps()}};
 }
 
 Result<Trial> Lab::measure(const Config& config, const Slice& slice, std::string_view label) {

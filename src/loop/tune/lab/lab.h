@@ -18,14 +18,16 @@ class Lab final : public Bench {
   Result<Traits> survey(const Config& start, const std::vector<std::string>& other_models, const Slice& slice);
 
   Result<Trial> measure(const Config& config, const Slice& slice, std::string_view label) override;
-  Result<run::Run> simulate(const Config& config, const Slice& slice, const Trial& basis) override;
+  bool simulates() const override { return static_cast<bool>(experiment_.site.blueprint); }
+ Result<run::Run> simulate(const Config& config, const Slice& slice, const Trial& basis) override;
   Result<Quality> quality(const Config& untuned, const Config& config, const Slice& slice) override;
 
   // With what the runs that are not repeated once took.
   double elapsed_ms() const override { return recalled_ms_ + base::to_ms(base::Clock::now() - start_); }
 
  private:
-  Result<Profile*> profile_of(const Config& config);
+  Result<Traits> survey_unsimulated(const Config& start, const Slice& slice);
+ Result<Profile*> profile_of(const Config& config);
   Result<schedule::StepCost> cost_of(const Config& config, const Trial& basis);
   Result<Json> run_anew(const Config& config, const Slice& slice, std::string_view label);
 

@@ -4,7 +4,9 @@
 #include <cmath>
 
 #include "core/base/words.h"
+#include "core/run/timing.h"
 #include "core/run/units.h"
+#include "loop/tune/search/lever_parts.h"
 
 namespace miser::tune {
 namespace {
@@ -14,10 +16,6 @@ using isolate::Cause;
 
 constexpr double kUnlimitedGapMs = 250;  // the most that is taken from streams of which the target says nothing
 constexpr double kSlowestDraft = 0.35;   // of the model's time for a token
-
-Change setting(std::string name, const auto& value, std::string effect) {
-  return {.values = {{std::move(name), {fmt::format("{}", value)}}}, .effect = std::move(effect)};
-}
 
 Ladder numbers(const Facts& facts, const char* name, const std::vector<int>& values, fmt::format_string<int> effect) {
   Ladder ladder;
@@ -64,7 +62,8 @@ Ladder warm_prompts(const Facts& facts, const Config& config) {
   return {{.values = {{"warm", files}}, .effect = "The shared instructions are computed before the first request."}};
 }
 
-Ladder response_cache(const Facts&, const Config&) {
+Ladder response_cache(const Facts& facts, const Config&) {
+ if (facts.space.has("upstream") && !facts.traits.repeats) return {};
   return {setting("response-cache", true, "A repeated greedy or seeded request gets the stored reply.")};
 }
 
@@ -153,7 +152,7 @@ Ladder keep_documents(const Facts& facts, const Config&) {
 Ladder prompt_budget(const Facts& facts, const Config&) {
   if (!facts.traits.history) return {};
   return numbers(facts, "prompt-budget",
-                 shares_of(std::min(facts.longest_prompt, facts.traits.context), {0.75, 0.5, 0.25}),
+                 shares_of(facts.traits.context > 0 ? std::min(facts.longest_prompt, facts.traits.context) : facts.longest_prompt, {0.75, 0.5, 0.25}),
                  "A chat's oldest turns are dropped until its prompt has at most {} tokens.");
 }
 
@@ -184,54 +183,44 @@ Ladder smaller_model(const Facts& facts, const Config& config) {
   return ladder;
 }
 
-constexpr unsigned bit_of(Cause cause) { return 1U << static_cast<unsigned>(cause); }
-
-constexpr unsigned kPrefill = bit_of(Cause::prefill);
-constexpr unsigned kDecode = bit_of(Cause::decode);
-constexpr unsigned kQueue = bit_of(Cause::queue) | bit_of(Cause::errors);  // refusals are a queue that is not allowed
-constexpr unsigned kBatching = bit_of(Cause::batching);
-constexpr unsigned kCold = bit_of(Cause::cold_start);
-
-struct Lever {
-  std::string_view id;
-  Levers::Kind kind;
-  unsigned causes;
-  Ladder (*ladder)(const Facts&, const Config&);
-};
-
 using enum Levers::Kind;
 
 constexpr std::array kLevers = {
-    Lever{"prefix_cache", exact, kPrefill | kQueue | kCold, prefix_cache},
-    Lever{"warm_prompts", exact, kPrefill | kQueue | kCold, warm_prompts},
-    Lever{"response_cache", exact, kPrefill | kQueue | kDecode, response_cache},
-    Lever{"speculation", exact, kDecode | kQueue, speculation},
-    Lever{"draft_model", exact, kDecode, draft_model},
-    Lever{"no_refusals", exact, bit_of(Cause::errors), no_refusals},
-    Lever{"step_budget", exact, kBatching | kQueue, step_budget},
-    Lever{"max_sequences", exact, kQueue | kDecode | kBatching, max_sequences},
-    Lever{"step_tokens", exact, kBatching | kPrefill | kQueue, step_tokens},
-    Lever{"priority_share", exact, kQueue, priority_share},
-    Lever{"deadlines", exact, kQueue, deadlines},
-    Lever{"drop_repeats", lossy, kPrefill | kQueue, drop_repeats},
-    Lever{"keep_documents", lossy, kPrefill | kQueue, keep_documents},
-    Lever{"prompt_budget", lossy, kPrefill | kQueue, prompt_budget},
-    Lever{"output_cap", lossy, kDecode | kQueue, output_cap},
-    Lever{"kv_precision", model, kDecode, kv_precision},
-    Lever{"quantize", model, kDecode, quantize},
-    Lever{"smaller_model", model, kDecode, smaller_model},
+    Lever{"prefix_cache", exact, kPrefill | kQueue | kCold, prefix_cache, "quant"},
+    Lever{"warm_prompts", exact, kPrefill | kQueue | kCold, warm_prompts, "quant"},
+    Lever{"response_cache", exact, kPrefill | kQueue | kDecode, response_cache, "response-cache"},
+    Lever{"speculation", exact, kDecode | kQueue, speculation, "quant"},
+    Lever{"draft_model", exact, kDecode, draft_model, "quant"},
+    Lever{"no_refusals", exact, bit_of(Cause::errors), no_refusals, "threads"},
+    Lever{"step_budget", exact, kBatching | kQueue, step_budget, "quant"},
+    Lever{"max_sequences", exact, kQueue | kDecode | kBatching, max_sequences, "quant"},
+    Lever{"step_tokens", exact, kBatching | kPrefill | kQueue, step_tokens, "quant"},
+    Lever{"priority_share", exact, kQueue, priority_share, "quant"},
+    Lever{"deadlines", exact, kQueue, deadlines, "quant"},
+    Lever{"drop_repeats", lossy, kPrefill | kQueue, drop_repeats, "drop-repeats"},
+    Lever{"keep_documents", lossy, kPrefill | kQueue, keep_documents, "keep-documents"},
+    Lever{"prompt_budget", lossy, kPrefill | kQueue, prompt_budget, "prompt-budget"},
+    Lever{"output_cap", lossy, kDecode | kQueue, output_cap, "output-cap"},
+    Lever{"kv_precision", model, kDecode, kv_precision, "quant"},
+    Lever{"quantize", model, kDecode, quantize, "quant"},
+    Lever{"smaller_model", model, kDecode, smaller_model, "quant"},
 };
 
 }  // namespace
 
 Levers::Levers(Space space, Traits traits, run::Slo slo, const run::Run& untuned)
     : facts_{std::move(space), std::move(traits), std::move(slo)} {
+  std::vector<double> firsts;
   for (const run::Record& record : untuned.requests) {
+    if (const run::Ms first = run::ttft(record)) firsts.push_back(*first);
     const bool overflowed = record.error_code == "context_length_exceeded";
     facts_.longest_prompt =
         std::max(facts_.longest_prompt, overflowed ? facts_.traits.context : record.tokens.prompt.value_or(0));
-    facts_.longest_reply = std::max(facts_.longest_reply, record.tokens.output.value_or(0));
-  }
+    facts_.longest_reply = std::max(facts_.longest_reply, record.tokens.output.value_or(0)); }
+  if (firsts.empty()) return;
+  std::ranges::sort(firsts);
+  facts_.median_first_ms = firsts[firsts.size() / 2];
+  facts_.slow_first_ms = firsts[firsts.size() * 97 / 100];
 }
 
 std::vector<Ladder> Levers::against(Cause cause, Kind kind, const Config& config) const {
@@ -242,8 +231,10 @@ std::vector<Ladder> Levers::all_exact(const Config& config) const { return ladde
 
 std::vector<Ladder> Levers::ladders(unsigned causes, Kind kind, const Config& config) const {
   std::vector<Ladder> all;
-  for (const Lever& lever : kLevers) {
-    if (lever.kind != kind || (lever.causes & causes) == 0) continue;
+  std::vector<Lever> levers(kLevers.begin(), kLevers.end());
+  std::ranges::copy(unsimulated_levers(), std::back_inserter(levers));
+  for (const Lever& lever : levers) {
+    if (!facts_.space.has(lever.needs) || lever.kind != kind || (lever.causes & causes) == 0) continue;
     Ladder ladder = lever.ladder(facts_, config);
     for (int rung = 0; Change & change : ladder) {
       change.lever = lever.id;

@@ -106,7 +106,18 @@ Result<std::optional<Proposer::Candidate>> Proposer::best_of(const std::vector<L
   return best;
 }
 
+std::optional<Proposal> Proposer::next_untried(const isolate::Diagnosis& diagnosis, Levers::Kind kind) const {
+  for (const isolate::Cause cause : causes_in(diagnosis)) {
+    for (const Ladder& ladder : levers_.against(cause, kind, current_.config)) {
+      const auto change = std::ranges::find_if(ladder, std::bind_front(&Lessons::allow, &lessons_));
+      if (change != ladder.end()) return Proposal{*change, cause};
+    }
+  }
+  return std::nullopt;
+}
+
 Result<std::optional<Proposal>> Proposer::exact(const isolate::Diagnosis& diagnosis) {
+  if (!bench_.simulates()) return next_untried(diagnosis, Levers::Kind::exact);
   for (const isolate::Cause cause : causes_in(diagnosis)) {
     const std::vector<Ladder> ladders = levers_.against(cause, Levers::Kind::exact, current_.config);
     MISER_ASSIGN(const std::optional<Candidate> best, best_of(ladders, current_.config, diagnosis.limit));
@@ -132,6 +143,7 @@ Result<bool> Proposer::reaches_target(const Candidate& candidate) {
 }
 
 Result<std::optional<Proposal>> Proposer::lossy(const isolate::Diagnosis& diagnosis) {
+ if (!bench_.simulates()) return next_untried(diagnosis, Levers::Kind::lossy);
   for (const isolate::Cause cause : causes_in(diagnosis)) {
     std::vector<Ladder> ladders;
     if (cause == diagnosis.cause) ladders = levers_.against(cause, Levers::Kind::model, current_.config);

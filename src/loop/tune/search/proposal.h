@@ -29,6 +29,7 @@ class Lessons {
 };
 
 // Picks the next change by simulating the candidates. The simulator's error on `current` is taken out of its figures.
+// Without a simulator, it is the mildest change that has not been ruled out.
 class Proposer {
  public:
   // All must outlive it.
@@ -60,7 +61,8 @@ class Proposer {
                                          std::string_view limit);
   Result<std::optional<Candidate>> best_of(const std::vector<Ladder>& ladders, const Config& config,
                                            std::string_view limit);
-  Result<bool> reaches_target(const Candidate& candidate);
+  std::optional<Proposal> next_untried(const isolate::Diagnosis& diagnosis, Levers::Kind kind) const;
+ Result<bool> reaches_target(const Candidate& candidate);
 
   Bench& bench_;
   const Levers& levers_;

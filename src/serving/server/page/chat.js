@@ -5,16 +5,19 @@ let turns = [];      // {question, answer, view}
 let running = null;  // the AbortController of the reply being read
 let model = null;    // null while the chosen one cannot chat
 
-function waterfall(t) {
+function waterfall({timings: t, served_by: by}) {
   const rate = t.predicted_n > 1 && t.predicted_ms > 0 ? `, ${((t.predicted_n - 1) * 1000 / t.predicted_ms).toFixed(0)} tokens/s` : "";
   const view = element("div", "waterfall");
   let start = 0;
-  for (const [name, ms] of [["tokenize", t.tokenize_ms], ["queue", t.queue_ms], ["prefill", t.prompt_ms], ["decode", t.predicted_ms]]) {
+  for (const [name, ms] of [["tokenize", t.tokenize_ms], ["queue", t.queue_ms], ["upstream", t.upstream_ms],
+    ["prefill", t.prompt_ms], ["decode", t.predicted_ms]]) {
+    if (ms == null) continue;
     view.append(element("span", "", name), bar(ms / t.total_ms, start / t.total_ms), element("span", "", duration(ms)));
     start += ms;
   }
   view.append(element("p", "", `First token in ${duration(t.ttft_ms)}, all in ${duration(t.total_ms)}. ` +
-    `Read ${t.prompt_n} tokens, with ${t.cache_n} more cached. Wrote ${t.predicted_n}${rate}.`));
+    `Read ${t.prompt_n} tokens, with ${t.cache_n} more cached. Wrote ${t.predicted_n}${rate}.` +
+    (by ? ` Served by ${by.pool} at ${by.worker}.` : "")));
   return view;
 }
 
@@ -58,7 +61,7 @@ async function answer(turn) {
         thoughts.append(delta.reasoning_content ?? delta.reasoning ?? "");
         reasoning.hidden = !thoughts.textContent;
         text.append(delta.content);
-        if (chunk.timings) turn.view.append(waterfall(chunk.timings));
+        if (chunk.timings) turn.view.append(waterfall(chunk));
       });
     }
   } catch (error) {
@@ -77,7 +80,7 @@ function showState() {
 
 export function chatWith(card) {
   model = card.task === "generate" ? card.id : null;
-  input.placeholder = model ? "Ask something" : "This model is an encoder, and does not chat";
+  input.placeholder = model ? "Ask something" : "This model does not chat";
   showState();
 }
 

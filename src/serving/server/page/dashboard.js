@@ -10,6 +10,13 @@ function meter(name, text, share, className = "") {
   return element("div", `meter ${className}`, element("span", "", name), element("span", "", text), bar(share ?? 0));
 }
 
+// Its bar is its share of the pool's requests.
+function workerMeter(worker, all) {
+  const state = worker.up ? `${worker.open} open, ${duration(worker.round_trip_ms)} away` : "down";
+  const total = all.reduce((sum, each) => sum + each.requests, 0);
+  return meter(`${worker.name} ${worker.region}`, state, worker.requests / Math.max(total, 1), tone(worker.up));
+}
+
 function utilisation({model, load}) {
   const [last, now] = [before, before = {model, busy: load.busy_ms, at: performance.now()}];
   return last?.model === model ? Math.min(Math.max((now.busy - last.busy) / (now.at - last.at), 0), 1) : null;
@@ -39,8 +46,9 @@ export function showReport(report) {
   const [busy, kv] = [utilisation(report), load.kv_pages ? load.kv_pages_used / load.kv_pages : null];
   byId("gauges").replaceChildren(
     meter("queue", `${load.waiting} waiting, ${load.running} running`, load.waiting / Math.max(load.waiting + load.running, 1)),
-    meter("utilisation", load.loaded ? percent(busy) : "not loaded", busy),
-    meter("KV cache in use", percent(kv), kv),
+    ...report.workers?.map(worker => workerMeter(worker, report.workers)) ?? [
+      meter("utilisation", load.loaded ? percent(busy) : "not loaded", busy),
+      meter("KV cache in use", percent(kv), kv)],
     meter("prompt tokens from a cache", percent(summary?.cached_share), summary?.cached_share));
   byId("evidence").replaceChildren(...[...report.evidence, ...report.doubts ?? []].map(line => element("li", "", line)));
 }

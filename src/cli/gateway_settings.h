@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "core/base/settings.h"
+#include "serving/policy/route.h"
+#include "serving/upstream/options.h"
+#include "serving/upstream/spec.h"
+
+// Where a gateway sends requests, and how patient it is.
+namespace miser::cli {
+
+inline constexpr base::Setting kUpstream{
+    .name = "upstream",
+    .kind = base::Setting::Kind::list,
+    .unit = "UPSTREAM",
+    .help = "An upstream, when the command line names none.",
+};
+
+struct Routing {
+  std::vector<upstream::Spec> upstreams;
+  std::vector<policy::Route> routes;
+  upstream::Options options;
+};
+
+std::vector<const base::Setting*> gateway_settings();
+
+// Also reads those of service_settings() that apply to upstreams.
+Result<Routing> read_routing(const std::vector<std::string>& upstreams, const base::Settings& settings);
+
+}  // namespace miser::cli

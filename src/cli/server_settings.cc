@@ -1,0 +1,222 @@
+#include "cli/server_settings.h"
+
+#include "cli/common_settings.h"
+#include "loop/isolate/diagnosis.h"
+#include "serving/server/keys.h"
+
+namespace miser::cli {
+namespace {
+
+using base::Setting;
+using base::Settings;
+
+constexpr double kDaySeconds = 86'400;
+
+constexpr Setting kHost{
+    .name = "host",
+    .unit = "ADDRESS",
+    .preset = "127.0.0.1",
+    .help = "Where to listen. With 0.0.0.0 or ::, anyone who can reach this machine can use the models.",
+};
+constexpr Setting kPort{
+    .name = "port",
+    .kind = Setting::Kind::integer,
+    .unit = "PORT",
+    .preset = "8080",
+    .max = 65'535,
+    .help = "The port to listen on. 0 picks a free one.",
+};
+constexpr Setting kAllowHost{
+    .name = "allow-host",
+    .kind = Setting::Kind::list,
+    .unit = "NAME",
+    .help =
+        "A name that clients may use for this server, beside localhost. Without any, a server that does not listen "
+        "on loopback answers to every name.",
+};
+constexpr Setting kAllowOrigin{
+    .name = "allow-origin",
+    .kind = Setting::Kind::list,
+    .unit = "ORIGIN",
+    .help =
+        "A site whose pages may call the server from a browser, such as https://app.example, or * for all. "
+        "Without any, only the server's own page may.",
+};
+constexpr Setting kMaxBody{
+    .name = "max-body",
+    .kind = Setting::Kind::bytes,
+    .unit = "BYTES",
+    .preset = "32MiB",
+    .min = 1 << 10,
+    .max = 1 << 30,
+    .help = "The longest request body.",
+};
+constexpr Setting kKeepAlive{
+    .name = "keep-alive",
+    .kind = Setting::Kind::integer,
+    .unit = "SECONDS",
+    .preset = "120",
+    .min = 1,
+    .max = kDaySeconds,
+    .help = "How long an idle connection stays open. Keep it above the idle time of any proxy in front.",
+};
+constexpr Setting kClientTimeout{
+    .name = "client-timeout",
+    .kind = Setting::Kind::integer,
+    .unit = "SECONDS",
+    .preset = "60",
+    .min = 1,
+    .max = kDaySeconds,
+    .help = "How long to wait for a client that has stopped sending its request or reading its reply.",
+};
+
+constexpr Setting kRecord{
+    .name = "record",
+    .unit = "FILE",
+    .help =
+        "Append every request, with its prompt, to this file, which `miser measure --workload` replays. "
+        "Without it, no prompt is stored.",
+};
+
+constexpr Setting kApiKeys{
+    .name = "api-key",
+    .kind = Setting::Kind::list,
+    .unit = "KEY",
+    .help =
+        "A key that clients may send. Each is a tenant, with caches of its own and a fair share of the server. "
+        "Options may follow it, as in 'KEY name=app regions=eu requests=600/m tokens=90000/m'. Without any, no request needs one.",
+};
+constexpr Setting kApiKeyFile{
+    .name = "api-key-file",
+    .unit = "FILE",
+    .help = "More keys, one on each line. Other users of the machine can see a flag, but need not see a file.",
+};
+constexpr Setting kLogRequests{
+    .name = "log-requests",
+    .kind = Setting::Kind::toggle,
+    .preset = "true",
+    .help = "Log a line of JSON for each request, with its timings and none of its text.",
+};
+constexpr Setting kDrainTime{
+    .name = "drain-time",
+    .kind = Setting::Kind::duration,
+    .unit = "TIME",
+    .preset = "25s",
+    .max = 1000 * kDaySeconds,
+    .help = "How long open replies may go on after SIGTERM. SIGINT ends them at once.",
+};
+
+constexpr Setting kPrivateMetrics{
+    .name = "private-metrics",
+    .kind = Setting::Kind::toggle,
+    .preset = "false",
+    .help = "Ask for a key at /metrics too.",
+};
+constexpr Setting kReasoningField{
+    .name = "reasoning-field",
+    .kind = Setting::Kind::choice,
+    .unit = "NAME",
+    .preset = "reasoning_content",
+    .choices = "reasoning_content|reasoning",
+    .help = "The member of a chat's message that holds its reasoning.",
+};
+constexpr Setting kOtlpEndpoint{
+    .name = "otlp-endpoint",
+    .unit = "URL",
+    .help =
+        "An OpenTelemetry collector's OTLP/HTTP address, such as http://localhost:4318. Without it, nothing is traced.",
+};
+constexpr Setting kOtlpHeader{
+    .name = "otlp-header",
+    .kind = Setting::Kind::list,
+    .unit = "NAME=VALUE",
+    .help = "A header for the collector.",
+};
+constexpr Setting kOtlpService{
+    .name = "otlp-service",
+    .unit = "NAME",
+    .preset = "miser",
+    .help = "The service.name of the traces.",
+};
+
+constexpr Setting kSharedStore{
+    .name = "shared-store",
+    .unit = "URL",
+    .help = "A Valkey or Redis in which replicas share the response cache and the rate limits, such as redis://:PASSWORD@host:6379/0.",
+};
+constexpr Setting kSharedStoreTimeout{
+    .name = "shared-store-timeout",
+    .kind = Setting::Kind::duration,
+    .unit = "TIME",
+    .preset = "100ms",
+    .min = 1,
+    .max = 10'000,
+    .help = "How long it may take to answer. After that, this replica goes on by itself for a second.",
+};
+
+}  // namespace
+
+std::vector<const Setting*> address_settings() { return {&kHost, &kPort}; }
+
+std::vector<const Setting*> server_settings() {
+  return {&kReasoningField, &kApiKeys, &kApiKeyFile, &kSharedStore, &kSharedStoreTimeout, &kPrivateMetrics, &kAllowHost,
+          &kAllowOrigin, &kMaxBody, &kKeepAlive, &kClientTimeout, &kDrainTime, &kLogRequests,
+          &kRecord, &kOtlpEndpoint, &kOtlpHeader, &kOtlpService};
+}
+
+std::vector<const Setting*> live_server_settings() { return {&kApiKeys, &kApiKeyFile, &kDrainTime}; }
+
+base::Duration drain_time(const Settings& settings) { return settings.duration(kDrainTime).value_or(base::Duration()); }
+
+Status connect_shared_store(const Settings& settings, Policies& policies) {
+  if (!settings.has(kSharedStore)) {
+    if (!settings.typed(kSharedStoreTimeout)) return {};
+    return failure(ErrorKind::usage, "--shared-store-timeout has no use without --shared-store");
+  }
+  auto valkey = policy::Valkey::open(settings.text(kSharedStore), settings.duration(kSharedStoreTimeout).value_or(base::Duration()));
+  if (!valkey.ok()) return valkey.error().within("--shared-store");
+  policies.valkey = *std::move(valkey);
+  if (policies.responses) policies.shared_responses = std::make_shared<policy::SharedResponses>(policies.valkey, policies.responses->ttl());
+  return {};
+}
+
+Result<std::vector<std::string>> api_keys(const Settings& settings) {
+  std::vector<std::string> keys = settings.list(kApiKeys);
+  if (!settings.has(kApiKeyFile)) return keys;
+  MISER_ASSIGN(const auto more, server::read_key_file(settings.text(kApiKeyFile)));
+  keys.insert(keys.end(), more.begin(), more.end());
+  return keys;
+}
+
+Result<server::Options> server_options(const Settings& settings, const std::vector<std::string>& keys,
+                                       const Policies& policies) {
+  server::Options options = {.listen = {.host = settings.text(kHost),
+                                        .port = static_cast<int>(settings.integer(kPort)),
+                                        .max_body_bytes = static_cast<size_t>(settings.integer(kMaxBody)),
+                                        .keep_alive = std::chrono::seconds(settings.integer(kKeepAlive)),
+                                        .stall_timeout = std::chrono::seconds(settings.integer(kClientTimeout))},
+                             .allowed_hosts = settings.list(kAllowHost),
+                             .allowed_origins = settings.list(kAllowOrigin),
+                             .keys = keys,
+                             .record_path = settings.has(kRecord) ? settings.text(kRecord) : "",
+                             .log_requests = settings.toggle(kLogRequests),
+                             .responses = policies.responses, .shared_responses = policies.shared_responses, .valkey = policies.valkey,
+                             .reasoning_field = settings.text(kReasoningField),
+                             .private_metrics = settings.toggle(kPrivateMetrics),
+                             .diagnose = [](const run::Run& run, const run::Slo& slo) {
+                               return isolate::to_json(isolate::diagnose(run, slo));
+                             }};
+  if (settings.has(kSlo)) {
+    MISER_ASSIGN(options.slo, run::Slo::parse(settings.text(kSlo)));
+  }
+  if (options.private_metrics && keys.empty())
+    return failure(ErrorKind::usage, "--private-metrics has no use without keys");
+  if (settings.has(kOtlpEndpoint)) {
+    options.traces = {settings.text(kOtlpEndpoint), settings.list(kOtlpHeader), settings.text(kOtlpService)};
+  } else if (settings.typed(kOtlpHeader) || settings.typed(kOtlpService)) {
+    return failure(ErrorKind::usage, "--otlp-header and --otlp-service have no use without --otlp-endpoint");
+  }
+  return options;
+}
+
+}  // namespace miser::cli

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "core/api/service.h"
+#include "serving/policy/route.h"
+
+namespace miser::policy {
+
+// A model whose requests other models answer. The first route that matches a request gives it a chain of them, and
+// each gets its turn if the one before fails, is too slow or is unsure before the client has seen any content.
+class Router final : public api::Service {
+ public:
+  using Model = std::shared_ptr<api::Service>;
+  // Runs a job soon, on a thread that is in no sink.
+  using Post = std::function<void(std::function<void()>)>;
+
+  struct Path {
+    Route route;
+    std::vector<Model> models;  // for the route's chain
+  };
+
+  // The last path must match every request.
+  Router(std::vector<Path> paths, Post post);
+
+  const api::ModelCard& card() const override { return card_; }
+  api::Load load() const override;
+  api::Ticket submit(api::Request request, api::Sink sink) override;
+
+  Result<std::vector<api::TokenId>> tokenize(std::string_view text) const override { return usual().tokenize(text); }
+  Result<std::string> detokenize(std::span<const api::TokenId> tokens) const override { return usual().detokenize(tokens); }
+  Result<int> count_tokens(const api::Chat& chat) const override { return api::estimated_tokens(chat); }
+  Result<api::Rendering> apply_template(const api::Request& request) const override { return usual().apply_template(request); }
+
+ private:
+  const api::Service& usual() const { return *paths_.back()->models.front(); }
+
+  std::vector<std::shared_ptr<const Path>> paths_;
+  Post post_;
+  api::ModelCard card_;
+};
+
+}  // namespace miser::policy

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "serving/policy/response_store.h"
+#include "serving/policy/valkey.h"
+
+namespace miser::policy {
+
+// Finished replies in Valkey or Redis, for all replicas. For any thread.
+class SharedResponses {
+ public:
+  // Whose a reply is, by what is the same on every replica.
+  struct Place {
+    std::string account;  // its id; empty without keys
+    std::string model;
+    std::string salt;
+    Digest key{};
+  };
+
+  SharedResponses(std::shared_ptr<Valkey> valkey, base::Duration ttl) : valkey_(std::move(valkey)), ttl_(ttl) {}
+
+  bool up() const { return valkey_->up(); }
+  bool worth_asking() const { return valkey_->worth_asking(); }
+
+  // These two block. An entry that cannot be read is a miss.
+  Result<std::optional<ResponseStore::Found>> find(const Place& place, int choices, const api::CacheControl& control);
+  Result<int64_t> purge(const std::string& account, const std::optional<std::string>& model, const std::optional<std::string>& salt);
+
+  void put(const Place& place, const Response& response);
+
+ private:
+  std::shared_ptr<Valkey> valkey_;
+  base::Duration ttl_;
+};
+
+}  // namespace miser::policy

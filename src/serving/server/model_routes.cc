@@ -1,0 +1,97 @@
+// The routes that run a model.
+#include "core/base/words.h"
+#include "serving/server/generation.h"
+#include "serving/server/label.h"
+#include "serving/server/routes.h"
+#include "serving/server/whole_reply.h"
+#include "serving/wire/cache_fields.h"
+#include "serving/wire/encoding_reply.h"
+#include "serving/wire/openai_reply.h"
+#include "serving/wire/relayed_request.h"
+
+namespace miser::server {
+namespace {
+
+// Without a response cache, a header that cannot be read asks nothing that matters.
+Result<api::CacheControl> cache_control_of(const net::IncomingRequest& request, bool has_cache) {
+  std::string directives;
+  for (const auto& [name, value] : request.headers) {
+    if (name == "cache-control") directives.append(value).append(",");
+  }
+  const std::string* pragma = request.header("pragma");
+  if (directives.empty())
+    return api::CacheControl{.no_cache = pragma != nullptr && base::lower_case(*pragma) == "no-cache"};
+  Result<api::CacheControl> control = wire::parse_cache_control(directives);
+  if (has_cache) return control;
+  if (control.ok() && control->only_if_cached) return policy::not_cached();
+  return api::CacheControl{};
+}
+
+}  // namespace
+
+bool can_generate(const api::ModelCard& card) { return wire::task_of(card) == "generate"; }
+
+Status Routes::submit(wire::Endpoint endpoint, Visit& visit, Label& label) {
+  // Looked up once, so that a reload cannot give a request that was read for an upstream to a local model.
+  Result<Catalog::Model> found = Error();
+  const auto is_remote = [&](const std::optional<std::string>& name) {
+    found = catalog_.find(name, can_generate);
+    return found.ok() && (*found)->card().remote;
+  };
+  MISER_ASSIGN(wire::GenerationCall call, wire::parse_generation(endpoint, visit.request.body, visit.request.received, is_remote));
+  MISER_ASSIGN(const Catalog::Model model, std::move(found));
+  label.model = model->card().name;
+  describe(call, label);
+  call.form.reasoning_field = reasoning_field_;
+  MISER_ASSIGN(const api::CacheControl control, cache_control_of(visit.request, responses_ != nullptr));
+  for (api::Request& request : call.requests) request.cache_control = control;
+  sign(label, call);
+  Recording::Request replay;
+  if (ledger_.records()) {
+    replay = {std::string(label.route), std::move(visit.request.body), label.received};
+    if (!call.as_chat.is_null()) replay = {"/v1/chat/completions", base::to_text(call.as_chat), label.received};
+  }
+  MISER_ASSIGN(Witness witness, ledger_.open(label, std::move(replay)));
+  if (!needs_detokenizing(call)) return start_generation(model, std::move(call), visit.responder, std::move(witness));
+  post(visit.responder, ErrorShape::openai,
+       [this, label, model, call = std::move(call), responder = visit.responder, witness = std::move(witness)]() mutable {
+         Status status = start_generation(model, std::move(call), responder, std::move(witness));
+         if (!status.ok()) ledger_.turn_away(label, status.error());
+         return status;
+       });
+  return {};
+}
+
+Result<bool> Routes::relay(Visit& visit, Label& label, const std::function<bool(const api::ModelCard&)>& fits) {
+  if (!catalog_.has_remote()) return false;
+  Result<Json> body = base::parse_json(visit.request.body);
+  const Json* name = body.ok() ? base::member(*body, "model") : nullptr;
+  if (!body.ok() || !body->is_object() || (name != nullptr && !name->is_string())) return false;
+  const Result<Catalog::Model> model = catalog_.find(name == nullptr ? std::nullopt : std::optional(name->get<std::string>()), fits);
+  if (!model.ok() || !(*model)->card().remote) return false;
+  MISER_ASSIGN(wire::GenerationCall call, wire::verbatim_call(label.route, *std::move(body), label.received));
+  // What runs no model would only blur the model's figures.
+  if (!label.operation.empty()) label.model = (*model)->card().name;
+  sign(label, call);
+  MISER_ASSIGN(Witness witness, ledger_.open(label));
+  MISER_TRY(start_generation(*model, std::move(call), visit.responder, std::move(witness)));
+  return true;
+}
+
+Status Routes::submit(wire::EncodingRoute route, Visit& visit, Label& label) {
+  const auto fits = [route](const api::ModelCard& card) {
+    return card.remote ? card.remote->task != "generate" : wire::serves(card, route);
+  };
+  label.tokens = api::estimated_tokens(std::ssize(visit.request.body));
+  MISER_ASSIGN(const bool relayed, relay(visit, label, fits));
+  if (relayed) return {};
+  MISER_ASSIGN(wire::EncodingCall call, wire::parse_encoding(route, visit.request.body, visit.request.received));
+  MISER_ASSIGN(const Catalog::Model model, catalog_.find(call.model, fits));
+  label.model = model->card().name;
+  label.tier = call.encoding.tier;
+  MISER_ASSIGN(Witness witness, ledger_.open(label));
+  start_encoding(model, std::move(call), visit.responder, std::move(witness), std::bind_front(&base::WorkQueue::post, &workers_));
+  return {};
+}
+
+}  // namespace miser::server

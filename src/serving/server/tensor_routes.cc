@@ -1,0 +1,56 @@
+// The Open Inference Protocol's routes.
+#include "serving/server/label.h"
+#include "serving/server/routes.h"
+#include "serving/server/whole_reply.h"
+
+namespace miser::server {
+namespace {
+
+// From /v2/models/NAME[/versions/VERSION][/infer or /ready]. A name may hold slashes.
+Result<Catalog::Model> tensor_model(const Catalog& catalog, std::string_view path, std::string_view action) {
+  constexpr std::string_view kVersions = "/versions/";
+  if (path.ends_with('/')) path.remove_suffix(1);
+  path = path.substr(0, path.size() - action.size());
+  path.remove_prefix(std::min(path.size(), kTensorPrefix.size()));
+  const size_t versions = path.rfind(kVersions);
+  if (versions != std::string_view::npos && path.substr(versions + kVersions.size()) != "1") {
+    return failure(ErrorKind::not_found, "a model has only the version 1");
+  }
+  return catalog.find(std::string(path.substr(0, versions)), [](const api::ModelCard& card) { return card.tensors.has_value(); });
+}
+
+}  // namespace
+
+Status Routes::submit(Tensors /*kind*/, Visit& visit, Label& label) {
+  const net::IncomingRequest& request = visit.request;
+  MISER_ASSIGN(const Catalog::Model model, tensor_model(catalog_, request.path, "/infer"));
+  label.model = model->card().name;
+  if (const std::string* coding = request.header("content-encoding"); coding != nullptr && *coding != "identity") {
+    return invalid("a compressed body is not supported, and this one's Content-Encoding is {}", base::excerpt(*coding));
+  }
+  MISER_ASSIGN(wire::TensorCall call, wire::parse_inference(request.body, request.header(wire::kHeaderLength), request.received));
+  label.tier = call.inference.tier;
+  MISER_ASSIGN(Witness witness, ledger_.open(label));
+  start_inference(model, std::move(call), visit.responder, std::move(witness), std::bind_front(&base::WorkQueue::post, &workers_));
+  return {};
+}
+
+Status Routes::tensor_server(Visit& visit) {
+  send_json(*visit.responder, 200, {{"name", "miser"}, {"version", MISER_VERSION}, {"extensions", {"binary_tensor_data"}}});
+  return {};
+}
+
+Status Routes::tensor_metadata(Visit& visit) {
+  MISER_ASSIGN(const Catalog::Model model, tensor_model(catalog_, visit.request.path, ""));
+  send_json(*visit.responder, 200, wire::model_metadata(model->card(), model->card().tensors.value_or(api::Signature())));
+  return {};
+}
+
+Status Routes::tensor_readiness(Visit& visit) {
+  MISER_ASSIGN(const Catalog::Model model, tensor_model(catalog_, visit.request.path, "/ready"));
+  if (ledger_.draining()) return shutting_down();
+  send_json(*visit.responder, 200, {{"name", model->card().name}, {"ready", true}});
+  return {};
+}
+
+}  // namespace miser::server

@@ -1,0 +1,97 @@
+#include "serving/server/whole_reply.h"
+
+#include <mutex>
+
+#include "serving/server/respond.h"
+#include "serving/wire/encoding_reply.h"
+
+namespace miser::server {
+namespace {
+
+// Up to these sizes, a reply is written by the model's own thread, which takes less than a hand-over.
+constexpr size_t kInlineResults = 4;
+constexpr size_t kInlineTensorBytes = size_t{8} << 10;
+
+// One call, from its submission to its release.
+class WholeReply {
+ public:
+  static std::shared_ptr<WholeReply> open(const std::shared_ptr<net::Responder>& responder, Witness witness, ErrorShape shape) {
+    const std::shared_ptr<WholeReply> reply(new WholeReply(responder, std::move(witness), shape));
+    responder->on_release([reply] { reply->release(); });
+    return reply;
+  }
+
+  void send(const api::Finished& finished, base::TimePoint now, std::string_view type, std::string_view body) {
+    const std::lock_guard lock(mutex_);
+    ending_ = {.at = now, .finished = finished};
+    responder_->send(200, type, body);
+  }
+
+  void fail(const Error& error) {
+    const std::lock_guard lock(mutex_);
+    ending_ = Ending::of(error);
+    send_error(*responder_, error, shape_);
+  }
+
+  // As in a Generation, no Ticket is dropped under the lock.
+  void keep(api::Ticket& ticket) {
+    const std::lock_guard lock(mutex_);
+    if (witness_.ended) ticket_ = std::move(ticket);
+  }
+
+ private:
+  WholeReply(std::shared_ptr<net::Responder> responder, Witness witness, ErrorShape shape)
+      : responder_(std::move(responder)), shape_(shape), witness_(std::move(witness)) {}
+
+  void release() {
+    if (responder_->wanted()) fail(shutting_down());
+    api::Ticket dropped;
+    const std::lock_guard lock(mutex_);
+    dropped = std::move(ticket_);
+    std::exchange(witness_, {})
+        .ended(ending_.value_or(Ending{.outcome = Ending::Outcome::cancelled, .at = base::Clock::now()}));
+  }
+
+  const std::shared_ptr<net::Responder> responder_;
+  const ErrorShape shape_;
+  std::mutex mutex_;
+  Witness witness_;
+  std::optional<Ending> ending_;
+  api::Ticket ticket_;
+};
+
+}  // namespace
+
+void start_encoding(const Catalog::Model& model, wire::EncodingCall call, const std::shared_ptr<net::Responder>& responder,
+                    Witness witness, Offload offload) {
+  const auto reply = WholeReply::open(responder, std::move(witness), ErrorShape::openai);
+  const auto answer = [reply, form = std::make_shared<wire::EncodingForm>(std::move(call.form)), &card = model->card()](const api::Encoded& result) {
+    const base::TimePoint now = base::Clock::now();
+    reply->send(result.finished, now, kJsonType, wire::encoding_reply(*form, card, result, now));
+  };
+  api::Ticket ticket = model->encode(std::move(call.encoding), [reply, answer, offload = std::move(offload)](Result<api::Encoded> result) {
+    if (!result.ok()) return reply->fail(result.error());
+    result->rows.size() <= kInlineResults ? answer(*result) : offload(std::bind_front(answer, *std::move(result)));
+  });
+  reply->keep(ticket);
+}
+
+void start_inference(const Catalog::Model& model, wire::TensorCall call, const std::shared_ptr<net::Responder>& responder,
+                     Witness witness, Offload offload) {
+  const auto reply = WholeReply::open(responder, std::move(witness), ErrorShape::plain);
+  const auto answer = [reply, responder, form = std::move(call.form), &card = model->card()](const api::Inferred& result) {
+    const base::TimePoint now = base::Clock::now();
+    const wire::TensorReply bytes = wire::inference_reply(form, card, result, now);
+    if (bytes.header_length) responder->add_header("Inference-Header-Content-Length", std::to_string(*bytes.header_length));
+    reply->send(result.finished, now, bytes.header_length ? "application/octet-stream" : kJsonType, bytes.body);
+  };
+  api::Ticket ticket = model->infer(std::move(call.inference), [reply, answer, offload = std::move(offload)](Result<api::Inferred> result) {
+    if (!result.ok()) return reply->fail(result.error());
+    size_t bytes = 0;
+    for (const api::Tensor& tensor : result->outputs) bytes += tensor.data.size();
+    bytes <= kInlineTensorBytes ? answer(*result) : offload(std::bind_front(answer, *std::move(result)));
+  });
+  reply->keep(ticket);
+}
+
+}  // namespace miser::server

@@ -1,0 +1,1 @@
+miser_room(upstream USES miser_wire miser_net)

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "core/net/framing.h"
+#include "serving/upstream/link.h"
+#include "serving/upstream/pool.h"
+#include "serving/wire/upstream_reply.h"
+
+namespace miser::upstream {
+
+inline constexpr size_t kMaxHeldBytes = size_t{256} << 20;  // of a reply that is read whole
+
+// One request to one worker. It keeps that worker's load, breaker and health up to date.
+class Attempt : public std::enable_shared_from_this<Attempt> {
+ public:
+  // Neither is called within a call to the Attempt.
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+    virtual void heard(Attempt& attempt, api::Delta delta) = 0;
+    virtual void ended(Attempt& attempt, Result<api::Finished> result) = 0;
+    virtual void worker_fell_silent() = 0;
+  };
+
+  Attempt(Link& link, std::shared_ptr<Pool> pool, Pool::Choice choice, std::shared_ptr<Listener> listener, int choices);
+
+  void send(const api::Request& request, const PromptPrint& prompt);
+
+  // After these, the listener hears no more.
+  void drop();
+  Error time_out(std::string_view what, base::Duration limit, std::string code);
+
+  const Member& member() const { return choice_.member; }
+  base::TimePoint sent() const { return sent_; }
+  const std::optional<base::TimePoint>& first_token() const { return first_token_; }
+  base::TimePoint last_heard() const { return last_heard_; }
+  bool found_worker_gone() const { return worker_gone_; }
+
+ private:
+  void take(const net::ReplyHead& head, std::string_view piece, base::TimePoint read_at);
+  void take_event(std::string_view type, std::string_view data);
+  void take_end(const net::AsyncHttp::Ending& ending);
+  void take_whole();
+  void pass_on(api::Delta delta);
+  void stop_waiting();
+  std::shared_ptr<Listener> settle();
+  void conclude();
+  void fail(const Error& error);
+  Error blame(Error error);
+  Worker& worker() const { return *choice_.member.worker; }
+
+  Link& link_;
+  std::shared_ptr<Pool> pool_;
+  Pool::Choice choice_;
+  std::shared_ptr<Listener> listener_;  // until it is settled
+  net::AsyncHttp::Id id_ = 0;
+  std::optional<decltype(Worker::on_silence)::iterator> waiting_;  // until its first token
+  net::EventLoop::Timer linger_ = 0;
+
+  bool verbatim_ = false;
+  int prompt_tokens_ = 0;  // estimated
+  std::vector<std::string> warnings_;
+  base::TimePoint sent_;
+  std::optional<base::TimePoint> first_token_;
+  base::TimePoint last_token_;
+  base::TimePoint last_heard_;
+  bool worker_gone_ = false;
+
+  std::optional<bool> streamed_;
+  net::SseFramer events_;
+  std::string held_;
+  wire::UpstreamReply reply_;
+};
+
+}  // namespace miser::upstream

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <memory>
+
+#include "core/api/channel.h"
+#include "serving/upstream/attempt.h"
+
+namespace miser::upstream {
+
+// One request to a pool: its wait for room, its attempts and its time limits. Until the client has seen content, any
+// failure may be made good by another attempt; after that, it is the request's end. Only for the loop's thread.
+class Call final : public Attempt::Listener, public std::enable_shared_from_this<Call> {
+ public:
+  // May be made on any thread.
+  Call(Link& link, std::shared_ptr<Pool> pool, api::Request request, std::shared_ptr<api::Channel> channel);
+
+  void start();
+  void cancel() { close(); }
+
+ private:
+  // What is needed only until the client has seen content.
+  struct Order {
+    api::Request request;
+    PromptPrint prompt;
+    std::vector<std::shared_ptr<Worker>> tried;
+  };
+
+  struct Running {
+    std::shared_ptr<Attempt> attempt;
+    std::vector<api::Delta> held;  // by choice
+    size_t held_bytes = 0;
+  };
+
+  void heard(Attempt& attempt, api::Delta delta) override;
+  void ended(Attempt& attempt, Result<api::Finished> result) override;
+  void worker_fell_silent() override;
+
+  Result<std::optional<Pool::Choice>> choose() const;
+  bool dispatch();
+  void wait_for_room();
+  void leave_queue();
+  void launch(Pool::Choice choice);
+  void hedge(bool needed);
+  void recover(const Error& error, bool worker_gone);
+  void commit();
+  void on_time();
+  void arm();
+  void fail(Error error);
+  void close();
+
+  Link& link_;
+  const std::shared_ptr<Pool> pool_;
+  const std::shared_ptr<api::Channel> channel_;
+  const base::TimePoint received_;
+  const base::TimePoint submitted_ = base::Clock::now();
+  std::unique_ptr<Order> order_;
+
+  std::vector<Running> running_;
+  std::shared_ptr<const api::ServedBy> served_by_;
+  int attempts_ = 0;
+  int retries_ = 0;
+  std::optional<Error> last_error_;
+  std::optional<Link::Queue::iterator> queued_;
+  bool started_ = false;
+  bool closed_ = false;
+
+  static constexpr base::TimePoint kNever = base::TimePoint::max();
+  base::TimePoint deadline_ = kNever;
+  base::TimePoint timeout_ = kNever;
+  base::TimePoint hedge_at_ = kNever;
+  base::TimePoint retry_at_ = kNever;
+  base::TimePoint leave_queue_at_ = kNever;
+  net::EventLoop::Timer timer_ = 0;
+};
+
+}  // namespace miser::upstream

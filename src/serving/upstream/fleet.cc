@@ -1,0 +1,164 @@
+#include "serving/upstream/fleet.h"
+
+#include <algorithm>
+
+#include "core/base/log.h"
+#include "core/net/resolve.h"
+#include "serving/upstream/attempt.h"
+
+namespace miser::upstream {
+namespace {
+
+std::string model_for(const Spec& spec, const Worker& worker) {
+  if (!spec.model.empty()) return spec.model;
+  return worker.models.size() == 1 ? worker.models.front().id : spec.name;
+}
+
+bool is_same_card(const api::ModelCard& a, const api::ModelCard& b) {
+  return a.context_tokens == b.context_tokens && a.fingerprint == b.fingerprint && a.remote == b.remote;
+}
+
+// A request for one token, whose reply matters only to the worker's own record.
+class Ping final : public Attempt::Listener {
+ public:
+  static void send(Link& link, const Member& member) {
+    const api::Request request = {.prompt = api::Chat{.messages = Json::array({{{"role", "user"}, {"content", "Hi"}}})},
+                                  .max_tokens = 1};
+    // A pool of its own, since a cold start says nothing about the real one's first tokens.
+    const auto attempt = std::make_shared<Attempt>(link, std::make_shared<Pool>(""), Pool::Choice{member}, std::make_shared<Ping>(), 1);
+    attempt->send(request, {});
+    link.loop.at(attempt->sent() + link.options.first_token_timeout, [weak = std::weak_ptr(attempt)] {
+      if (const auto open = weak.lock()) open->drop();
+    });
+  }
+
+  void heard(Attempt& /*attempt*/, api::Delta /*delta*/) override {}
+  void ended(Attempt& /*attempt*/, Result<api::Finished> /*result*/) override {}
+  void worker_fell_silent() override {}
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Fleet>> Fleet::start(std::shared_ptr<net::IoThread> io) {
+  MISER_ASSIGN(auto http, net::AsyncHttp::open(io->loop()));
+  return std::unique_ptr<Fleet>(new Fleet(std::move(io), std::move(http)));
+}
+
+int64_t Fleet::configure(std::vector<Spec> specs, const Options& options) {
+  const std::lock_guard lock(mutex_);
+  io_->post([this, specs = std::move(specs), options, configuration = ++configurations_] {
+    link_.options = options;
+    apply(specs, configuration);
+  });
+  return configurations_;
+}
+
+Fleet::Roll Fleet::roll() const {
+  const std::lock_guard lock(mutex_);
+  return roll_;
+}
+
+void Fleet::apply(std::vector<Spec> specs, int64_t configuration) {
+  specs_ = std::move(specs);
+  configuration_ = configuration;
+  auto earlier = std::exchange(sites_, {});
+  for (const Spec& spec : specs_) {
+    const std::string server = spec.server();
+    sites_.insert(earlier.extract(server));
+    if (sites_.contains(server)) continue;
+    const auto site = sites_[server] = std::make_shared<Site>(Site{spec});
+    spec.discover ? look_up(site) : set_addresses(*site, {""});
+  }
+  arrange();
+  keep_warm();
+}
+
+// A look-up that fails changes nothing: the health checks tell whether the known workers are gone.
+void Fleet::look_up(const std::weak_ptr<Site>& site) {
+  const auto wanted = site.lock();
+  if (!wanted) return;
+  resolver_.post([this, site, host = wanted->spec.url.host] {
+    io_->post([this, site, found = net::resolve(host)] {
+      const auto known = site.lock();
+      if (!known) return;
+      if (!std::exchange(known->failing, !found.ok()) && !found.ok()) base::log("{}", found.error().message);
+      if (found.ok()) set_addresses(*known, *found);
+      known->resolved = true;
+      arrange();
+      link_.loop.at(base::Clock::now() + link_.options.dns_interval, [this, site] { look_up(site); });
+    });
+  });
+}
+
+void Fleet::set_addresses(Site& site, const std::vector<std::string>& addresses) {
+  auto earlier = std::exchange(site.keepers, {});
+  for (const std::string& address : addresses) {
+    site.keepers.insert(earlier.extract(address));
+    if (site.keepers.contains(address)) continue;
+    const auto keeper = site.keepers[address] = std::make_shared<Keeper>(link_, std::make_shared<Worker>(site.spec, address), [this] { arrange(); });
+    keeper->check();
+    if (site.spec.discover) base::log("found the upstream {}", keeper->worker()->name);
+  }
+  for (const auto& [address, keeper] : earlier) base::log("the upstream {} has left", keeper->worker()->name);
+  site.resolved = true;
+}
+
+// A new config takes over only once its workers have been asked, so that no request finds its model missing.
+void Fleet::arrange() {
+  const bool is_new = roll().configuration != configuration_;
+  std::vector<std::string> names;
+  std::map<std::string, std::vector<Member>> members;
+  const auto pool_named = [&](const std::string& name) -> std::vector<Member>& {
+    if (!members.contains(name)) names.push_back(name);
+    return members[name];
+  };
+  for (const Spec& spec : specs_) {
+    const Site& site = *sites_.at(spec.server());
+    if (is_new && !site.resolved) return;
+    if (!spec.name.empty()) pool_named(spec.name);
+    for (const auto& [address, keeper] : site.keepers) {
+      if (is_new && !keeper->checked()) return;
+      if (!keeper->checked()) continue;
+      const std::shared_ptr<Worker>& worker = keeper->worker();
+      if (!spec.name.empty()) pool_named(spec.name).push_back({worker, model_for(spec, *worker)});
+      if (!spec.name.empty()) continue;
+      for (const Listed& model : worker->models) pool_named(model.id).push_back({worker, model.id});
+    }
+  }
+  Roll roll = {configuration_};
+  std::erase_if(served_, [&](const auto& entry) { return !members.contains(entry.first); });
+  for (const std::string& name : names) {
+    auto& [pool, model] = served_[name];
+    if (!pool) pool = std::make_shared<Pool>(name);
+    pool->set_members(std::move(members[name]));
+    if (!model || !is_same_card(model->card(), RemoteModel::card_of(*pool))) model = std::make_shared<RemoteModel>(io_, link_, pool);
+    roll.models.push_back(model);
+  }
+  link_.make_room(link_.queue.size());
+  const std::lock_guard lock(mutex_);
+  roll_ = std::move(roll);
+}
+
+// Also gives waiting requests their turn at a worker that has come back.
+void Fleet::keep_warm() {
+  constexpr auto kLook = std::chrono::milliseconds(250);
+  const base::TimePoint now = base::Clock::now();
+  link_.loop.cancel(warming_);
+  warming_ = link_.loop.at(now + kLook, [this] { keep_warm(); });
+  link_.make_room(link_.queue.size());
+  const std::optional<base::Duration> idle = link_.options.keep_warm;
+  if (!idle) return;
+  for (const auto& [name, served] : served_) {
+    const std::optional<api::Features>& features = served.model->card().remote;
+    if (features && !features->task.empty() && features->task != "generate") continue;
+    for (const Member& member : served.pool->members()) {
+      const Worker& worker = *member.worker;
+      const bool is_chosen = worker.models.size() == 1 || std::ranges::count(specs_, name, &Spec::name) > 0;
+      const auto used = worker.last_asked.find(member.model);
+      const bool is_idle = used == worker.last_asked.end() || now - used->second >= *idle;
+      if (is_chosen && is_idle && worker.healthy && worker.open == 0) Ping::send(link_, member);
+    }
+  }
+}
+
+}  // namespace miser::upstream

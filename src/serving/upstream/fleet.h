@@ -1,0 +1,66 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "core/base/work_queue.h"
+#include "serving/upstream/keeper.h"
+#include "serving/upstream/remote_model.h"
+
+namespace miser::upstream {
+
+// A gateway's upstreams, sorted into pools as their addresses and their models become known. It works on the server's
+// I/O thread, which must have stopped before it is destroyed. Its own functions are for any thread.
+class Fleet {
+ public:
+  struct Roll {
+    int64_t configuration = 0;  // the latest whose workers have all been asked once
+    std::vector<std::shared_ptr<api::Service>> models;  // one stays the same object for as long as its card does
+  };
+
+  static Result<std::unique_ptr<Fleet>> start(std::shared_ptr<net::IoThread> io);
+
+  // Workers that stay keep their connections and all that is known of them. Open requests go on. Returns its number.
+  int64_t configure(std::vector<Spec> specs, const Options& options);
+  Roll roll() const;
+
+ private:
+  // One URL's workers.
+  struct Site {
+    Spec spec;
+    std::map<std::string, std::shared_ptr<Keeper>> keepers;  // by address, which is empty without discovery
+    bool resolved = false;
+    bool failing = false;
+  };
+
+  struct Served {
+    std::shared_ptr<Pool> pool;
+    std::shared_ptr<RemoteModel> model;
+  };
+
+  Fleet(std::shared_ptr<net::IoThread> io, std::unique_ptr<net::AsyncHttp> http)
+      : io_(std::move(io)), link_{io_->loop(), std::move(http)} {}
+
+  void apply(std::vector<Spec> specs, int64_t configuration);
+  void look_up(const std::weak_ptr<Site>& site);
+  void set_addresses(Site& site, const std::vector<std::string>& addresses);
+  void arrange();
+  void keep_warm();
+
+  std::shared_ptr<net::IoThread> io_;
+  Link link_;
+  std::vector<Spec> specs_;
+  int64_t configuration_ = 0;
+  std::map<std::string, std::shared_ptr<Site>> sites_;  // by Spec::server()
+  std::map<std::string, Served> served_;                // by name
+  net::EventLoop::Timer warming_ = 0;
+
+  mutable std::mutex mutex_;
+  int64_t configurations_ = 0;
+  Roll roll_;
+  base::WorkQueue resolver_;
+};
+
+}  // namespace miser::upstream

@@ -1,0 +1,49 @@
+#include "serving/upstream/remote_model.h"
+
+#include <algorithm>
+#include <set>
+
+#include "core/base/words.h"
+#include "serving/upstream/call.h"
+
+namespace miser::upstream {
+
+// The fingerprint leaves the addresses out, so that stored replies outlive a change of workers.
+api::ModelCard RemoteModel::card_of(const Pool& pool) {
+  using Kind = wire::UpstreamDialect::Kind;
+  api::ModelCard card = {.name = pool.name()};
+  std::optional<api::Features> all;
+  std::set<std::string> models;
+  for (const auto& [worker, model] : pool.members()) {
+    if (worker->models.empty() && worker->spec.model.empty()) continue;
+    models.insert(model);
+    const wire::UpstreamDialect dialect = worker->dialect;
+    if (!all) all = {"", true, true, true};
+    all->cache_salt &= dialect.salts();
+    all->ignore_eos &= dialect.self_hosted();
+    all->tokenize &= dialect.kind == Kind::miser || dialect.kind == Kind::llama;
+    const auto listed = std::ranges::find(worker->models, model, &Listed::id);
+    if (listed == worker->models.end()) continue;
+    if (!listed->task.empty()) all->task = listed->task;
+    const int context = listed->context_tokens;
+    if (context > 0 && (card.context_tokens == 0 || context < card.context_tokens)) card.context_tokens = context;
+  }
+  card.remote = all.value_or(api::Features());
+  card.fingerprint = fmt::format("fp_{:016x}", std::hash<std::string>()(base::join({models.begin(), models.end()}, " ")));
+  return card;
+}
+
+api::Ticket RemoteModel::submit(api::Request request, api::Sink sink) {
+  const auto channel = std::make_shared<api::Channel>(std::move(sink));
+  const auto call = std::make_shared<Call>(link_, pool_, std::move(request), channel);
+  io_->post([call] { call->start(); });
+  return api::Ticket([channel, io = io_, call = std::weak_ptr(call)] {
+    channel->close();
+    if (call.expired()) return;
+    io->post([call] {
+      if (const auto open = call.lock()) open->cancel();
+    });
+  });
+}
+
+}  // namespace miser::upstream

@@ -1,0 +1,109 @@
+#include "serving/wire/relayed_request.h"
+
+#include <algorithm>
+#include <array>
+
+#include "serving/wire/cache_fields.h"
+#include "serving/wire/context_fields.h"
+#include "serving/wire/openai_chat.h"
+
+namespace miser::wire {
+namespace {
+
+// The gateway acts on these, and sends on only what an upstream is known to take.
+constexpr std::array kGatewayFields = {"model",         "stream",         "deadline_ms",        "timeout_ms",
+                                       "cache_prompt",  "cache_salt",     "speculate",          "documents",
+                                       "prompt_budget", "keep_documents", "document_delimiter", "summarize_history",
+                                       "drop_repeats"};
+
+// Only a request's first problem is known, so these are read once more, without the others.
+Status take_gateway_fields(Json& sent, bool is_chat) {
+  Json own = Json::object();
+  for (const char* key : kGatewayFields) {
+    if (const auto found = sent.find(key); found != sent.end()) {
+      own[key] = std::move(*found);
+      sent.erase(found);
+    }
+  }
+  for (const char* key : {"n", "stream_options"}) {
+    if (const Json* value = base::member(sent, key)) own[key] = *value;
+  }
+  Status problem;
+  Field fields(std::move(own), "", problem);
+  api::Request unused;
+  fields.take("model").text();
+  fields.take("n").integer(1, kMaxChoices);
+  for (const char* key : {"stream", "speculate"}) fields.take(key).boolean();
+  fields.take("stream_options").take("include_usage").boolean();
+  read_haste(fields);
+  read_cache_scope(fields, unused);
+  if (!is_chat) refuse_context_options(fields);
+  read_context_options(fields);
+  read_documents_field(fields.take("documents"));
+  return problem;
+}
+
+bool is_plain(const Json& message) {
+  const Json* content = base::member(message, "content");
+  return message.size() == 2 && content != nullptr && content->is_string();
+}
+
+// False if they are no messages at all.
+bool keep_messages(Json sent, api::Chat& chat) {
+  if (!sent.is_array() || sent.empty() || sent.size() != chat.messages.size() + (chat.prefill ? 1 : 0)) return false;
+  for (size_t i = 0; i < chat.messages.size(); ++i) {
+    const Json* role = base::member(sent[i], "role");
+    if (role == nullptr || !role->is_string()) return false;
+    chat.messages[i]["role"] = *role;
+    if (!is_plain(sent[i])) chat.messages[i][std::string(api::kMessageAsSent)] = std::move(sent[i]);
+  }
+  return true;
+}
+
+}  // namespace
+
+Status keep_as_sent(Json sent, const Status& problem, GenerationCall& call) {
+  auto* const chat = std::get_if<api::Chat>(&call.requests.front().prompt);
+  MISER_TRY(take_gateway_fields(sent, chat != nullptr));
+  if (chat != nullptr && !keep_messages(std::move(sent["messages"]), *chat)) return problem;
+  if (!problem.ok() && chat == nullptr && problem.error().field.starts_with("prompt")) return problem;
+  sent.erase(chat != nullptr ? "messages" : "prompt");
+  if (base::member(sent, "stream_options") != nullptr) sent["stream_options"].erase("include_usage");
+  if (sent.contains("stream_options") && sent["stream_options"].empty()) sent.erase("stream_options");
+  if (problem.ok()) {
+    if (chat == nullptr) sent.erase("echo");
+  } else {
+    call.form.echo = false;
+  }
+  if (call.requests.size() > 1 && base::to_text(sent).size() * call.requests.size() > kMaxCopiedBytes) {
+    return invalid_field("prompt", "holds {} prompts, whose copies of the other fields would pass {} bytes",
+                         call.requests.size(), kMaxCopiedBytes);
+  }
+  for (api::Request& request : call.requests) {
+    request.unknown = &request == &call.requests.back() ? std::exchange(sent, nullptr) : sent;
+    if (!problem.ok()) request.beyond = problem.error();
+  }
+  return {};
+}
+
+Result<GenerationCall> verbatim_call(std::string_view route, Json body, base::TimePoint received) {
+  Json haste_fields = Json::object();
+  for (const char* key : {"deadline_ms", "timeout_ms"}) {
+    haste_fields[key] = std::move(body[key]);
+    body.erase(key);
+  }
+  Status problem;
+  Field fields(std::move(haste_fields), "", problem);
+  const Haste haste = read_haste(fields);
+  MISER_TRY(problem);
+  GenerationCall call = {.form = {.endpoint = Endpoint::verbatim}};
+  call.requests.push_back({.prompt = std::string(),
+                           .received = received,
+                           .unknown = std::move(body),
+                           .deadline = haste.deadline,
+                           .timeout = haste.timeout,
+                           .verbatim = std::string(route)});
+  return call;
+}
+
+}  // namespace miser::wire
