@@ -1,9 +1,12 @@
 """Fixtures shared by the end-to-end tests."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from gateways import Rig
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -20,6 +23,12 @@ def miser(build_dir: Path) -> Path:
     if not program.is_file():
         pytest.fail(f"{program} does not exist: build it, or set MISER_BUILD_DIR", pytrace=False)
     return program
+
+
+@pytest.fixture
+def rig(miser: Path, tmp_path: Path) -> Iterator[Rig]:
+    with ExitStack() as stack:
+        yield Rig(miser, tmp_path, stack)
 
 
 @pytest.fixture(scope="session")

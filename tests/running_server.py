@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+import signal
 import subprocess
 import time
 import warnings
@@ -63,6 +64,7 @@ class Server:
     def __init__(self, process: subprocess.Popen[bytes], log: Path) -> None:
         self.process = process
         self.log = log
+        self.killed = False
         self.port = int(self.await_log(r"listening on port (\d+)"))
         self.client = openai.OpenAI(
             base_url=f"http://127.0.0.1:{self.port}/v1", api_key="none", max_retries=0, timeout=PATIENCE
@@ -76,6 +78,10 @@ class Server:
             return re.search(pattern, self.log.read_text())
 
         return eventually(search)[1]
+
+    def kill(self) -> None:
+        self.killed = True
+        self.process.kill()
 
     def connect(self) -> http.client.HTTPConnection:
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
@@ -117,7 +123,7 @@ class Server:
 def serving(
     command: Sequence[str | Path], folder: Path, env: Mapping[str, str] | None = None, ready: bool = True
 ) -> Iterator[Server]:
-    """Runs the command, a `miser serve` without a port. A server that the test left running must stop cleanly."""
+    """Runs the command, a `miser serve` or `miser edge` without a port. A server that the test left running must stop cleanly."""
     log = folder / "server.log"
     with log.open("wb") as errors, subprocess.Popen([*command, "--port", "0"], stderr=errors, env=env) as process:
         try:
@@ -127,6 +133,6 @@ def serving(
             with server.client:
                 yield server
             process.terminate()
-            assert process.wait(PATIENCE) == 0, log.read_text()
+            assert process.wait(PATIENCE) == (-signal.SIGKILL if server.killed else 0), log.read_text()
         finally:
             process.kill()

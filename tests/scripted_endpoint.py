@@ -1,9 +1,10 @@
 """An HTTP server whose every answer a test decides, for replies that no sound server gives."""
 
+import itertools
 import json
 import ssl
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -16,11 +17,12 @@ class Visit:
     path: str  # with the query
     headers: Mapping[str, str]
     body: Any
+    client_port: int = 0
 
 
 @dataclass
 class Answer:
-    pieces: Sequence[str]  # each is sent as one HTTP chunk
+    pieces: Iterable[str]  # each is sent as one HTTP chunk, as soon as it is there
     status: int = 200
     headers: Mapping[str, str] = field(default_factory=dict)
     cut: bool = False  # the connection closes in place of the last chunk
@@ -43,7 +45,9 @@ def on_post(script: Script) -> Script:
 
 
 @contextmanager
-def scripted_endpoint(script: Script, tls: ssl.SSLContext | None = None) -> Iterator[tuple[str, list[Visit]]]:
+def scripted_endpoint(
+    script: Script, tls: ssl.SSLContext | None = None, address: tuple[str, int] = ("127.0.0.1", 0)
+) -> Iterator[tuple[str, list[Visit]]]:
     """Gives the URL, and the list of requests so far."""
     visits: list[Visit] = []
 
@@ -57,14 +61,16 @@ def scripted_endpoint(script: Script, tls: ssl.SSLContext | None = None) -> Iter
 
         def do_POST(self) -> None:
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            visit = Visit(self.command, self.path, dict(self.headers), json.loads(body or "null"))
+            visit = Visit(
+                self.command, self.path, dict(self.headers), json.loads(body or "null"), self.client_address[1]
+            )
             visits.append(visit)
             answer = script(visit)
             self.send_response(answer.status)
             for name, value in {**answer.headers, "Transfer-Encoding": "chunked"}.items():
                 self.send_header(name, value)
             self.end_headers()
-            for piece in [*answer.pieces, *([] if answer.cut else [""])]:
+            for piece in itertools.chain(answer.pieces, [] if answer.cut else [""]):
                 self.wfile.write(b"%x\r\n%s\r\n" % (len(piece.encode()), piece.encode()))
             self.close_connection = answer.cut
 
@@ -73,11 +79,11 @@ def scripted_endpoint(script: Script, tls: ssl.SSLContext | None = None) -> Iter
         def log_message(self, format: str, *args: Any) -> None:
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(address, Handler) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}", visits
+            yield f"{'https' if tls else 'http'}://{address[0]}:{server.server_port}", visits
         finally:
             server.shutdown()

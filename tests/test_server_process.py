@@ -71,7 +71,6 @@ def test_tools_and_template_variables_reach_the_template(configured):
     assert prompt == f"<|im_start|>{json.dumps(tool)}hi!"
     tokens = configured.send("/tokenize", {"content": prompt}).json["tokens"]
     assert configured.send(CHAT, body).json["usage"]["prompt_tokens"] == len(tokens)
-    assert configured.send(CHAT, {**body, "tool_choice": "required"}).status == 400
 
 
 def test_each_model_answers_to_its_name_and_the_first_to_none(configured):

@@ -153,7 +153,7 @@ def test_a_workload_calibrates_with_the_models_replies(shrinker, tmp_path):
     entries = [{"messages": chat} for chat in chats] + [{"prompt": random_text(20, seed)} for seed in range(20)]
     workload.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
     report = shrinker.report("--quant=q4_0", "--calibration", workload)
-    prompts = 6 * (700 + 30 + 20) + 20 * 25
+    prompts = 6 * 384 + 400 + 20 * 45  # at most: each chat's end, their common start once, and the short ones
     assert report["calibration"]["tokens"] + report["after"]["quality"]["tokens"] > prompts
     assert report["after"]["decode_tokens_per_s"] > 0 < report["before"]["prefill_tokens_per_s"]
 

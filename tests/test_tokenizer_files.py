@@ -212,7 +212,7 @@ BROKEN_JSON = {
     'model.end_of_word_suffix "</w>" is not supported': small_json(model={"end_of_word_suffix": "</w>"}),
     'unk_token "?" is not in the vocabulary': small_json(model={"unk_token": "?"}, decoder={"type": "Fuse"}),
     "byte_fallback must be true or false, not 1": small_json(model={"byte_fallback": 1}),
-    'normalizer "Precompiled": not supported': small_json(normalizer={"type": "Precompiled"}),
+    'normalizer "Precompiled": precompiled_charsmap is missing': small_json(normalizer={"type": "Precompiled"}),
     "normalizer: type is missing": small_json(normalizer=7),
     'pre_tokenizer "Whitespace": not supported': small_json(pre_tokenizer={"type": "Whitespace"}),
     'post_processor "BertProcessing": cls': small_json(post_processor={"type": "BertProcessing"}),

@@ -9,7 +9,8 @@ namespace miser::cli {
 
 const std::vector<Command>& commands() {
   static const std::vector<Command> all = {
-      serve_command(), edge_command(),
+      serve_command(),
+      edge_command(),
       chat_command(),
       pull_command(),
       tokenize_command(),

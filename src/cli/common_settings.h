@@ -28,7 +28,9 @@ inline constexpr base::Setting kShape{
     .name = "shape",
     .kind = base::Setting::Kind::list,
     .unit = "INPUT=SIZES",
-    .help = "The shape of an ONNX model's made-up input, such as pixels=1x3x224x224. Without it, an open first dimension is 1 and any other 32.",
+    .help =
+        "The shape of an ONNX model's made-up input, such as pixels=1x3x224x224. Without it, an open first dimension "
+        "is 1 and any other 32.",
 };
 
 // Comes with kConfig, undeclared, to a command whose operand is MODEL. It has no flag: the operands stand for one.

@@ -20,7 +20,8 @@ constexpr int kMaxEdgeOperands = 1024;
 constexpr auto kTendEvery = std::chrono::milliseconds(100);
 constexpr auto kWatchEvery = std::chrono::seconds(1);
 
-std::vector<std::string> operands_of_kind(std::vector<std::string> operands, bool upstreams, const base::Settings& settings) {
+std::vector<std::string> operands_of_kind(std::vector<std::string> operands, bool upstreams,
+                                          const base::Settings& settings) {
   std::erase_if(operands, [&](const std::string& operand) { return upstream::is_upstream(operand) != upstreams; });
   return operands.empty() ? settings.list(upstreams ? kUpstream : kModels) : operands;
 }
@@ -31,13 +32,17 @@ Status check_names(const Routing& routing, const std::vector<std::string>& keys)
   for (const policy::Route& route : routing.routes) {
     for (const std::string& name : route.keys) {
       if (std::ranges::count(accounts, name, &api::Account::name) > 0) continue;
-      return failure(ErrorKind::usage, "the route {} is for a key with name={}, and there is none", base::excerpt(route.text), name);
+      return failure(ErrorKind::usage, "the route {} is for a key with name={}, and there is none",
+                     base::excerpt(route.text), name);
     }
   }
   for (const auto& account : accounts) {
-    const auto is_served = [&](const std::string& region) { return std::ranges::count(routing.upstreams, region, &upstream::Spec::region) > 0; };
+    const auto is_served = [&](const std::string& region) {
+      return std::ranges::count(routing.upstreams, region, &upstream::Spec::region) > 0;
+    };
     if (account->regions.empty() || std::ranges::any_of(account->regions, is_served)) continue;
-    base::log("API key {} is for {}, and no upstream has such a region", account->tenant, base::join(account->regions, ", "));
+    base::log("API key {} is for {}, and no upstream has such a region", account->tenant,
+              base::join(account->regions, ", "));
   }
   return {};
 }
@@ -45,7 +50,8 @@ Status check_names(const Routing& routing, const std::vector<std::string>& keys)
 // A running gateway, which follows its files.
 class Edge {
  public:
-  Edge(std::vector<std::string> operands, const base::Settings& settings) : operands_(std::move(operands)), first_(settings), current_(settings) {}
+  Edge(std::vector<std::string> operands, const base::Settings& settings)
+      : operands_(std::move(operands)), first_(settings), current_(settings) {}
 
   Status run() {
     MISER_ASSIGN(const std::vector<std::string> keys, api_keys(first_));
@@ -55,7 +61,8 @@ class Edge {
     MISER_ASSIGN(const runner::Options service, service_options(first_, static_cast<int>(keys.size())));
     MISER_ASSIGN(server_, listen_as_set(first_, keys, policies_));
     MISER_ASSIGN(gateway_, load_or_exit(*server_, [&]() -> Result<std::unique_ptr<Gateway>> {
-                   MISER_ASSIGN(auto locals, load_served(operands_of_kind(operands_, false, first_), first_, service, policies_));
+                   MISER_ASSIGN(auto locals,
+                                load_served(operands_of_kind(operands_, false, first_), first_, service, policies_));
                    MISER_ASSIGN(auto gateway, Gateway::open(*server_, std::move(locals)));
                    MISER_ASSIGN(Gateway::Plan plan, plan_of(first_, keys));
                    MISER_TRY(gateway->adopt(std::move(plan)));
@@ -76,7 +83,8 @@ class Edge {
  private:
   Result<Gateway::Plan> plan_of(const base::Settings& settings, const std::vector<std::string>& keys) const {
     const std::vector<std::string> upstreams = operands_of_kind(operands_, true, settings);
-    if (upstreams.empty()) return failure(ErrorKind::usage, "UPSTREAM is missing; give a URL such as http://10.0.0.5:8080");
+    if (upstreams.empty())
+      return failure(ErrorKind::usage, "UPSTREAM is missing; give a URL such as http://10.0.0.5:8080");
     Gateway::Plan plan = {.policies = policies_};
     MISER_ASSIGN(plan.routing, read_routing(upstreams, settings));
     MISER_TRY(check_names(plan.routing, keys));
@@ -102,13 +110,15 @@ class Edge {
     if (!now && (text == watched_ || !is_settled)) return;
     watched_ = text;
     const Status status = reload();
-    status.ok() ? base::log("reloaded") : base::log("not reloaded, so the earlier config holds: {}", status.error().message);
+    status.ok() ? base::log("reloaded")
+                : base::log("not reloaded, so the earlier config holds: {}", status.error().message);
   }
 
   Status reload() {
     MISER_ASSIGN(base::Settings settings, first_.reread());
     MISER_ASSIGN(const std::vector<std::string> keys, api_keys(settings));
-    if (keys.empty() && server_->has_keys()) return failure(ErrorKind::usage, "it has no API key, and opening the server takes a restart");
+    if (keys.empty() && server_->has_keys())
+      return failure(ErrorKind::usage, "it has no API key, and opening the server takes a restart");
     MISER_ASSIGN(Gateway::Plan plan, plan_of(settings, keys));
     MISER_TRY(gateway_->adopt(std::move(plan)));
     MISER_TRY(server_->replace_keys(keys));
@@ -119,8 +129,10 @@ class Edge {
 
   void tell_of_restart(const base::Settings& settings) const {
     std::vector<const base::Setting*> live = {&kUpstream};
-    for (const auto& group : {gateway_settings(), context_settings(), live_server_settings()}) live.insert(live.end(), group.begin(), group.end());
-    if (operands_of_kind(operands_, false, first_).empty()) std::ranges::copy(queue_settings(), std::back_inserter(live));
+    for (const auto& group : {gateway_settings(), context_settings(), live_server_settings()})
+      live.insert(live.end(), group.begin(), group.end());
+    if (operands_of_kind(operands_, false, first_).empty())
+      std::ranges::copy(queue_settings(), std::back_inserter(live));
     for (const auto& [name, values] : settings.values()) {
       if (values == first_.values().at(name) || std::ranges::count(live, name, &base::Setting::name) > 0) continue;
       base::log("the change of {} waits for a restart", base::Setting{.name = name}.key());
@@ -150,7 +162,9 @@ Command edge_command() {
           .operand = "UPSTREAM",
           .max_operands = kMaxEdgeOperands,
           .settings = std::move(settings),
-          .run = [](const std::vector<std::string>& operands, const base::Settings& given) { return Edge(operands, given).run(); }};
+          .run = [](const std::vector<std::string>& operands, const base::Settings& given) {
+            return Edge(operands, given).run();
+          }};
 }
 
 }  // namespace miser::cli

@@ -20,13 +20,15 @@ Status check_endings(const std::vector<policy::Route>& routes, const std::set<st
   std::set<std::string> ended;
   for (const policy::Route& route : routes) {
     if (ended.contains(route.name)) {
-      return failure(ErrorKind::usage, "the route {} is never used: an earlier one takes every request", base::excerpt(route.text));
+      return failure(ErrorKind::usage, "the route {} is never used: an earlier one takes every request",
+                     base::excerpt(route.text));
     }
     if (!route.has_conditions()) ended.insert(route.name);
   }
   for (const policy::Route& route : routes) {
     if (ended.contains(route.name) || names.contains(route.name)) continue;
-    return failure(ErrorKind::usage, "{0} needs a last route without conditions, such as {0}={1}", route.name, route.chain.back());
+    return failure(ErrorKind::usage, "{0} needs a last route without conditions, such as {0}={1}", route.name,
+                   route.chain.back());
   }
   return {};
 }
@@ -43,7 +45,9 @@ Status Gateway::check(const Plan& plan) const {
   std::set<std::string> names;
   for (const upstream::Spec& spec : plan.routing.upstreams) {
     if (std::ranges::count(locals_, spec.name, name_of_model) > 0) {
-      return failure(ErrorKind::usage, "a pool and a local model are both named {}; name them apart and join them with a route", spec.name);
+      return failure(ErrorKind::usage,
+                     "a pool and a local model are both named {}; name them apart and join them with a route",
+                     spec.name);
     }
     if (!spec.name.empty()) names.insert(spec.name);
   }
@@ -53,7 +57,8 @@ Status Gateway::check(const Plan& plan) const {
   for (const policy::Route& route : plan.routing.routes) {
     for (const std::string& name : route.chain) {
       if (names.contains(name)) continue;
-      return failure(ErrorKind::usage, "the route {} leads to {}, which is no named upstream and no local model that generates{}",
+      return failure(ErrorKind::usage,
+                     "the route {} leads to {}, which is no named upstream and no local model that generates{}",
                      base::excerpt(route.text), name, base::suggestion(name, {names.begin(), names.end()}));
     }
   }
@@ -90,7 +95,8 @@ Result<Models> Gateway::routed(Models models) const {
       std::ranges::transform(route.chain, std::back_inserter(paths.back().models), named);
     }
     if (paths.back().route.has_conditions()) paths.push_back({{.name = first.name}, {named(first.name)}});
-    all.push_back(std::make_shared<policy::Router>(std::move(paths), std::bind_front(&net::IoThread::post, server_.http().io_thread())));
+    all.push_back(std::make_shared<policy::Router>(std::move(paths),
+                                                   std::bind_front(&net::IoThread::post, server_.http().io_thread())));
   }
   for (const auto& model : models) {
     if (std::ranges::count(all, name_of_model(model), name_of_model) == 0) all.push_back(model);
@@ -101,13 +107,15 @@ Result<Models> Gateway::routed(Models models) const {
 Status Gateway::publish(bool anew) {
   pools_ = fleet_->roll().models;
   Models bare = pools_;
-  std::erase_if(bare, [&](const auto& pool) { return std::ranges::count(locals_, name_of_model(pool), name_of_model) > 0; });
+  std::erase_if(bare,
+                [&](const auto& pool) { return std::ranges::count(locals_, name_of_model(pool), name_of_model) > 0; });
   bare.insert(bare.end(), locals_.begin(), locals_.end());
   MISER_ASSIGN(Models models, routed(std::move(bare)));
   decltype(wrapped_) wrapped;
   for (auto& model : models) {
     if (!model->card().generates()) continue;
-    MISER_ASSIGN(wrapped[model], !anew && wrapped_.contains(model) ? wrapped_.at(model) : with_policies(model, plan_.policies));
+    MISER_ASSIGN(wrapped[model],
+                 !anew && wrapped_.contains(model) ? wrapped_.at(model) : with_policies(model, plan_.policies));
     model = wrapped.at(model);
   }
   for (const auto& [model, whole] : wrapped_) {
@@ -121,7 +129,8 @@ Status Gateway::publish(bool anew) {
 void Gateway::tend() {
   std::erase_if(retired_, [](const auto& model) { return model.use_count() == 1; });
   if (fleet_->roll().models == pools_) return;
-  if (const Status status = publish(false); !status.ok()) base::log("the models stay as they were: {}", status.error().message);
+  if (const Status status = publish(false); !status.ok())
+    base::log("the models stay as they were: {}", status.error().message);
 }
 
 }  // namespace miser::cli

@@ -47,7 +47,7 @@ class Gateway {
   server::Catalog::Models pools_;
   server::Catalog::Models served_;
   std::map<server::Catalog::Model, server::Catalog::Model> wrapped_;  // by the bare model
-  server::Catalog::Models retired_;                                   // policies have threads to join, so not on the I/O thread
+  server::Catalog::Models retired_;  // policies have threads to join, so not on the I/O thread
 };
 
 }  // namespace miser::cli

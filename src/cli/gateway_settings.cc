@@ -7,14 +7,22 @@ namespace miser::cli {
 namespace {
 
 constexpr base::Setting time_setting(std::string_view name, std::string_view preset, std::string_view help) {
-  return {.name = name, .kind = base::Setting::Kind::duration, .unit = "TIME", .preset = preset, .min = 1, .max = 86'400'000, .help = help};
+  return {.name = name,
+          .kind = base::Setting::Kind::duration,
+          .unit = "TIME",
+          .preset = preset,
+          .min = 1,
+          .max = 86'400'000,
+          .help = help};
 }
 
 constexpr base::Setting kRoute{
     .name = "route",
     .kind = base::Setting::Kind::list,
     .unit = "ROUTE",
-    .help = "Which requests for a name go to which models, such as 'chat=small>large prompt-under=500 confidence=0.8'. The first that matches counts.",
+    .help =
+        "Which requests for a name go to which models, such as 'chat=small>large prompt-under=500 confidence=0.8'. The "
+        "first that matches counts.",
 };
 constexpr base::Setting kBalance{
     .name = "balance",
@@ -22,18 +30,24 @@ constexpr base::Setting kBalance{
     .unit = "HOW",
     .preset = "predicted",
     .choices = "predicted|least-open|round-robin",
-    .help = "How a pool picks a worker. `predicted` takes the earliest first token, by round trip, load and cached prefix.",
+    .help =
+        "How a pool picks a worker. `predicted` takes the earliest first token, by round trip, load and cached prefix.",
 };
-constexpr base::Setting kConnectTimeout = time_setting("connect-timeout", "3s", "How long a connection to an upstream may take to open.");
-constexpr base::Setting kFirstTokenTimeout = time_setting("first-token-timeout", "5m", "How long one attempt may wait for its first token.");
-constexpr base::Setting kStallTimeout = time_setting("stall-timeout", "60s", "How long an upstream's reply may pause once it has begun.");
+constexpr base::Setting kConnectTimeout =
+    time_setting("connect-timeout", "3s", "How long a connection to an upstream may take to open.");
+constexpr base::Setting kFirstTokenTimeout =
+    time_setting("first-token-timeout", "5m", "How long one attempt may wait for its first token.");
+constexpr base::Setting kStallTimeout =
+    time_setting("stall-timeout", "60s", "How long an upstream's reply may pause once it has begun.");
 constexpr base::Setting kRetries{
     .name = "retries",
     .kind = base::Setting::Kind::integer,
     .unit = "N",
     .preset = "2",
     .max = 10,
-    .help = "How often a request is tried again, as long as its client has seen no content. Leaving a dead worker does not count, unless this is 0.",
+    .help =
+        "How often a request is tried again, as long as its client has seen no content. Leaving a dead worker does not "
+        "count, unless this is 0.",
 };
 constexpr base::Setting kRetryBudget{
     .name = "retry-budget",
@@ -46,7 +60,9 @@ constexpr base::Setting kRetryBudget{
 constexpr base::Setting kHedgeAfter{
     .name = "hedge-after",
     .unit = "TIME|auto",
-    .help = "Send a request a second time if its first token is this late, and cancel the slower. `auto` is 1.5 times the pool's recent p85. Without it, never.",
+    .help =
+        "Send a request a second time if its first token is this late, and cancel the slower. `auto` is 1.5 times the "
+        "pool's recent p85. Without it, never.",
 };
 constexpr base::Setting kHedgeBudget{
     .name = "hedge-budget",
@@ -65,8 +81,10 @@ constexpr base::Setting kBreakerFailures{
     .max = 1 << 20,
     .help = "After this many failures in a row, a worker gets a pause of 1 s, which doubles up to 30 s.",
 };
-constexpr base::Setting kHealthInterval = time_setting("health-interval", "2s", "The time between a worker's health checks.");
-constexpr base::Setting kDnsInterval = time_setting("dns-interval", "5s", "The time between the look-ups of an upstream with discover=dns.");
+constexpr base::Setting kHealthInterval =
+    time_setting("health-interval", "2s", "The time between a worker's health checks.");
+constexpr base::Setting kDnsInterval =
+    time_setting("dns-interval", "5s", "The time between the look-ups of an upstream with discover=dns.");
 constexpr base::Setting kWarmConnections{
     .name = "warm-connections",
     .kind = base::Setting::Kind::integer,
@@ -76,36 +94,41 @@ constexpr base::Setting kWarmConnections{
     .max = 64,
     .help = "The connections to each worker that are opened ahead of need, and kept open.",
 };
-constexpr base::Setting kKeepWarm = time_setting("keep-warm", "", "Ask a worker that has been idle this long for one token, so that it keeps its model loaded. Without it, never.");
+constexpr base::Setting kKeepWarm = time_setting(
+    "keep-warm", "",
+    "Ask a worker that has been idle this long for one token, so that it keeps its model loaded. Without it, never.");
 
 Result<upstream::Options> upstream_options(const base::Settings& settings) {
   const auto time = [&](const base::Setting& setting) { return settings.duration(setting).value_or(base::Duration()); };
   const auto count = [&](const base::Setting& setting) { return static_cast<int>(settings.integer(setting)); };
   MISER_ASSIGN(const runner::Options service, service_options(settings, 0));
   const std::string& balance = settings.text(kBalance);
-  upstream::Options options = {
-      .balance = balance == "predicted" ? upstream::Balance::predicted : balance == "least-open" ? upstream::Balance::least_open : upstream::Balance::round_robin,
-      .connect_timeout = time(kConnectTimeout),
-      .first_token_timeout = time(kFirstTokenTimeout),
-      .stall_timeout = time(kStallTimeout),
-      .reply_timeout = service.timeout,
-      .retries = count(kRetries),
-      .retry_budget = settings.number(kRetryBudget),
-      .hedge = settings.has(kHedgeAfter),
-      .hedge_budget = settings.number(kHedgeBudget),
-      .breaker_failures = count(kBreakerFailures),
-      .max_queue = service.schedule.max_queue,
-      .health_interval = time(kHealthInterval),
-      .dns_interval = time(kDnsInterval),
-      .warm_connections = count(kWarmConnections),
-      .keep_warm = settings.duration(kKeepWarm)};
+  upstream::Options options = {.balance = balance == "predicted"    ? upstream::Balance::predicted
+                                          : balance == "least-open" ? upstream::Balance::least_open
+                                                                    : upstream::Balance::round_robin,
+                               .connect_timeout = time(kConnectTimeout),
+                               .first_token_timeout = time(kFirstTokenTimeout),
+                               .stall_timeout = time(kStallTimeout),
+                               .reply_timeout = service.timeout,
+                               .retries = count(kRetries),
+                               .retry_budget = settings.number(kRetryBudget),
+                               .hedge = settings.has(kHedgeAfter),
+                               .hedge_budget = settings.number(kHedgeBudget),
+                               .breaker_failures = count(kBreakerFailures),
+                               .max_queue = service.schedule.max_queue,
+                               .health_interval = time(kHealthInterval),
+                               .dns_interval = time(kDnsInterval),
+                               .warm_connections = count(kWarmConnections),
+                               .keep_warm = settings.duration(kKeepWarm)};
   if (const base::Seconds delay = service.schedule.max_queue_delay; delay < schedule::kNoLimit) {
     options.max_queue_delay = std::chrono::duration_cast<base::Duration>(delay);
   }
-  if (settings.typed(kHedgeBudget) && !options.hedge) return failure(ErrorKind::usage, "--hedge-budget has no use without --hedge-after");
+  if (settings.typed(kHedgeBudget) && !options.hedge)
+    return failure(ErrorKind::usage, "--hedge-budget has no use without --hedge-after");
   if (!options.hedge || settings.text(kHedgeAfter) == "auto") return options;
   if (const auto ms = base::parse_duration(settings.text(kHedgeAfter)); !ms || *ms > kStallTimeout.max) {
-    return failure(ErrorKind::usage, "--hedge-after must be a time such as 300ms, or auto, not \"{}\"", settings.text(kHedgeAfter));
+    return failure(ErrorKind::usage, "--hedge-after must be a time such as 300ms, or auto, not \"{}\"",
+                   settings.text(kHedgeAfter));
   }
   options.hedge_after = settings.duration(kHedgeAfter);
   return options;
@@ -114,8 +137,9 @@ Result<upstream::Options> upstream_options(const base::Settings& settings) {
 }  // namespace
 
 std::vector<const base::Setting*> gateway_settings() {
-  return {&kRoute,       &kBalance,     &kConnectTimeout,  &kFirstTokenTimeout, &kStallTimeout, &kRetries,         &kRetryBudget,
-          &kHedgeAfter,  &kHedgeBudget, &kBreakerFailures, &kHealthInterval,    &kDnsInterval,  &kWarmConnections, &kKeepWarm};
+  return {&kRoute,          &kBalance,     &kConnectTimeout,  &kFirstTokenTimeout, &kStallTimeout,
+          &kRetries,        &kRetryBudget, &kHedgeAfter,      &kHedgeBudget,       &kBreakerFailures,
+          &kHealthInterval, &kDnsInterval, &kWarmConnections, &kKeepWarm};
 }
 
 Result<Routing> read_routing(const std::vector<std::string>& upstreams, const base::Settings& settings) {

@@ -19,7 +19,9 @@ inline constexpr base::Setting kApi{
     .kind = Kind::choice,
     .unit = "API",
     .choices = "chat|completions|embeddings|custom|tensors",
-    .help = "What to send. Without it: custom with --body-template, else what the URL ends in, else tensors for an ONNX model of miser's, else chat.",
+    .help =
+        "What to send. Without it: custom with --body-template, else what the URL ends in, else tensors for an ONNX "
+        "model of miser's, else chat.",
 };
 inline constexpr base::Setting kApiKey{
     .name = "api-key",

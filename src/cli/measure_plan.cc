@@ -147,8 +147,9 @@ Status check_against_target(const measure::Plan& plan, const measure::Target& ta
 }  // namespace
 
 SettingList endpoint_settings() {
-  return {&flag::kModel,     &flag::kApi,          &flag::kApiKey,      &flag::kApiKeyVariable, &flag::kHeader,
-          &flag::kExtraBody, &flag::kBodyTemplate, &flag::kTextPointer, &flag::kNoStream, &kShape, &flag::kTimeout};
+  return {&flag::kModel,    &flag::kApi,       &flag::kApiKey,       &flag::kApiKeyVariable,
+          &flag::kHeader,   &flag::kExtraBody, &flag::kBodyTemplate, &flag::kTextPointer,
+          &flag::kNoStream, &kShape,           &flag::kTimeout};
 }
 
 SettingList load_settings() {
@@ -198,7 +199,8 @@ Result<measure::Target> target_from(const std::string& url, const Settings& sett
                          .model = text_or_empty(settings, flag::kModel),
                          .headers = settings.list(flag::kHeader),
                          .stream = !settings.toggle(flag::kNoStream),
-                         .text_pointer = text_or_empty(settings, flag::kTextPointer), .shapes = settings.list(kShape)};
+                         .text_pointer = text_or_empty(settings, flag::kTextPointer),
+                         .shapes = settings.list(kShape)};
   const Api implied = settings.has(flag::kBodyTemplate) ? Api::custom : measure::api_of_url(url).value_or(Api::chat);
   target.api = measure::api_named(text_or_empty(settings, flag::kApi)).value_or(implied);
   MISER_TRY(only_if(target.api == Api::chat || target.api == Api::completions, settings, flag::kNoStream,

@@ -34,10 +34,12 @@ constexpr base::Setting kBatchWindow{
     .kind = base::Setting::Kind::duration,
     .unit = "TIME",
     .max = 10'000,
-    .help = "How long a request to an ONNX model may wait for others to join it. Without it, --slo and the traffic decide.",
+    .help =
+        "How long a request to an ONNX model may wait for others to join it. Without it, --slo and the traffic decide.",
 };
 
-onnx::TensorEngine::Options tensor_options(const std::string& name, const base::Settings& settings, const runner::Options& service) {
+onnx::TensorEngine::Options tensor_options(const std::string& name, const base::Settings& settings,
+                                           const runner::Options& service) {
   const schedule::Options& limits = service.schedule;
   const auto finite = [](base::Seconds time) { return std::min(time, base::Seconds::max()); };
   onnx::TensorEngine::Options options = {.name = name,
@@ -49,20 +51,24 @@ onnx::TensorEngine::Options tensor_options(const std::string& name, const base::
                                          .timeout = service.timeout};
   if (!service.cores) return options;
   const auto share = std::make_shared<runner::Cores::Share>(service.cores);
-  options.turns = {[share](api::Tier tier, base::Seconds left) { return share->take(schedule::Urgency::of(tier, left)); },
-                   [share] { share->release(); }, [share] { share->rest(); }};
+  options.turns = {
+      [share](api::Tier tier, base::Seconds left) { return share->take(schedule::Urgency::of(tier, left)); },
+      [share] { share->release(); }, [share] { share->rest(); }};
   return options;
 }
 
 }  // namespace
 
-std::vector<const base::Setting*> onnx_settings() { return {&kOnnxRuntime, &kOnnxProvider, &kMaxBatch, &kBatchWindow, &kShape}; }
+std::vector<const base::Setting*> onnx_settings() {
+  return {&kOnnxRuntime, &kOnnxProvider, &kMaxBatch, &kBatchWindow, &kShape};
+}
 
 Result<std::shared_ptr<api::Service>> load_onnx(const hub::LocalModel& model, const base::Settings& settings,
                                                 const runner::Options& service, bool quiet) {
   MISER_ASSIGN(const api::Shapes shapes, api::parse_shapes(settings.list(kShape)));
-  auto session = onnx::Session::open(model.path, {settings.has(kOnnxRuntime) ? settings.text(kOnnxRuntime) : "", settings.text(kOnnxProvider),
-                                                  thread_count(settings), !service.cores});
+  auto session =
+      onnx::Session::open(model.path, {settings.has(kOnnxRuntime) ? settings.text(kOnnxRuntime) : "",
+                                       settings.text(kOnnxProvider), thread_count(settings), !service.cores});
   if (!session.ok()) return session.error().within(model.path);
   const Result<onnx::Warmed> warmed = onnx::warm_up(**session, shapes);
   if (!warmed.ok()) return warmed.error().within(model.path);
@@ -70,16 +76,20 @@ Result<std::shared_ptr<api::Service>> load_onnx(const hub::LocalModel& model, co
   signature.batches = warmed->why_alone.empty();
   MISER_ASSIGN(signature.fallbacks, (*session)->take_fallbacks());
   if (!quiet) {
-    base::log("{}: ONNX Runtime {}, {}, {} threads; {}", model.name, (*session)->version(), signature.provider, thread_count(settings),
+    base::log("{}: ONNX Runtime {}, {}, {} threads; {}", model.name, (*session)->version(), signature.provider,
+              thread_count(settings),
               signature.batches ? "requests share runs" : "each request runs alone, since " + warmed->why_alone);
   }
   if (!quiet && !signature.fallbacks.empty()) {
-    base::log("{}: {} leaves these operators to the CPU: {}", model.name, signature.provider, base::join(signature.fallbacks, ", "));
+    base::log("{}: {} leaves these operators to the CPU: {}", model.name, signature.provider,
+              base::join(signature.fallbacks, ", "));
   }
   if (!warmed->ran && base::lower_case(settings.text(kOnnxProvider)) != "cpu") {
-    return failure(ErrorKind::usage, "{} refuses made-up inputs, so where its operators run cannot be told; see --shape", model.path);
+    return failure(ErrorKind::usage,
+                   "{} refuses made-up inputs, so where its operators run cannot be told; see --shape", model.path);
   }
-  return std::make_shared<onnx::TensorEngine>(*std::move(session), std::move(signature), warmed->cost, tensor_options(model.name, settings, service));
+  return std::make_shared<onnx::TensorEngine>(*std::move(session), std::move(signature), warmed->cost,
+                                              tensor_options(model.name, settings, service));
 }
 
 }  // namespace miser::cli

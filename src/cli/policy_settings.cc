@@ -166,7 +166,7 @@ std::vector<const base::Setting*> policy_settings() {
 
 Result<Policies> read_policies(const base::Settings& settings) {
   Policies policies = {.cache_sampled = settings.toggle(kResponseCacheSampled)};
- MISER_TRY(reread_contexts(settings, policies));
+  MISER_TRY(reread_contexts(settings, policies));
   if (!settings.toggle(kResponseCache)) {
     for (const base::Setting* setting : {&kResponseCacheSampled, &kResponseCacheTtl, &kResponseCacheMemory}) {
       if (setting == &kResponseCacheSampled ? !policies.cache_sampled : !settings.has(*setting)) continue;
@@ -193,7 +193,8 @@ Result<std::shared_ptr<api::Service>> with_policies(std::shared_ptr<api::Service
   const policy::ContextPolicy::Options& context = policies.context_of(model->card().name);
   MISER_ASSIGN(model, policy::ContextPolicy::wrap(std::move(model), context));
   if (!policies.responses) return model;
-  return std::make_shared<policy::ResponseCache>(std::move(model), policies.responses, policies.cache_sampled, policies.shared_responses);
+  return std::make_shared<policy::ResponseCache>(std::move(model), policies.responses, policies.cache_sampled,
+                                                 policies.shared_responses);
 }
 
 }  // namespace miser::cli

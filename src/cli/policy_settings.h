@@ -19,12 +19,12 @@ struct Policies {
   std::map<std::string, policy::ContextPolicy::Options> own_contexts;  // by model, in place of that
   std::shared_ptr<policy::ResponseStore> responses;  // for all models; null while the response cache is off
   bool cache_sampled = false;
- std::shared_ptr<policy::Valkey> valkey;  // these two: null without a shared store
- std::shared_ptr<policy::SharedResponses> shared_responses;
+  std::shared_ptr<policy::Valkey> valkey;  // these two: null without a shared store
+  std::shared_ptr<policy::SharedResponses> shared_responses;
 
   void rank_with(const policy::Ranker& ranker, const std::string& fingerprint);
 
- const policy::ContextPolicy::Options& context_of(const std::string& model) const {
+  const policy::ContextPolicy::Options& context_of(const std::string& model) const {
     const auto own = own_contexts.find(model);
     return own == own_contexts.end() ? context : own->second;
   }

@@ -118,7 +118,9 @@ std::string command_help(const Command& command) {
                        "or .onnx file. alias=MODEL names it.");
   }
   if (command.operand == kUpstream.unit) {
-    help += help_entry(command.operand, "'[NAME=]URL [model=ID] [region=R] [key-env=VARIABLE | key-file=FILE] [key-header=NAME] [limit=N] [discover=dns]', or a local MODEL. Upstreams of one NAME are a pool.");
+    help += help_entry(command.operand,
+                       "'[NAME=]URL [model=ID] [region=R] [key-env=VARIABLE | key-file=FILE] [key-header=NAME] "
+                       "[limit=N] [discover=dns]', or a local MODEL. Upstreams of one NAME are a pool.");
   }
   for (const Setting* setting : command.settings) {
     if (setting == &kModels) continue;

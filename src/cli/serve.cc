@@ -1,5 +1,6 @@
 #include "cli/command.h"
 #include "cli/common_settings.h"
+#include "cli/find_model.h"
 #include "cli/local_model.h"
 #include "cli/onnx_model.h"
 #include "cli/served_models.h"
@@ -36,7 +37,8 @@ Status serve(const std::vector<std::string>& models, const base::Settings& setti
   MISER_ASSIGN(Policies policies, read_policies(settings));
   MISER_TRY(connect_shared_store(settings, policies));
   MISER_ASSIGN(const auto server, listen_as_set(settings, keys, policies));
-  MISER_ASSIGN(server::Catalog::Models loaded, load_or_exit(*server, [&] { return load_with_policies(models, settings, service, policies); }));
+  MISER_ASSIGN(server::Catalog::Models loaded,
+               load_or_exit(*server, [&] { return load_with_policies(models, settings, service, policies); }));
   server->ready(std::move(loaded));
   base::log("ready at {}", server->http().url());
   int number = 0;
@@ -49,8 +51,15 @@ Status serve(const std::vector<std::string>& models, const base::Settings& setti
 
 Command serve_command() {
   std::vector<const base::Setting*> settings;
-  for (const auto& group : {address_settings(), engine_settings(), service_settings(), policy_settings(), served_model_settings(),
-                            {&kWarm}, onnx_settings(), server_settings(), {&kConfig}}) {
+  for (const auto& group : {address_settings(),
+                            engine_settings(),
+                            service_settings(),
+                            policy_settings(),
+                            served_model_settings(),
+                            {&kWarm},
+                            onnx_settings(),
+                            server_settings(),
+                            {&kConfig}}) {
     settings.insert(settings.end(), group.begin(), group.end());
   }
   return {.name = "serve",

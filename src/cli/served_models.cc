@@ -47,7 +47,7 @@ struct Served {
   std::string operand;
   std::string name;
   std::string path;
- bool is_encoder = false;
+  bool is_encoder = false;
 };
 
 Result<std::vector<Served>> find_all(const std::vector<std::string>& models) {
@@ -112,7 +112,8 @@ std::vector<const base::Setting*> served_model_settings() {
   return {&kOnDemand, &kUnloadAfter, &kReranker, &kTruncateInputs};
 }
 
-Result<server::Catalog::Models> load_served(const std::vector<std::string>& models, const base::Settings& settings, runner::Options service, Policies& policies, bool are_all) {
+Result<server::Catalog::Models> load_served(const std::vector<std::string>& models, const base::Settings& settings,
+                                            runner::Options service, Policies& policies, bool are_all) {
   MISER_ASSIGN(const std::vector<WarmPrompt> warm, read_warm_prompts(settings.list(kWarm)));
   MISER_ASSIGN(const std::vector<Served> all, find_all(models));
   std::set<std::string> generating;
@@ -130,7 +131,7 @@ Result<server::Catalog::Models> load_served(const std::vector<std::string>& mode
     const auto load = [&settings, served, service, warm,
                        count = static_cast<int>(generating.size())]() -> Result<std::shared_ptr<api::Service>> {
       if (is_onnx(served.path)) return load_onnx({served.name, served.path}, settings, service);
- if (served.is_encoder) return load_encoder(served.operand, settings, service);
+      if (served.is_encoder) return load_encoder(served.operand, settings, service);
       MISER_ASSIGN(auto engine, load_engine(served.operand, settings, service, {.models = count}));
       MISER_TRY(pin(warm, *engine));
       report_targets(service.schedule.targets, *engine);

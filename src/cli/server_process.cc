@@ -27,7 +27,8 @@ int Signals::wait(base::Duration patience) const {
   return number;
 }
 
-Result<std::unique_ptr<server::Server>> listen_as_set(const base::Settings& settings, const std::vector<std::string>& keys, const Policies& policies) {
+Result<std::unique_ptr<server::Server>> listen_as_set(const base::Settings& settings,
+                                                      const std::vector<std::string>& keys, const Policies& policies) {
   base::make_room_for_connections();
   MISER_ASSIGN(const server::Options options, server_options(settings, keys, policies));
   MISER_ASSIGN(auto server, server::Server::listen(options));

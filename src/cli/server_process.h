@@ -9,8 +9,8 @@
 // A server's life as a process.
 namespace miser::cli {
 
-// SIGINT and SIGTERM, and perhaps SIGHUP, as something to wait for. Make it before any thread, since threads inherit the
-// mask.
+// SIGINT and SIGTERM, and perhaps SIGHUP, as something to wait for. Make it before any thread, since threads inherit
+// the mask.
 class Signals {
  public:
   explicit Signals(bool with_hangup);
@@ -22,7 +22,8 @@ class Signals {
   sigset_t signals_{};
 };
 
-Result<std::unique_ptr<server::Server>> listen_as_set(const base::Settings& settings, const std::vector<std::string>& keys, const Policies& policies);
+Result<std::unique_ptr<server::Server>> listen_as_set(const base::Settings& settings,
+                                                      const std::vector<std::string>& keys, const Policies& policies);
 
 // Ends the process if it has been told to stop.
 void exit_if_stopped(server::Server& server);

@@ -84,7 +84,8 @@ constexpr Setting kApiKeys{
     .unit = "KEY",
     .help =
         "A key that clients may send. Each is a tenant, with caches of its own and a fair share of the server. "
-        "Options may follow it, as in 'KEY name=app regions=eu requests=600/m tokens=90000/m'. Without any, no request needs one.",
+        "Options may follow it, as in 'KEY name=app regions=eu requests=600/m tokens=90000/m'. Without any, no request "
+        "needs one.",
 };
 constexpr Setting kApiKeyFile{
     .name = "api-key-file",
@@ -142,7 +143,9 @@ constexpr Setting kOtlpService{
 constexpr Setting kSharedStore{
     .name = "shared-store",
     .unit = "URL",
-    .help = "A Valkey or Redis in which replicas share the response cache and the rate limits, such as redis://:PASSWORD@host:6379/0.",
+    .help =
+        "A Valkey or Redis in which replicas share the response cache and the rate limits, such as "
+        "redis://:PASSWORD@host:6379/0.",
 };
 constexpr Setting kSharedStoreTimeout{
     .name = "shared-store-timeout",
@@ -159,9 +162,9 @@ constexpr Setting kSharedStoreTimeout{
 std::vector<const Setting*> address_settings() { return {&kHost, &kPort}; }
 
 std::vector<const Setting*> server_settings() {
-  return {&kReasoningField, &kApiKeys, &kApiKeyFile, &kSharedStore, &kSharedStoreTimeout, &kPrivateMetrics, &kAllowHost,
-          &kAllowOrigin, &kMaxBody, &kKeepAlive, &kClientTimeout, &kDrainTime, &kLogRequests,
-          &kRecord, &kOtlpEndpoint, &kOtlpHeader, &kOtlpService};
+  return {&kReasoningField, &kApiKeys,     &kApiKeyFile,   &kSharedStore, &kSharedStoreTimeout, &kPrivateMetrics,
+          &kAllowHost,      &kAllowOrigin, &kMaxBody,      &kKeepAlive,   &kClientTimeout,      &kDrainTime,
+          &kLogRequests,    &kRecord,      &kOtlpEndpoint, &kOtlpHeader,  &kOtlpService};
 }
 
 std::vector<const Setting*> live_server_settings() { return {&kApiKeys, &kApiKeyFile, &kDrainTime}; }
@@ -173,10 +176,12 @@ Status connect_shared_store(const Settings& settings, Policies& policies) {
     if (!settings.typed(kSharedStoreTimeout)) return {};
     return failure(ErrorKind::usage, "--shared-store-timeout has no use without --shared-store");
   }
-  auto valkey = policy::Valkey::open(settings.text(kSharedStore), settings.duration(kSharedStoreTimeout).value_or(base::Duration()));
+  auto valkey = policy::Valkey::open(settings.text(kSharedStore),
+                                     settings.duration(kSharedStoreTimeout).value_or(base::Duration()));
   if (!valkey.ok()) return valkey.error().within("--shared-store");
   policies.valkey = *std::move(valkey);
-  if (policies.responses) policies.shared_responses = std::make_shared<policy::SharedResponses>(policies.valkey, policies.responses->ttl());
+  if (policies.responses)
+    policies.shared_responses = std::make_shared<policy::SharedResponses>(policies.valkey, policies.responses->ttl());
   return {};
 }
 
@@ -200,7 +205,9 @@ Result<server::Options> server_options(const Settings& settings, const std::vect
                              .keys = keys,
                              .record_path = settings.has(kRecord) ? settings.text(kRecord) : "",
                              .log_requests = settings.toggle(kLogRequests),
-                             .responses = policies.responses, .shared_responses = policies.shared_responses, .valkey = policies.valkey,
+                             .responses = policies.responses,
+                             .shared_responses = policies.shared_responses,
+                             .valkey = policies.valkey,
                              .reasoning_field = settings.text(kReasoningField),
                              .private_metrics = settings.toggle(kPrivateMetrics),
                              .diagnose = [](const run::Run& run, const run::Slo& slo) {

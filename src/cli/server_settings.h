@@ -19,6 +19,7 @@ base::Duration drain_time(const base::Settings& settings);
 // Gives the policies their Valkey, if there is to be one.
 Status connect_shared_store(const base::Settings& settings, Policies& policies);
 
-Result<server::Options> server_options(const base::Settings& settings, const std::vector<std::string>& keys, const Policies& policies);
+Result<server::Options> server_options(const base::Settings& settings, const std::vector<std::string>& keys,
+                                       const Policies& policies);
 
 }  // namespace miser::cli

@@ -127,7 +127,8 @@ Status write_config(const std::string& path, const tune::Tuning& tuning, const S
   const std::string text = tune::tuned_config(tuning, start.entries);
   MISER_ASSIGN(const auto file, base::NewFile::create(path));
   const auto is_secret = [](const base::ConfigEntry& entry) {
-    return entry.key == "api_key" || entry.key == "otlp_header" || entry.key == "shared_store" || (entry.key == "upstream" && base::join(entry.values, "").find_first_of("@?") != std::string::npos);
+    return entry.key == "api_key" || entry.key == "otlp_header" || entry.key == "shared_store" ||
+           (entry.key == "upstream" && base::join(entry.values, "").find_first_of("@?") != std::string::npos);
   };
   if (std::ranges::any_of(start.entries, is_secret)) chmod(file->temporary_path().c_str(), 0600);
   MISER_TRY(file->write(0, std::as_bytes(std::span(text))));
@@ -152,11 +153,11 @@ Status conclude(const tune::Tuning& tuning, const Start& start, const Settings& 
   if (tuning.stop != tune::Tuning::Stop::time_budget) MISER_TRY(journal.finish());
 
   report::Story story = tune::story_of(tuning, price);
-  story.chapters.push_back(
-      {.title = "Files",
-       .table = {"ll",
-                 {},
-                 {{{"serve it"}, {fmt::format("miser {} --config {}", start.command, path)}}, {{"report"}, {journal.path_of("report.html")}}}}});
+  story.chapters.push_back({.title = "Files",
+                            .table = {"ll",
+                                      {},
+                                      {{{"serve it"}, {fmt::format("miser {} --config {}", start.command, path)}},
+                                       {{"report"}, {journal.path_of("report.html")}}}}});
   fmt::print("{}", settings.toggle(kJson) ? base::to_text(json) + "\n" : report::story_text(story));
   if (tuning.stop == tune::Tuning::Stop::met) return {};
   return failure(ErrorKind::missed, "{}", tune::headline_of(tuning));
@@ -177,7 +178,9 @@ Result<bool> is_for_gateway(const std::vector<std::string>& operands, const std:
   if (urls > 0 && urls < std::ssize(operands)) return failure(ErrorKind::usage, "tune takes models or URLs, not both");
   if (!operands.empty() || path.empty()) return urls > 0;
   const Result<std::vector<base::ConfigEntry>> entries = base::read_config_file(path);
-  return entries.ok() && std::ranges::any_of(*entries, [](const auto& entry) { return entry.key == "upstream" && !entry.values.empty(); });
+  return entries.ok() && std::ranges::any_of(*entries, [](const auto& entry) {
+           return entry.key == "upstream" && !entry.values.empty();
+         });
 }
 
 Result<Start> start_from(const std::vector<std::string>& operands, const Settings& settings) {
@@ -185,7 +188,8 @@ Result<Start> start_from(const std::vector<std::string>& operands, const Setting
   if (settings.has(kStartConfig) && path.empty()) return failure(ErrorKind::usage, "--config needs a file's name");
   MISER_ASSIGN(const bool is_remote, is_for_gateway(operands, path));
   for (const Setting* setting : remote_tuning_settings()) {
-    if (!is_remote && settings.has(*setting)) return failure(ErrorKind::usage, "--{} applies only to a URL", setting->name);
+    if (!is_remote && settings.has(*setting))
+      return failure(ErrorKind::usage, "--{} applies only to a URL", setting->name);
   }
   MISER_ASSIGN(Start start, is_remote ? remote_start(operands, settings, path) : local_start(operands, settings, path));
   for (const Setting* setting : {&kPredict, &flag::kHourlyPrice}) {
@@ -193,7 +197,8 @@ Result<Start> start_from(const std::vector<std::string>& operands, const Setting
     return failure(ErrorKind::usage, "--{} needs the simulator, which knows only miser's own engine", setting->name);
   }
   if (is_onnx(start.config.model) && !is_remote && settings.has(kMaxQualityLoss)) {
-    return failure(ErrorKind::usage, "--max-quality-loss has no use with an ONNX model, none of whose levers changes a result");
+    return failure(ErrorKind::usage,
+                   "--max-quality-loss has no use with an ONNX model, none of whose levers changes a result");
   }
   return start;
 }
@@ -204,7 +209,9 @@ std::vector<isolate::Action> advice_for(const run::Endpoint& upstream, const tun
   run.endpoint.server = upstream.server;
   run.endpoint.slots = upstream.slots;
   std::vector<isolate::Action> actions = isolate::diagnose(run, tuning.goal.slo).actions;
-  std::erase_if(actions, [](const isolate::Action& action) { return action.lever.starts_with("trim_") || action.lever == "shorter_replies"; });
+  std::erase_if(actions, [](const isolate::Action& action) {
+    return action.lever.starts_with("trim_") || action.lever == "shorter_replies";
+  });
   return actions;
 }
 
@@ -240,7 +247,7 @@ Status tune_models(const std::vector<std::string>& operands, const Settings& set
   };
   tune::Lab lab({site, workload, target, plan, progress->watcher(), *journal});
   MISER_ASSIGN(tune::Traits traits, lab.survey(start.config, start.other_models, {0, goal.requests}));
- traits.small_upstreams = start.small_upstreams;
+  traits.small_upstreams = start.small_upstreams;
   if (!factors.empty()) return print_prediction(lab, start, goal, factors, settings, *journal);
 
   int passes = 0;
@@ -256,7 +263,7 @@ Status tune_models(const std::vector<std::string>& operands, const Settings& set
           }};
   MISER_ASSIGN(tune::Tuning tuning, tune::tune(lab, site.space, traits, start.config, goal, narrator));
   if (start.upstream) tuning.upstream_advice = advice_for(*start.upstream, tuning);
- progress.reset();
+  progress.reset();
   return conclude(tuning, start, settings, *journal);
 }
 
@@ -286,15 +293,17 @@ Command tune_command() {
                                           &flag::kExtraBody,
                                           &flag::kTimeout};
   std::ranges::copy(remote_tuning_settings(), std::back_inserter(settings));
- std::ranges::copy(workload_settings(), std::back_inserter(settings));
+  std::ranges::copy(workload_settings(), std::back_inserter(settings));
   std::ranges::copy_if(tunable_settings(), std::back_inserter(settings),
                        [](const Setting* each) { return each != &kSlo; });
-  return {.name = "tune",
-          .summary = "Change one setting at a time until a workload meets its target on a model or a URL, and write the config.",
-          .operand = "MODEL",
-          .max_operands = kMaxTunedModels,
-          .settings = std::move(settings),
-          .run = tune_models};
+  return {
+      .name = "tune",
+      .summary =
+          "Change one setting at a time until a workload meets its target on a model or a URL, and write the config.",
+      .operand = "MODEL",
+      .max_operands = kMaxTunedModels,
+      .settings = std::move(settings),
+      .run = tune_models};
 }
 
 }  // namespace miser::cli

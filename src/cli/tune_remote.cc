@@ -24,7 +24,8 @@ constexpr base::Setting kSmallModel{
 
 std::vector<const base::Setting*> gateway_tunables() {
   std::vector<const base::Setting*> settings = {&kUpstream};
-  for (const auto& group : {gateway_settings(), service_settings(), policy_settings()}) settings.insert(settings.end(), group.begin(), group.end());
+  for (const auto& group : {gateway_settings(), service_settings(), policy_settings()})
+    settings.insert(settings.end(), group.begin(), group.end());
   return settings;
 }
 
@@ -42,7 +43,8 @@ Result<tune::Deployment> deploy_gateway(const tune::Config& config) {
   MISER_ASSIGN(running->gateway, Gateway::open(*running->server, {}));
   MISER_TRY(running->gateway->adopt(std::move(plan)));
   for (const auto& model : running->gateway->models()) {
-    if (model->card().name == config.model) return tune::Deployment{.url = running->server->http().url(), .service = model, .server = running};
+    if (model->card().name == config.model)
+      return tune::Deployment{.url = running->server->http().url(), .service = model, .server = running};
   }
   return failure(ErrorKind::unavailable, "no upstream serves the model {}", base::excerpt(config.model));
 }
@@ -50,7 +52,8 @@ Result<tune::Deployment> deploy_gateway(const tune::Config& config) {
 // The config names where a key is, and never holds one.
 Result<std::string> key_option(const std::string& url, const base::Settings& settings) {
   const Result<net::Url> parts = net::Url::parse(url);
-  if (parts.ok() && !parts->password.empty()) return failure(ErrorKind::usage, "a password in the URL would end up in the config; use --api-key-variable");
+  if (parts.ok() && !parts->password.empty())
+    return failure(ErrorKind::usage, "a password in the URL would end up in the config; use --api-key-variable");
   if (settings.has(flag::kApiKeyVariable)) return " key-env=" + settings.text(flag::kApiKeyVariable);
   return parts.ok() && parts->site() == "https://api.openai.com" ? " key-env=OPENAI_API_KEY" : "";
 }
@@ -59,7 +62,8 @@ Result<measure::ServerFacts> ask_upstream(const std::string& entry, const std::s
   Result<upstream::Spec> spec = upstream::Spec::parse(entry);
   if (!spec.ok()) return spec.error().within("the upstream");
   measure::Target target = {.url = spec->url.text(), .model = spec->name.empty() ? model : spec->model};
-  spec->key_header.empty() ? void(target.key = spec->key) : target.headers.push_back(spec->key_header + ": " + spec->key);
+  spec->key_header.empty() ? void(target.key = spec->key)
+                           : target.headers.push_back(spec->key_header + ": " + spec->key);
   return measure::discover(target);
 }
 
@@ -78,9 +82,12 @@ std::string named_entry(const std::string& name, const std::string& entry, const
 
 }  // namespace
 
-std::vector<const base::Setting*> remote_tuning_settings() { return {&flag::kModel, &flag::kApiKeyVariable, &kSmallModel}; }
+std::vector<const base::Setting*> remote_tuning_settings() {
+  return {&flag::kModel, &flag::kApiKeyVariable, &kSmallModel};
+}
 
-Result<Start> remote_start(const std::vector<std::string>& urls, const base::Settings& settings, const std::string& path) {
+Result<Start> remote_start(const std::vector<std::string>& urls, const base::Settings& settings,
+                           const std::string& path) {
   Start start = {.command = "edge", .site = {.space = tune::Space(gateway_tunables()), .deploy = deploy_gateway}};
   MISER_TRY(fill_start(edge_command(), policy_settings(), settings, path, start));
   const std::string given = settings.has(flag::kModel) ? settings.text(flag::kModel) : "";
@@ -93,7 +100,8 @@ Result<Start> remote_start(const std::vector<std::string>& urls, const base::Set
   if (urls.empty() && (settings.has(kSmallModel) || settings.has(flag::kApiKeyVariable))) {
     return failure(ErrorKind::usage, "--small-model and --api-key-variable need a URL; a config has its own upstreams");
   }
-  MISER_ASSIGN(const measure::ServerFacts facts, ask_upstream(urls.empty() ? upstreams.front() : entries.front(), given));
+  MISER_ASSIGN(const measure::ServerFacts facts,
+               ask_upstream(urls.empty() ? upstreams.front() : entries.front(), given));
   start.upstream = facts.endpoint;
   if (urls.empty()) {
     MISER_ASSIGN(start.config.model, given.empty() ? first_model(start.config, facts) : given);
@@ -105,7 +113,8 @@ Result<Start> remote_start(const std::vector<std::string>& urls, const base::Set
   upstreams.clear();
   for (const std::string& entry : entries) {
     upstreams.push_back(named_entry(start.config.model, entry, model));
-    if (settings.has(kSmallModel)) start.small_upstreams.push_back(named_entry("small", entry, settings.text(kSmallModel)));
+    if (settings.has(kSmallModel))
+      start.small_upstreams.push_back(named_entry("small", entry, settings.text(kSmallModel)));
   }
   std::erase_if(start.entries, [](const base::ConfigEntry& entry) { return entry.key == kUpstream.key(); });
   start.entries.insert(start.entries.begin(), {.key = kUpstream.key(), .values = upstreams, .is_list = true});

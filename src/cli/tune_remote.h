@@ -10,6 +10,7 @@ namespace miser::cli {
 std::vector<const base::Setting*> remote_tuning_settings();
 
 // Asks the first of the URLs, which are replicas, what it is. `path` is a config of `miser edge`, or empty.
-Result<Start> remote_start(const std::vector<std::string>& urls, const base::Settings& settings, const std::string& path);
+Result<Start> remote_start(const std::vector<std::string>& urls, const base::Settings& settings,
+                           const std::string& path);
 
 }  // namespace miser::cli

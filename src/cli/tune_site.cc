@@ -71,7 +71,8 @@ Result<tune::Deployment> deploy_onnx(const tune::Config& config, bool quiet) {
 
 std::vector<const Setting*> engine_tunables() {
   std::vector<const Setting*> settings;
-  for (const auto& group : {engine_settings(), service_settings(), policy_settings(), {&kWarm}}) settings.insert(settings.end(), group.begin(), group.end());
+  for (const auto& group : {engine_settings(), service_settings(), policy_settings(), {&kWarm}})
+    settings.insert(settings.end(), group.begin(), group.end());
   return settings;
 }
 
@@ -97,15 +98,22 @@ std::vector<const Setting*> tunable_settings() {
 tune::Site local_site(bool of_onnx) {
   const auto loaded = std::make_shared<std::set<std::string>>();
   if (!of_onnx) {
-    return {tune::Space(engine_tunables()), [loaded](const tune::Config& config) { return deploy_locally(config, !loaded->insert(config.speed_key()).second); }, blueprint_of};
+    return {tune::Space(engine_tunables()),
+            [loaded](const tune::Config& config) {
+              return deploy_locally(config, !loaded->insert(config.speed_key()).second);
+            },
+            blueprint_of};
   }
   std::vector<const Setting*> settings = onnx_settings();
   std::ranges::copy(service_settings(), std::back_inserter(settings));
-  std::ranges::copy_if(backend_settings(), std::back_inserter(settings), [](const Setting* each) { return each->name == "threads"; });
-  return {tune::Space(settings), [loaded](const tune::Config& config) { return deploy_onnx(config, !loaded->insert(config.model).second); }};
+  std::ranges::copy_if(backend_settings(), std::back_inserter(settings),
+                       [](const Setting* each) { return each->name == "threads"; });
+  return {tune::Space(settings),
+          [loaded](const tune::Config& config) { return deploy_onnx(config, !loaded->insert(config.model).second); }};
 }
 
-Status fill_start(const Command& command, const std::vector<const Setting*>& flags, const Settings& settings, const std::string& path, Start& start) {
+Status fill_start(const Command& command, const std::vector<const Setting*>& flags, const Settings& settings,
+                  const std::string& path, Start& start) {
   const auto is_typed = [&](const Setting* setting) { return setting != &kSlo && settings.typed(*setting); };
   for (const Setting* setting : tunable_settings()) {
     if (!is_typed(setting) || std::ranges::count(flags, setting) > 0) continue;
@@ -126,10 +134,13 @@ Status fill_start(const Command& command, const std::vector<const Setting*>& fla
   for (const Setting* setting : start.site.space.settings()) {
     const std::string name(setting->name);
     const bool typed = is_typed(setting);
-    start.config.values[name] = typed ? settings.list(*setting) : file.contains(name) ? file[name] : base::split(setting->preset, ',');
+    start.config.values[name] = typed                 ? settings.list(*setting)
+                                : file.contains(name) ? file[name]
+                                                      : base::split(setting->preset, ',');
     if (!typed) continue;
     std::erase_if(start.entries, [&](const base::ConfigEntry& entry) { return entry.key == setting->key(); });
-    start.entries.push_back({"", setting->key(), settings.list(*setting), setting->kind == Setting::Kind::list, {"As given."}});
+    start.entries.push_back(
+        {"", setting->key(), settings.list(*setting), setting->kind == Setting::Kind::list, {"As given."}});
   }
   return {};
 }
@@ -143,9 +154,11 @@ Result<Start> local_start(std::vector<std::string> models, const Settings& setti
   }
   if (models.empty()) models = in_file;
   if (models.empty() && !path.empty()) models.emplace_back(kDefaultModel);
-  if (models.empty()) return failure(ErrorKind::usage, "MODEL is missing; name one or a URL, or a deployment with --config");
+  if (models.empty())
+    return failure(ErrorKind::usage, "MODEL is missing; name one or a URL, or a deployment with --config");
   const bool of_onnx = std::ranges::any_of(models, is_onnx);
-  if (of_onnx && models.size() > 1) return failure(ErrorKind::usage, "an ONNX model is tuned alone, since made-up tensors say nothing of quality");
+  if (of_onnx && models.size() > 1)
+    return failure(ErrorKind::usage, "an ONNX model is tuned alone, since made-up tensors say nothing of quality");
 
   Start start = {.site = local_site(of_onnx), .config = {models.front()}};
   start.entries.push_back({.key = kModels.key(), .values = {models.front()}, .is_list = true});

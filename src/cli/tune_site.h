@@ -27,8 +27,8 @@ tune::Site local_site(bool of_onnx = false);  // without `describe`
 // Gives `start` a value for each setting of its site's space, and its entries, from the file at `path`, which may be
 // empty, and from flags and variables. A flag that is tunable but not among `flags` is an error. `slo` is the server's
 // own, so only the file gives it.
-Status fill_start(const Command& command, const std::vector<const base::Setting*>& flags, const base::Settings& settings,
-                  const std::string& path, Start& start);
+Status fill_start(const Command& command, const std::vector<const base::Setting*>& flags,
+                  const base::Settings& settings, const std::string& path, Start& start);
 
 // Downloads the models that are missing.
 Result<Start> local_start(std::vector<std::string> models, const base::Settings& settings, const std::string& path);

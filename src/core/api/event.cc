@@ -7,7 +7,8 @@ namespace miser::api {
 void join_calls(const std::vector<CallDelta>& more, std::vector<CallDelta>& calls) {
   for (const CallDelta& call : more) {
     // An upstream's calls may take turns.
-    const auto known = std::find_if(calls.rbegin(), calls.rend(), [&](const CallDelta& each) { return each.index == call.index; });
+    const auto known =
+        std::find_if(calls.rbegin(), calls.rend(), [&](const CallDelta& each) { return each.index == call.index; });
     if (known == calls.rend()) {
       calls.push_back(call);
     } else {
@@ -54,7 +55,8 @@ void Delta::append(const Delta& more) {
 
 size_t Delta::bytes() const {
   size_t size = text.size() + reasoning.size() + stop.size() + (unknown.is_null() ? 0 : base::to_text(unknown).size());
-  for (const CallDelta& call : calls) size += call.arguments.size() + (call.name.empty() ? 0 : sizeof(call) + call.name.size());
+  for (const CallDelta& call : calls)
+    size += call.arguments.size() + (call.name.empty() ? 0 : sizeof(call) + call.name.size());
   for (const ScoredToken& token : scores) size += sizeof(token) + token.top.size() * sizeof(TokenScore);
   return size;
 }
@@ -69,7 +71,8 @@ std::optional<base::Duration> Finished::queue() const {
   const base::Duration own = timeline.scheduled - timeline.tokenized;
   if (!remote) return own;
   if (!remote->queue) return std::nullopt;
-  return own + std::min(*remote->queue, timeline.first_token - timeline.scheduled - prefill().value_or(base::Duration()));
+  return own +
+         std::min(*remote->queue, timeline.first_token - timeline.scheduled - prefill().value_or(base::Duration()));
 }
 
 }  // namespace miser::api

@@ -41,7 +41,7 @@ struct Accepted {
   int prompt_tokens = 0;
   CacheUse cache = CacheUse::off;
   base::Duration age{};  // of a hit
- std::shared_ptr<const ServedBy> served_by;
+  std::shared_ptr<const ServedBy> served_by;
 };
 
 struct TokenScore {
@@ -62,8 +62,8 @@ struct CallDelta {
   int index = 0;
   std::string name;       // only in the call's first delta
   std::string arguments;  // a piece of a JSON object
- std::string id;  // an upstream's, beside the name
- Json unknown;  // its other members, or null
+  std::string id;         // an upstream's, beside the name
+  Json unknown;           // its other members, or null
 };
 
 void join_calls(const std::vector<CallDelta>& more, std::vector<CallDelta>& calls);
@@ -80,12 +80,12 @@ struct Delta {
   std::string reasoning;
   std::vector<CallDelta> calls;
   std::string stop;  // the stop string that ended it
- Json unknown;  // an upstream's other members, under "reply", "choice" and "message"; or null
+  Json unknown;      // an upstream's other members, under "reply", "choice" and "message"; or null
 
   void append(const Delta& more);
- size_t bytes() const;  // of memory, beyond its own
+  size_t bytes() const;  // of memory, beyond its own
 
- bool says_anything() const { return !text.empty() || !reasoning.empty() || !calls.empty(); }
+  bool says_anything() const { return !text.empty() || !reasoning.empty() || !calls.empty(); }
   bool empty() const { return !says_anything() && scores.empty() && !finish && unknown.is_null(); }
 };
 

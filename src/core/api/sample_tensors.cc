@@ -28,22 +28,26 @@ Result<Shapes> parse_shapes(const std::vector<std::string>& items) {
   for (const std::string& item : items) {
     const size_t equals = item.rfind('=');
     Shape& shape = shapes[item.substr(0, equals)] = {};
-    for (const std::string& size : base::split(item.substr(equals + 1), 'x')) shape.push_back(base::parse_number<int64_t>(size).value_or(0));
+    for (const std::string& size : base::split(item.substr(equals + 1), 'x'))
+      shape.push_back(base::parse_number<int64_t>(size).value_or(0));
     if (equals == std::string::npos || shape.empty() || std::ranges::min(shape) < 1) {
-      return failure(ErrorKind::usage, "--shape must be an input and its sizes, such as pixels=1x3x224x224, not {}", base::excerpt(item));
+      return failure(ErrorKind::usage, "--shape must be an input and its sizes, such as pixels=1x3x224x224, not {}",
+                     base::excerpt(item));
     }
   }
   return shapes;
 }
 
-Result<std::vector<Tensor>> sample_tensors(const std::vector<Tensor>& inputs, const Shapes& shapes, int64_t open_size, uint32_t seed) {
+Result<std::vector<Tensor>> sample_tensors(const std::vector<Tensor>& inputs, const Shapes& shapes, int64_t open_size,
+                                           uint32_t seed) {
   std::minstd_rand random(seed);
   std::vector<Tensor> samples = inputs;
   for (Tensor& sample : samples) {
     if (const auto given = shapes.find(sample.name); given != shapes.end()) {
       const auto fits = [](int64_t size, int64_t stated) { return stated < 0 || size == stated; };
       if (!sample.shape.empty() && !std::ranges::equal(given->second, sample.shape, fits)) {
-        return failure(ErrorKind::usage, "--shape gives {} {}, but the model takes {}", sample.name, shape_text(given->second), shape_text(sample.shape));
+        return failure(ErrorKind::usage, "--shape gives {} {}, but the model takes {}", sample.name,
+                       shape_text(given->second), shape_text(sample.shape));
       }
       sample.shape = given->second;
     }
@@ -52,7 +56,8 @@ Result<std::vector<Tensor>> sample_tensors(const std::vector<Tensor>& inputs, co
     }
     const int64_t count = elements_in(sample.shape).value_or(kMaxElements);
     if (count > kMaxSampleElements) {
-      return failure(ErrorKind::usage, "{} would have the shape {}, with over {} elements; see --shape", sample.name, shape_text(sample.shape), kMaxSampleElements);
+      return failure(ErrorKind::usage, "{} would have the shape {}, with over {} elements; see --shape", sample.name,
+                     shape_text(sample.shape), kMaxSampleElements);
     }
     for (int64_t i = 0; i < count; ++i) append_sample(sample.type, i == 0, random, sample.data);
   }

@@ -18,6 +18,7 @@ Result<Shapes> parse_shapes(const std::vector<std::string>& items);
 
 // Where `shapes` is silent, an open first dimension is 1 and any other is `open_size`. Floats lie between -1 and 1, and
 // integers are 0 or 1, which suits indexes and masks alike. Errors are `usage`.
-Result<std::vector<Tensor>> sample_tensors(const std::vector<Tensor>& inputs, const Shapes& shapes, int64_t open_size, uint32_t seed);
+Result<std::vector<Tensor>> sample_tensors(const std::vector<Tensor>& inputs, const Shapes& shapes, int64_t open_size,
+                                           uint32_t seed);
 
 }  // namespace miser::api

@@ -26,7 +26,9 @@ Ticket Service::infer(Inference /*inference*/, InferredSink sink) {  // NOLINT(p
   return {};
 }
 
-Error wrong_model(const ModelCard& card) { const char* const use = card.tensors ? "takes tensors, at /v2/models/NAME/infer" : !card.encoder                      ? "generates text"
+Error wrong_model(const ModelCard& card) {
+  const char* const use = card.tensors                       ? "takes tensors, at /v2/models/NAME/infer"
+                          : !card.encoder                    ? "generates text"
                           : card.encoder->dimensions > 0     ? "makes embeddings, at /v1/embeddings"
                           : card.encoder->labels.size() == 1 ? "ranks documents, at /v1/rerank"
                                                              : "classifies texts, at /v1/classify";

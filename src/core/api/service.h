@@ -49,11 +49,11 @@ struct Features {
 struct ModelCard {
   std::string name;
   int context_tokens = 0;
-  std::string fingerprint;      // changes whenever the numerics do
-  bool greedy = false;          // when a request gives no temperature
-  std::optional<Head> encoder;  // absent for a model that generates
+  std::string fingerprint;           // changes whenever the numerics do
+  bool greedy = false;               // when a request gives no temperature
+  std::optional<Head> encoder;       // absent for a model that generates
   std::optional<Signature> tensors;  // likewise
-  std::optional<Features> remote;  // if a gateway routes it
+  std::optional<Features> remote;    // if a gateway routes it
 
   bool generates() const { return !encoder && !tensors; }
 };
@@ -106,8 +106,8 @@ class Service {
   virtual const ModelCard& card() const = 0;
   virtual Load load() const = 0;
   virtual Ticket submit(Request request, Sink sink) = 0;
-  virtual Ticket encode(Encoding encoding, EncodedSink sink);  // refuses, unless the card has an encoder
- virtual Ticket infer(Inference inference, InferredSink sink);  // likewise, for tensors
+  virtual Ticket encode(Encoding encoding, EncodedSink sink);    // refuses, unless the card has an encoder
+  virtual Ticket infer(Inference inference, InferredSink sink);  // likewise, for tensors
 
   // These take time in proportion to their input, so keep them off an I/O thread.
   virtual Result<std::vector<TokenId>> tokenize(std::string_view text) const = 0;  // adds no special tokens

@@ -24,7 +24,8 @@ Result<Entry> Entry::parse(std::string_view text, std::initializer_list<std::str
                      join(known, ", "), suggestion(name, known));
     }
     if (equals + 1 == words[i].size()) return failure(ErrorKind::usage, "{} has no value", name);
-    if (!entry.options_.emplace(name, words[i].substr(equals + 1)).second) return failure(ErrorKind::usage, "{} is given twice", name);
+    if (!entry.options_.emplace(name, words[i].substr(equals + 1)).second)
+      return failure(ErrorKind::usage, "{} is given twice", name);
   }
   return entry;
 }

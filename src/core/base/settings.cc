@@ -189,8 +189,11 @@ Result<Settings> Settings::resolve(Declared declared, const Given& flags, const 
   Settings settings;
   settings.file_ = config_path;
   settings.reread_ = [own = std::vector(declared.begin(), declared.end()), flags, config_path,
-                      foreign = std::vector(others.begin(), others.end())] { return resolve(own, flags, config_path, foreign); };
-  for (const Setting* setting : declared) { const auto preset = checked(*setting, from_text(*setting, setting->preset), "the default");
+                      foreign = std::vector(others.begin(), others.end())] {
+    return resolve(own, flags, config_path, foreign);
+  };
+  for (const Setting* setting : declared) {
+    const auto preset = checked(*setting, from_text(*setting, setting->preset), "the default");
     MISER_CHECK(preset.ok());
     MISER_ASSIGN(Values values, checked(*setting, named(flags, *setting), fmt::format("--{}", setting->name)));
     if (values.empty()) {

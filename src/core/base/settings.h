@@ -75,8 +75,8 @@ class Settings {
  private:
   Given values_;  // has an entry for every declared setting
   std::set<std::string_view> typed_;
- std::string file_;
- std::function<Result<Settings>()> reread_;
+  std::string file_;
+  std::function<Result<Settings>()> reread_;
 };
 
 }  // namespace miser::base

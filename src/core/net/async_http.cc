@@ -24,7 +24,7 @@ struct OpenRequest : std::enable_shared_from_this<OpenRequest> {
   AsyncHttp::Id id = 0;
   std::string body;
   std::shared_ptr<void> headers;
- std::shared_ptr<void> connect_to;
+  std::shared_ptr<void> connect_to;
   std::array<char, CURL_ERROR_SIZE> detail{};
   AsyncHttp::OnPiece on_piece;
   AsyncHttp::OnEnd on_end;
@@ -70,7 +70,8 @@ struct OpenRequest : std::enable_shared_from_this<OpenRequest> {
     // HTTP/2 would put streams behind one another in one connection.
     curl_easy_setopt(easy, CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
     if (request.connect_timeout) {
-      curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT_MS, static_cast<long>(std::max(1.0, base::to_ms(*request.connect_timeout))));
+      curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT_MS,
+                       static_cast<long>(std::max(1.0, base::to_ms(*request.connect_timeout))));
     }
     if (!request.address.empty()) {
       connect_to = curl_setup::header_list({"::" + request.address + ":"});

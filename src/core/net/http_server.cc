@@ -39,7 +39,7 @@ struct Site {
   ListenOptions options;
   HttpServer::Handler handler;
   std::unordered_set<std::shared_ptr<Connection>> connections;
- std::array<char, kSharedReadBytes> scratch{};
+  std::array<char, kSharedReadBytes> scratch{};
 };
 
 // Answers one client's requests, one at a time. A read is always pending, which is how a client's leaving is noticed.
@@ -250,8 +250,14 @@ std::string authority(const tcp::endpoint& endpoint) {
 
 class Listener final : public HttpServer {
  public:
-  Listener(const ListenOptions& options, std::unique_ptr<EventLoop> loop) : guest_(std::make_shared<GuestLoop>(site_.io, std::move(loop))) { site_.options = options; }
-  ~Listener() override { Listener::stop(); guest_->leave(); }
+  Listener(const ListenOptions& options, std::unique_ptr<EventLoop> loop)
+      : guest_(std::make_shared<GuestLoop>(site_.io, std::move(loop))) {
+    site_.options = options;
+  }
+  ~Listener() override {
+    Listener::stop();
+    guest_->leave();
+  }
 
   // Throws boost::system::system_error.
   void bind() {
@@ -281,14 +287,14 @@ class Listener final : public HttpServer {
     asio::post(site_.io, [this] {
       acceptor_.close();
       retry_.cancel();
- guest_->leave();
+      guest_->leave();
       for (const auto& connection : std::vector(site_.connections.begin(), site_.connections.end())) connection->stop();
     });
     thread_.join();
   }
 
   std::shared_ptr<IoThread> io_thread() const override { return guest_; }
- int port() const override { return endpoint_.port(); }
+  int port() const override { return endpoint_.port(); }
   std::string url() const override { return "http://" + authority(endpoint_); }
   bool loopback() const override { return endpoint_.address().is_loopback(); }
 
@@ -331,7 +337,7 @@ class Listener final : public HttpServer {
 
   Site site_;
   std::shared_ptr<GuestLoop> guest_;
- tcp::acceptor acceptor_{site_.io};
+  tcp::acceptor acceptor_{site_.io};
   asio::steady_timer retry_{site_.io};
   tcp::endpoint endpoint_;
   base::TimePoint next_log_;
@@ -342,7 +348,8 @@ class Listener final : public HttpServer {
 
 Result<std::unique_ptr<HttpServer>> HttpServer::listen(const ListenOptions& options) {
   MISER_ASSIGN(std::unique_ptr<EventLoop> loop, EventLoop::open());
- try { auto listener = std::make_unique<Listener>(options, std::move(loop));
+  try {
+    auto listener = std::make_unique<Listener>(options, std::move(loop));
     listener->bind();
     return listener;
   } catch (const boost::system::system_error& error) {

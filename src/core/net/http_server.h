@@ -85,7 +85,7 @@ class HttpServer {
   virtual void stop() = 0;
 
   virtual std::shared_ptr<IoThread> io_thread() const = 0;
- virtual int port() const = 0;
+  virtual int port() const = 0;
   virtual std::string url() const = 0;  // such as "http://[::1]:8080"
   virtual bool loopback() const = 0;
 };

@@ -35,7 +35,8 @@ Json answers_json(const Answers& answers) {
   Json json = {{"name", answers.model}, {"stopped", answers.stopped}};
   json.update(to_json(*answers.accuracy()));
   Json& routed = json["routed"] = Json::array();
-  for (const Routed& each : answers.routed()) routed.emplace_back(Json{{"pool", each.pool}, {"share", each.share}}).update(figure_json(each.score));
+  for (const Routed& each : answers.routed())
+    routed.emplace_back(Json{{"pool", each.pool}, {"share", each.share}}).update(figure_json(each.score));
   return json;
 }
 
@@ -44,7 +45,8 @@ Json reply_json(const TaskReply& reply) {
   return {{"answer", reply.answer},
           {"score", or_null(reply.record.score)},
           {"finish_reason", text_or_null(reply.record.finish_reason)},
-          {"served_by", text_or_null(reply.record.served_by)}, {"error", text_or_null(reply.record.error)}};
+          {"served_by", text_or_null(reply.record.served_by)},
+          {"error", text_or_null(reply.record.error)}};
 }
 
 }  // namespace

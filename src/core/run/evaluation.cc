@@ -46,7 +46,8 @@ Records Answers::records() const {
 std::vector<Routed> Answers::routed() const {
   std::map<std::string, Records> by_pool;
   for (const Record* record : records()) {
-    if (!record->served_by.empty()) by_pool[record->served_by.substr(0, record->served_by.rfind('@'))].push_back(record);
+    if (!record->served_by.empty())
+      by_pool[record->served_by.substr(0, record->served_by.rfind('@'))].push_back(record);
   }
   std::vector<Routed> all;
   for (const auto& [pool, own] : by_pool) {

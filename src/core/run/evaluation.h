@@ -36,7 +36,7 @@ struct Answers {
   bool stopped = false;
 
   Records records() const;
- std::vector<Routed> routed() const;  // empty unless a gateway said who answered
+  std::vector<Routed> routed() const;  // empty unless a gateway said who answered
   std::optional<Accuracy> accuracy() const { return accuracy_of(records()); }
 };
 

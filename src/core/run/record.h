@@ -95,7 +95,7 @@ struct Record {
   std::string error;       // one sentence, without secrets
   std::string error_code;  // `error.code` of a reply whose status is an error
   std::string finish_reason;
- std::string served_by;  // "POOL@WORKER", if a gateway said
+  std::string served_by;  // "POOL@WORKER", if a gateway said
 
   Connection connection;
   PromptShape prompt;

@@ -84,7 +84,7 @@ void fields(Is<Record> auto& record, auto& field) {
   field("error", record.error);
   field("error_code", record.error_code);
   field("finish_reason", record.finish_reason);
- field("served_by", record.served_by);
+  field("served_by", record.served_by);
   field("planned_ms", record.planned, required);
   field("sent_ms", record.sent, required);
   field("headers_ms", record.headers);

@@ -17,11 +17,13 @@ Error no_such_tensor(std::string_view kind, const std::string& name, const Tenso
 // A model that states no dimensions has a scalar there, or does not know the rank.
 Status check_input(const api::Tensor& given, const api::Tensor& wanted) {
   if (given.type != wanted.type) {
-    return invalid("the input \"{}\" must be {}, not {}", given.name, api::name_of(wanted.type), api::name_of(given.type));
+    return invalid("the input \"{}\" must be {}, not {}", given.name, api::name_of(wanted.type),
+                   api::name_of(given.type));
   }
   const auto fits = [](int64_t size, int64_t stated) { return stated < 0 || size == stated; };
   if (wanted.shape.empty() || std::ranges::equal(given.shape, wanted.shape, fits)) return {};
-  return invalid("the input \"{}\" must have the shape {}, not {}", given.name, api::shape_text(wanted.shape), api::shape_text(given.shape));
+  return invalid("the input \"{}\" must have the shape {}, not {}", given.name, api::shape_text(wanted.shape),
+                 api::shape_text(given.shape));
 }
 
 }  // namespace
@@ -30,7 +32,8 @@ Status fit(const api::Signature& signature, api::Inference& inference) {
   for (const api::Tensor& input : inference.inputs) {
     const auto wanted = std::ranges::find(signature.inputs, input.name, &api::Tensor::name);
     if (wanted == signature.inputs.end()) return no_such_tensor("input", input.name, signature.inputs);
-    if (std::ranges::count(inference.inputs, input.name, &api::Tensor::name) > 1) return invalid("the input \"{}\" is given twice", input.name);
+    if (std::ranges::count(inference.inputs, input.name, &api::Tensor::name) > 1)
+      return invalid("the input \"{}\" is given twice", input.name);
     MISER_TRY(check_input(input, *wanted));
   }
   Tensors ordered;
@@ -41,17 +44,21 @@ Status fit(const api::Signature& signature, api::Inference& inference) {
   }
   inference.inputs = std::move(ordered);
   for (const std::string& name : inference.outputs) {
-    if (std::ranges::count(signature.outputs, name, &api::Tensor::name) == 0) return no_such_tensor("output", name, signature.outputs);
+    if (std::ranges::count(signature.outputs, name, &api::Tensor::name) == 0)
+      return no_such_tensor("output", name, signature.outputs);
     if (std::ranges::count(inference.outputs, name) > 1) return invalid("the output \"{}\" is asked for twice", name);
   }
-  if (inference.outputs.empty()) std::ranges::transform(signature.outputs, std::back_inserter(inference.outputs), &api::Tensor::name);
+  if (inference.outputs.empty())
+    std::ranges::transform(signature.outputs, std::back_inserter(inference.outputs), &api::Tensor::name);
   return {};
 }
 
 std::optional<int64_t> rows_of(const Tensors& tensors) {
   if (tensors.empty() || tensors.front().shape.empty()) return std::nullopt;
   const int64_t rows = tensors.front().shape.front();
-  const auto agrees = [rows](const api::Tensor& tensor) { return !tensor.shape.empty() && tensor.shape.front() == rows; };
+  const auto agrees = [rows](const api::Tensor& tensor) {
+    return !tensor.shape.empty() && tensor.shape.front() == rows;
+  };
   return rows > 0 && std::ranges::all_of(tensors, agrees) ? std::optional(rows) : std::nullopt;
 }
 
@@ -83,7 +90,8 @@ std::optional<std::vector<Tensors>> parted(const Tensors& whole, std::span<const
       api::Tensor& part = parts[i].emplace_back(api::Tensor{tensor.name, tensor.type, tensor.shape});
       part.shape.front() = rows[i];
       if (!strings) part.data = tensor.data.substr(start, each * rows[i]);
-      for (size_t at = start; strings && at < start + each * rows[i]; ++at) api::append_element(part.data, (*strings)[at]);
+      for (size_t at = start; strings && at < start + each * rows[i]; ++at)
+        api::append_element(part.data, (*strings)[at]);
     }
   }
   return parts;

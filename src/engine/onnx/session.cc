@@ -11,7 +11,8 @@ constexpr std::string_view kHowToGetIt =
 
 #ifndef MISER_ONNXRUNTIME
 
-miser::Result<std::unique_ptr<miser::onnx::Session>> miser::onnx::Session::open(const std::string& /*path*/, const Options& /*options*/) {
+miser::Result<std::unique_ptr<miser::onnx::Session>> miser::onnx::Session::open(const std::string& /*path*/,
+                                                                                const Options& /*options*/) {
   return invalid("it needs ONNX Runtime, whose headers were not there when miser was built: {}", kHowToGetIt);
 }
 
@@ -36,11 +37,11 @@ constexpr std::string_view kCpuProvider = "CPUExecutionProvider";
 
 // By api::DataType.
 constexpr std::array kElementTypes = {
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL,     ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8, ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16,
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT32,   ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8,
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16,    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64,
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,  ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE,   ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING};
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL,    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16,
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT32,  ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64,   ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8,
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16,   ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32,    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64,
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE,  ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING};
 
 struct Runtime {
   std::string version;
@@ -51,11 +52,13 @@ Result<Runtime> load_runtime(const std::string& library) {
   void* const handle = dlopen(library.empty() ? MISER_ONNXRUNTIME : library.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* const entry = handle == nullptr ? nullptr : dlsym(handle, "OrtGetApiBase");
   if (entry == nullptr) {
-    return invalid("it needs ONNX Runtime ({}): --onnx-runtime names its library, or {}", dlerror(), kHowToGetIt);  // NOLINT(concurrency-mt-unsafe)
+    return invalid("it needs ONNX Runtime ({}): --onnx-runtime names its library, or {}", dlerror(),
+                   kHowToGetIt);  // NOLINT(concurrency-mt-unsafe)
   }
   const OrtApiBase& base = *reinterpret_cast<decltype(&OrtGetApiBase)>(entry)();
   const OrtApi* const functions = base.GetApi(kOldestApi);
-  if (functions == nullptr) return invalid("it needs ONNX Runtime 1.{} or later, not {}", kOldestApi, base.GetVersionString());
+  if (functions == nullptr)
+    return invalid("it needs ONNX Runtime 1.{} or later, not {}", kOldestApi, base.GetVersionString());
   Ort::InitApi(functions);
   // Its log would repeat every refused request's error.
   auto* const environment = new Ort::Env(ORT_LOGGING_LEVEL_FATAL, "miser");
@@ -81,16 +84,19 @@ Result<std::string> choose_provider(const std::string& wanted, Ort::SessionOptio
     }
     return full;
   }
-  return failure(ErrorKind::usage, "--onnx-provider is {}, but this ONNX Runtime has only {}", wanted, base::join(known, ", "));
+  return failure(ErrorKind::usage, "--onnx-provider is {}, but this ONNX Runtime has only {}", wanted,
+                 base::join(known, ", "));
 }
 
 Result<api::Tensor> described(const std::string& name, const Ort::TypeInfo& info) {
   if (info.GetONNXType() != ONNX_TYPE_TENSOR) {
-    return invalid("{} is a sequence or a map, and only tensors can be served; for scikit-learn, export with zipmap=False", name);
+    return invalid(
+        "{} is a sequence or a map, and only tensors can be served; for scikit-learn, export with zipmap=False", name);
   }
   const auto tensor = info.GetTensorTypeAndShapeInfo();
   const auto* type = std::ranges::find(kElementTypes, tensor.GetElementType());
-  if (type == kElementTypes.end()) return invalid("{} has an element type that the Open Inference Protocol lacks", name);
+  if (type == kElementTypes.end())
+    return invalid("{} has an element type that the Open Inference Protocol lacks", name);
   return api::Tensor{name, static_cast<api::DataType>(type - kElementTypes.begin()), tensor.GetShape()};
 }
 
@@ -98,11 +104,14 @@ Ort::Value value_of(const api::Tensor& tensor) {
   const auto type = kElementTypes.at(static_cast<size_t>(tensor.type));
   if (tensor.type != api::DataType::bytes) {
     // A run only reads its inputs.
-    return Ort::Value::CreateTensor(Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault), const_cast<char*>(tensor.data.data()),
-                                    tensor.data.size(), tensor.shape.data(), tensor.shape.size(), type);
+    return Ort::Value::CreateTensor(Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault),
+                                    const_cast<char*>(tensor.data.data()), tensor.data.size(), tensor.shape.data(),
+                                    tensor.shape.size(), type);
   }
-  Ort::Value value = Ort::Value::CreateTensor(Ort::AllocatorWithDefaultOptions(), tensor.shape.data(), tensor.shape.size(), type);
-  for (size_t i = 0; const std::string_view text : api::split_strings(tensor.data).value_or(std::vector<std::string_view>())) {
+  Ort::Value value =
+      Ort::Value::CreateTensor(Ort::AllocatorWithDefaultOptions(), tensor.shape.data(), tensor.shape.size(), type);
+  for (size_t i = 0;
+       const std::string_view text : api::split_strings(tensor.data).value_or(std::vector<std::string_view>())) {
     std::ranges::copy(text, value.GetResizedStringTensorElementBuffer(i++, text.size()));
   }
   return value;
@@ -110,16 +119,21 @@ Ort::Value value_of(const api::Tensor& tensor) {
 
 api::Tensor tensor_of(const std::string& name, const Ort::Value& value) {
   const Ort::TensorTypeAndShapeInfo info = value.GetTensorTypeAndShapeInfo();
-  api::Tensor tensor = {name, static_cast<api::DataType>(std::ranges::find(kElementTypes, info.GetElementType()) - kElementTypes.begin()), info.GetShape()};
+  api::Tensor tensor = {
+      name, static_cast<api::DataType>(std::ranges::find(kElementTypes, info.GetElementType()) - kElementTypes.begin()),
+      info.GetShape()};
   const size_t count = info.GetElementCount();
-  for (size_t i = 0; tensor.type == api::DataType::bytes && i < count; ++i) api::append_element(tensor.data, value.GetStringTensorElement(i));
+  for (size_t i = 0; tensor.type == api::DataType::bytes && i < count; ++i)
+    api::append_element(tensor.data, value.GetStringTensorElement(i));
   if (tensor.type != api::DataType::bytes && count > 0) {
     tensor.data.assign(static_cast<const char*>(value.GetTensorRawData()), count * api::size_of(tensor.type));
   }
   return tensor;
 }
 
-Error refusal_of(const Ort::Exception& error) { return invalid("{}", base::join(base::split(error.what(), '\n'), " ")); }
+Error refusal_of(const Ort::Exception& error) {
+  return invalid("{}", base::join(base::split(error.what(), '\n'), " "));
+}
 
 class OrtModel final : public Session {
  public:
@@ -140,10 +154,12 @@ class OrtModel final : public Session {
     session_ = Ort::Session(*runtime_.environment, path.c_str(), options);
     const Ort::AllocatorWithDefaultOptions allocator;
     for (size_t i = 0; i < session_.GetInputCount(); ++i) {
-      MISER_ASSIGN(signature_.inputs.emplace_back(), described(session_.GetInputNameAllocated(i, allocator).get(), session_.GetInputTypeInfo(i)));
+      MISER_ASSIGN(signature_.inputs.emplace_back(),
+                   described(session_.GetInputNameAllocated(i, allocator).get(), session_.GetInputTypeInfo(i)));
     }
     for (size_t i = 0; i < session_.GetOutputCount(); ++i) {
-      MISER_ASSIGN(signature_.outputs.emplace_back(), described(session_.GetOutputNameAllocated(i, allocator).get(), session_.GetOutputTypeInfo(i)));
+      MISER_ASSIGN(signature_.outputs.emplace_back(),
+                   described(session_.GetOutputNameAllocated(i, allocator).get(), session_.GetOutputTypeInfo(i)));
     }
     return {};
   }
@@ -151,7 +167,8 @@ class OrtModel final : public Session {
   const api::Signature& signature() const override { return signature_; }
   std::string version() const override { return runtime_.version; }
 
-  Result<std::vector<api::Tensor>> run(std::span<const api::Tensor> inputs, std::span<const std::string> outputs) override try {
+  Result<std::vector<api::Tensor>> run(std::span<const api::Tensor> inputs,
+                                       std::span<const std::string> outputs) override try {
     std::vector<const char*> input_names;
     std::vector<Ort::Value> values;
     for (const api::Tensor& input : inputs) {
@@ -161,7 +178,8 @@ class OrtModel final : public Session {
     std::vector<const char*> output_names;
     for (const std::string& name : outputs) output_names.push_back(name.c_str());
     std::vector<api::Tensor> results;
-    for (const Ort::Value& value : session_.Run({}, input_names.data(), values.data(), values.size(), output_names.data(), output_names.size())) {
+    for (const Ort::Value& value :
+         session_.Run({}, input_names.data(), values.data(), values.size(), output_names.data(), output_names.size())) {
       results.push_back(tensor_of(outputs[results.size()], value));
     }
     return results;
@@ -180,7 +198,8 @@ class OrtModel final : public Session {
     MISER_TRY(profile);
     for (const Json& event : *profile) {
       const Json* details = base::member(event, "args");
-      if (details != nullptr && details->value("provider", "") == kCpuProvider) operators.insert(details->value("op_name", ""));
+      if (details != nullptr && details->value("provider", "") == kCpuProvider)
+        operators.insert(details->value("op_name", ""));
     }
     return std::vector(operators.begin(), operators.end());
   }

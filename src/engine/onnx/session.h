@@ -27,7 +27,8 @@ class Session {
   virtual std::string version() const = 0;
 
   // `inputs` must fit the signature. Whatever the model refuses is `invalid`.
-  virtual Result<std::vector<api::Tensor>> run(std::span<const api::Tensor> inputs, std::span<const std::string> outputs) = 0;
+  virtual Result<std::vector<api::Tensor>> run(std::span<const api::Tensor> inputs,
+                                               std::span<const std::string> outputs) = 0;
 
   // Once: the operators that the runs so far left to the CPU, if another provider was asked for.
   virtual Result<std::vector<std::string>> take_fallbacks() = 0;

@@ -14,13 +14,15 @@ constexpr base::Seconds kNoTargetPatience{10};  // orders requests without a lim
 
 Error too_busy(std::string_view what, base::Seconds expected, base::Seconds allowed, std::string code) {
   return {ErrorKind::overloaded,
-          fmt::format("{} would be about {:.0f} ms, but the limit is {:.0f} ms", what, 1000 * expected.count(), 1000 * allowed.count()), "",
-          std::move(code), static_cast<int>(std::clamp(std::ceil((expected - allowed).count()), 1.0, 600.0))};
+          fmt::format("{} would be about {:.0f} ms, but the limit is {:.0f} ms", what, 1000 * expected.count(),
+                      1000 * allowed.count()),
+          "", std::move(code), static_cast<int>(std::clamp(std::ceil((expected - allowed).count()), 1.0, 600.0))};
 }
 
 Error cannot_run(const Error& cause, const Tensors& inputs) {
   std::vector<std::string> shapes;
-  for (const api::Tensor& input : inputs) shapes.push_back(fmt::format("\"{}\" {}", input.name, api::shape_text(input.shape)));
+  for (const api::Tensor& input : inputs)
+    shapes.push_back(fmt::format("\"{}\" {}", input.name, api::shape_text(input.shape)));
   return cause.within(fmt::format("the model cannot run {}", base::join(shapes, ", ")));
 }
 
@@ -90,18 +92,23 @@ Status TensorEngine::admit(const std::shared_ptr<Job>& job) {
   job->rows = rows_of(request.inputs).value_or(1);
 
   std::unique_lock lock(mutex_);
-  arrival_gap_ += kLearningRate * (std::min<base::Seconds>(now - std::exchange(last_arrival_, now), base::Seconds(1)) - arrival_gap_);
+  arrival_gap_ += kLearningRate *
+                  (std::min<base::Seconds>(now - std::exchange(last_arrival_, now), base::Seconds(1)) - arrival_gap_);
   const bool is_idle = jobs_.empty() && load_.running == 0;
-  if (!is_idle && std::ssize(jobs_) >= options_.max_queue) return Error{ErrorKind::overloaded, "the queue is full", "", "queue_full"};
+  if (!is_idle && std::ssize(jobs_) >= options_.max_queue)
+    return Error{ErrorKind::overloaded, "the queue is full", "", "queue_full"};
   const auto place = std::ranges::find_if(jobs_, [&](const auto& other) { return other->rank() > job->rank(); });
   base::Seconds wait = load_.running > 0 ? std::max(busy_until_, now) - now : base::Duration();
   const double share = signature_.batches ? 1.0 / options_.max_batch : 1;
   for (auto ahead = jobs_.begin(); ahead != place; ++ahead) wait += cost_((*ahead)->bytes) - (1 - share) * cost_.fixed;
   const base::Seconds done = now - request.received + wait + cost_(job->bytes);
-  if (wait > options_.max_queue_delay) return too_busy("the wait in the queue", wait, options_.max_queue_delay, "queue_delay");
-  if (request.deadline && done > job->limit) return too_busy("the reply's time", done, job->limit, "deadline_unreachable");
+  if (wait > options_.max_queue_delay)
+    return too_busy("the wait in the queue", wait, options_.max_queue_delay, "queue_delay");
+  if (request.deadline && done > job->limit)
+    return too_busy("the reply's time", done, job->limit, "deadline_unreachable");
   // Refusing is of use only where the wait is what makes it late.
-  if (done > target && done - wait <= target) return too_busy("the server is busy: the reply's time", done, target, "target_unreachable");
+  if (done > target && done - wait <= target)
+    return too_busy("the server is busy: the reply's time", done, target, "target_unreachable");
   jobs_.insert(place, job);
   lock.unlock();
   wake_.notify_one();
@@ -138,13 +145,16 @@ void TensorEngine::drop_unwanted() {
       unwanted ? dropped.splice(dropped.end(), jobs_, job++) : void(++job);
     }
   }
-  for (const auto& job : dropped) job->end(Error{ErrorKind::timeout, "the request's time ran out in the queue", "", "timeout"});
+  for (const auto& job : dropped)
+    job->end(Error{ErrorKind::timeout, "the request's time ran out in the queue", "", "timeout"});
 }
 
-// A run grows while it leaves the first request on time, or if that is late anyway, while it takes at most half the limit.
+// A run grows while it leaves the first request on time, or if that is late anyway, while it takes at most half the
+// limit.
 TensorEngine::Batch TensorEngine::gather(base::TimePoint now) {
   const Job& first = *jobs_.front();
-  const base::Seconds most = first.left(now) > cost_(first.bytes) ? std::min(first.left(now), first.limit / 2) : first.limit / 2;
+  const base::Seconds most =
+      first.left(now) > cost_(first.bytes) ? std::min(first.left(now), first.limit / 2) : first.limit / 2;
   Batch batch = {{jobs_.begin()}, first.bytes, !signature_.batches || first.rows >= options_.max_batch};
   int64_t rows = first.rows;
   for (auto next = std::next(jobs_.begin()); next != jobs_.end() && !batch.full; ++next) {
@@ -167,7 +177,9 @@ base::TimePoint TensorEngine::window_end(const Batch& batch) const {
   if (batch.full || batch.jobs.size() < jobs_.size()) return first.queued;
   const base::Seconds spare = (first.left(first.queued) - cost_(batch.bytes)) / 4;
   const bool pays = first.limit < base::Seconds::max() && arrival_gap_ < std::min(cost_.fixed, spare);
-  const base::Seconds window = std::min(spare, options_.window ? *options_.window : pays ? cost_.fixed : base::Seconds());
+  const base::Seconds window = std::min(spare, options_.window ? *options_.window
+                                               : pays          ? cost_.fixed
+                                                               : base::Seconds());
   return first.queued + std::chrono::duration_cast<base::Duration>(window);
 }
 
@@ -205,18 +217,23 @@ void TensorEngine::answer(const Jobs& jobs) {
   const base::TimePoint start = base::Clock::now();
   const api::Inference& first = jobs.front()->request;
   const bool is_alone = jobs.size() == 1;
-  Result<Tensors> result = is_alone ? session_->run(first.inputs, first.outputs) : session_->run(joined(inputs), first.outputs);
+  Result<Tensors> result =
+      is_alone ? session_->run(first.inputs, first.outputs) : session_->run(joined(inputs), first.outputs);
   if (is_alone && !result.ok()) return jobs.front()->end(cannot_run(result.error(), first.inputs));
   std::optional<std::vector<Tensors>> parts;
-  if (is_alone) parts.emplace().push_back(*std::move(result));
-  else if (result.ok()) parts = parted(*result, rows);
+  if (is_alone)
+    parts.emplace().push_back(*std::move(result));
+  else if (result.ok())
+    parts = parted(*result, rows);
   const base::TimePoint end = base::Clock::now();
   for (size_t i = 0; const auto& job : jobs) {
     if (!parts) {
       answer({job});
       continue;
     }
-    job->end(api::Inferred{std::move((*parts)[i++]), {.timeline = {job->request.received, job->queued, start, end, end}}, static_cast<int>(jobs.size())});
+    job->end(api::Inferred{std::move((*parts)[i++]),
+                           {.timeline = {job->request.received, job->queued, start, end, end}},
+                           static_cast<int>(jobs.size())});
   }
 }
 

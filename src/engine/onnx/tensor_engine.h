@@ -23,7 +23,7 @@ class TensorEngine final : public api::Service {
 
   struct Options {
     std::string name;
-    int max_batch = 32;                   // rows
+    int max_batch = 32;                    // rows
     std::optional<base::Duration> window;  // without it, the target decides
     base::Seconds target = base::Seconds::max();
     int max_queue = 1024;
@@ -41,10 +41,16 @@ class TensorEngine final : public api::Service {
   api::Ticket submit(api::Request request, api::Sink sink) override;
   api::Ticket infer(api::Inference inference, api::InferredSink sink) override;
 
-  Result<std::vector<api::TokenId>> tokenize(std::string_view /*text*/) const override { return api::wrong_model(card_); }
-  Result<std::string> detokenize(std::span<const api::TokenId> /*tokens*/) const override { return api::wrong_model(card_); }
+  Result<std::vector<api::TokenId>> tokenize(std::string_view /*text*/) const override {
+    return api::wrong_model(card_);
+  }
+  Result<std::string> detokenize(std::span<const api::TokenId> /*tokens*/) const override {
+    return api::wrong_model(card_);
+  }
   Result<int> count_tokens(const api::Chat& /*chat*/) const override { return api::wrong_model(card_); }
-  Result<api::Rendering> apply_template(const api::Request& /*request*/) const override { return api::wrong_model(card_); }
+  Result<api::Rendering> apply_template(const api::Request& /*request*/) const override {
+    return api::wrong_model(card_);
+  }
 
  private:
   struct Job;

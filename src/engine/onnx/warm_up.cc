@@ -38,7 +38,8 @@ bool is_same_result(const api::Tensor& a, const api::Tensor& b) {
   double largest = 0;
   for (const double real : reals) largest = std::max(largest, std::abs(real));
   const double tolerance = largest * (api::size_of(a.type) == 2 ? 1e-2 : 1e-4);
-  return !reals.empty() && std::ranges::equal(reals, reals_of(b), [&](double x, double y) { return std::abs(x - y) <= tolerance; });
+  return !reals.empty() &&
+         std::ranges::equal(reals, reals_of(b), [&](double x, double y) { return std::abs(x - y) <= tolerance; });
 }
 
 class WarmUp {
@@ -49,7 +50,8 @@ class WarmUp {
 
   Result<Warmed> run() {
     const Tensors& stated = session_.signature().inputs;
-    const bool is_chosen = std::ranges::any_of(stated, [&](const api::Tensor& input) { return shapes_.contains(input.name); });
+    const bool is_chosen =
+        std::ranges::any_of(stated, [&](const api::Tensor& input) { return shapes_.contains(input.name); });
     Error refusal;
     for (const int64_t size : kOpenSizes) {
       if (size != kOpenSizes.front() && is_too_large(size)) continue;
@@ -96,7 +98,8 @@ class WarmUp {
     const Result<Tensors> together = session_.run(both, outputs_);
     const int64_t rows = first.front().shape.front();
     const auto parts = together.ok() && second_result.ok() ? parted(*together, std::array{rows, rows}) : std::nullopt;
-    if (!parts || !std::ranges::equal(parts->front(), first_result, is_same_result) || !std::ranges::equal(parts->back(), *second_result, is_same_result)) {
+    if (!parts || !std::ranges::equal(parts->front(), first_result, is_same_result) ||
+        !std::ranges::equal(parts->back(), *second_result, is_same_result)) {
       warmed.why_alone = "two inputs do not give together what they give alone";
       return warmed;
     }

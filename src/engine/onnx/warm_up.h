@@ -21,8 +21,8 @@ struct Warmed {
   std::string why_alone;  // empty if requests can share a run
 };
 
-// Runs the model on made-up inputs, and checks that two of them give together what they give alone. A model that refuses
-// them is no error, unless `shapes` chose them.
+// Runs the model on made-up inputs, and checks that two of them give together what they give alone. A model that
+// refuses them is no error, unless `shapes` chose them.
 Result<Warmed> warm_up(Session& session, const api::Shapes& shapes);
 
 }  // namespace miser::onnx

@@ -39,9 +39,9 @@ class Adviser {
 
   std::vector<Action> advise() {
     path();
- capacity();
- if (endpoint_.api == "tensors") tensors();
- if (finding_.diagnosis.prompt) prompts(*finding_.diagnosis.prompt);
+    capacity();
+    if (endpoint_.api == "tensors") tensors();
+    if (finding_.diagnosis.prompt) prompts(*finding_.diagnosis.prompt);
     if (endpoint_.api != "embeddings" && endpoint_.api != "tensors") replies();
     if (metric_ == run::Metric::itl) stalls();
     Parts halved = less_reading(0.5);
@@ -151,9 +151,12 @@ class Adviser {
   }
 
   void tensors() {
-    offer("larger_batches", Price::free, removing({Item::behind_prompts}, 0.3), "Let more requests share a run, if the model's first dimension is open.");
-    offer("quantize_graph", Price::costly, less_reading(0.4), "Quantise the model to 8 bits with ONNX Runtime's tools, and check the quality.");
-    offer("smaller_inputs", Price::costly, less_reading(0.45), "Halve the inputs, such as an image's area or a sequence's length.");
+    offer("larger_batches", Price::free, removing({Item::behind_prompts}, 0.3),
+          "Let more requests share a run, if the model's first dimension is open.");
+    offer("quantize_graph", Price::costly, less_reading(0.4),
+          "Quantise the model to 8 bits with ONNX Runtime's tools, and check the quality.");
+    offer("smaller_inputs", Price::costly, less_reading(0.45),
+          "Halve the inputs, such as an image's area or a sequence's length.");
   }
 
   void replies() {

@@ -129,7 +129,8 @@ void describe_limit(const Trial& trial, const Budget* budget, Diagnosis& diagnos
 std::string headline_of(const Diagnosis& diagnosis, bool of_tensors) {
   if (diagnosis.cause != Cause::none) {
     return fmt::format("The cause is {} ({}), with {} of the missed budget.", name(diagnosis.cause),
-                       of_tensors && diagnosis.cause == Cause::prefill ? "running the model" : meaning(diagnosis.cause), run::format_share(diagnosis.shares[0].share));
+                       of_tensors && diagnosis.cause == Cause::prefill ? "running the model" : meaning(diagnosis.cause),
+                       run::format_share(diagnosis.shares[0].share));
   }
   if (diagnosis.target_met != true) return "No cause is named, because the target could not be judged.";
   if (diagnosis.shares.empty() || !diagnosis.measured) return "The target is met.";

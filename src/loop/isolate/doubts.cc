@@ -133,7 +133,8 @@ class Sceptic {
                       "from an idle machine.",
                       run::format_ms(stall)));
     }
-    const bool whole = !finding_.run().endpoint.streamed && finding_.run().endpoint.api != "embeddings" && finding_.run().endpoint.api != "tensors";
+    const bool whole = !finding_.run().endpoint.streamed && finding_.run().endpoint.api != "embeddings" &&
+                       finding_.run().endpoint.api != "tensors";
     if (whole && !waits.prefill_stated() && cause != Cause::network && cause != Cause::client &&
         (!probed || cause == Cause::queue)) {
       sentences_.emplace_back(

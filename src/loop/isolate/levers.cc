@@ -31,7 +31,7 @@ constexpr std::array kServerSettings = std::to_array<ServerSetting>({
 
     {"larger_batches", "miser", "--max-batch ROWS"},
 
-{"prefix_cache", "llama.cpp", "--cache-prompt --cache-reuse 256"},
+    {"prefix_cache", "llama.cpp", "--cache-prompt --cache-reuse 256"},
     {"prefix_cache", "vllm", "--enable-prefix-caching"},
 
     {"kv_memory", "miser", "--kv q8"},

@@ -152,7 +152,7 @@ Result<run::Run> measure(Plan plan, const Target& target, Workload& workload, co
 
   MISER_ASSIGN(const ServerFacts facts, discover(target, watcher.stop));
   if (facts.dialect.tensors) plan.scored = false;
- if (spending) watcher.note(spending->sentence(plan, public_url(target)));
+  if (spending) watcher.note(spending->sentence(plan, public_url(target)));
   MISER_ASSIGN(const auto client, Client::open(target, facts));
   const CountTokens by_server = [&](const std::string& text) { return count_tokens(target, facts, text); };
   MISER_ASSIGN(run::Run run,

@@ -56,7 +56,7 @@ class Bench {
   // `label` goes into the name of the run's file.
   virtual Result<Trial> measure(const Config& config, const Slice& slice, std::string_view label) = 0;
   virtual bool simulates() const { return true; }
- // On a machine as fast as it was in `basis`, and with replies like those.
+  // On a machine as fast as it was in `basis`, and with replies like those.
   virtual Result<run::Run> simulate(const Config& config, const Slice& slice, const Trial& basis) = 0;
   virtual Result<Quality> quality(const Config& untuned, const Config& config, const Slice& slice) = 0;
 

@@ -31,8 +31,8 @@ std::string Change::text() const {
   std::vector<std::string> parts;
   if (!model.empty()) parts.push_back("models: " + model);
   for (const auto& [name, value] : values) {
- if (name == "upstream") continue;  // the route says it
- const bool is_plain = !value.empty() && base::trimmed(value.back()) == value.back();
+    if (name == "upstream") continue;  // the route says it
+    const bool is_plain = !value.empty() && base::trimmed(value.back()) == value.back();
     parts.push_back(fmt::format("{}: {}", base::Setting{.name = name}.key(),
                                 value.empty() ? "none"
                                 : is_plain    ? value.back()
@@ -54,9 +54,10 @@ bool Space::allows(std::string_view name, double value) const {
 }
 
 Config Space::unhindered(Config config) const {
-  for (const char* name : {"max-sequences", "step-tokens", "prefix-cache", "speculate", "draft", "warm", "slo",
-                           "max-queue", "max-queue-delay", "reply-timeout", "priority-share", "response-cache",
-                           "response-cache-sampled", "response-cache-ttl", "response-cache-memory", "hedge-after", "hedge-budget", "balance", "keep-warm"}) {
+  for (const char* name :
+       {"max-sequences", "step-tokens", "prefix-cache", "speculate", "draft", "warm", "slo", "max-queue",
+        "max-queue-delay", "reply-timeout", "priority-share", "response-cache", "response-cache-sampled",
+        "response-cache-ttl", "response-cache-memory", "hedge-after", "hedge-budget", "balance", "keep-warm"}) {
     if (has(name)) config.values.at(name) = base::split((*this)[name].preset, ',');
   }
   return config;

@@ -45,8 +45,8 @@ class Space {
 
   const base::Setting& operator[](std::string_view name) const;
   const std::vector<const base::Setting*>& settings() const { return declared_; }
- bool has(std::string_view name) const;
- bool allows(std::string_view name, double value) const;
+  bool has(std::string_view name) const;
+  bool allows(std::string_view name, double value) const;
 
   // Gives the replies that `config` gives, but refuses nothing and holds nothing back.
   Config unhindered(Config config) const;

@@ -115,7 +115,8 @@ Json to_json(const Tuning& tuning, std::optional<double> hourly_price) {
   }
   if (tuning.upstream_advice) json["upstream_advice"] = Json::array();
   for (const isolate::Action& action : tuning.upstream_advice.value_or(std::vector<isolate::Action>())) {
-    json["upstream_advice"].push_back({{"lever", action.lever}, {"advice", action.advice}, {"setting", action.setting}});
+    json["upstream_advice"].push_back(
+        {{"lever", action.lever}, {"advice", action.advice}, {"setting", action.setting}});
   }
   for (const Trial& trial : tuning.trials) json["runs"].push_back(trial.name);
   return json;

@@ -16,7 +16,7 @@ namespace miser::tune {
 // A server in this process. It stops when this is destroyed.
 struct Deployment {
   std::string url;
-  std::shared_ptr<api::Service> service;  // behind the routes, with its policies
+  std::shared_ptr<api::Service> service;   // behind the routes, with its policies
   const runner::Intake* intake = nullptr;  // these two: only of miser's own engine
   Tap* tap = nullptr;
   std::shared_ptr<void> server;
@@ -32,9 +32,11 @@ struct Blueprint {
   std::vector<api::Prompt> warm;
 };
 
-struct Site { Space space{{}};
+struct Site {
+  Space space{{}};
   std::function<Result<Deployment>(const Config&)> deploy;
-  std::function<Result<Blueprint>(const Config&, const std::string& model_name)> blueprint;  // empty where nothing can be simulated
+  std::function<Result<Blueprint>(const Config&, const std::string& model_name)>
+      blueprint;  // empty where nothing can be simulated
   // Fills in what lets `miser measure --like` repeat a run.
   std::function<void(run::Run&, const measure::Workload&, const measure::Load&)> describe;
 };

@@ -44,7 +44,8 @@ std::string quality_text(const Quality& quality) {
                        counted(quality.count, "token"));
   }
   if (quality.kind == Quality::Kind::wording) {
-    return fmt::format("{:.1f}% of the untuned replies' {} come before the first difference", 100 * quality.after, counted(quality.count, "word"));
+    return fmt::format("{:.1f}% of the untuned replies' {} come before the first difference", 100 * quality.after,
+                       counted(quality.count, "word"));
   }
   std::string text = fmt::format("accuracy goes from {:.1f}% to {:.1f}% on {}", 100 * quality.before,
                                  100 * quality.after, counted(quality.count, "question"));
@@ -221,10 +222,11 @@ std::string headline_of(const Tuning& tuning) {
         "{} {}", verdict,
         changes == 0 ? "Nothing had to change." : fmt::format("It took {}.", counted(changes, "change")));
   }
-  return fmt::format(
-      "{} {} after {}.", verdict,
-      tuning.stop == Tuning::Stop::time_budget ? "The time budget is spent" : tuning.upstream_advice ? "No lever of the gateway is left" : "No lever is left on one machine",
-      counted(changes, "change"));
+  return fmt::format("{} {} after {}.", verdict,
+                     tuning.stop == Tuning::Stop::time_budget ? "The time budget is spent"
+                     : tuning.upstream_advice                 ? "No lever of the gateway is left"
+                                                              : "No lever is left on one machine",
+                     counted(changes, "change"));
 }
 
 report::Story story_of(const Tuning& tuning, std::optional<double> hourly_price) {
@@ -234,7 +236,8 @@ report::Story story_of(const Tuning& tuning, std::optional<double> hourly_price)
           {fmt::format("{} at {}. Untuned: {}", untuned.endpoint.model, report::load_text(load.rate, load.concurrency),
                        verdict_text(tuning.trials.front(), tuning.goal.slo)),
            fmt::format("{}{} in {}", counted(std::ssize(tuning.trials), "real run"),
-                       tuning.simulated ? " and " + counted(tuning.simulations, "simulated candidate") : "", run::format_ms(tuning.elapsed_ms))},
+                       tuning.simulated ? " and " + counted(tuning.simulations, "simulated candidate") : "",
+                       run::format_ms(tuning.elapsed_ms))},
           {passes_chapter(tuning), confirmation_chapter(tuning), capacity_chapter(tuning, hourly_price),
            advice_chapter(tuning), upstream_chapter(tuning)}};
 }

@@ -83,7 +83,7 @@ Result<Traits> traits_of(const measure::Workload& workload, const measure::Targe
   Traits traits;
   std::vector<api::Chat> chats;
   std::set<policy::Digest> keys;
- int64_t pasted = 0;
+  int64_t pasted = 0;
   int64_t bytes = 0;
   int64_t left = std::min(requests, kMostSurveyed);
   std::optional<Error> problem;
@@ -91,7 +91,8 @@ Result<Traits> traits_of(const measure::Workload& workload, const measure::Targe
   for (int64_t index = 0; left > 0; ++index) {
     for (measure::Conversation conversation = workload.conversation({}, index); !conversation.done(); --left) {
       const measure::Turn turn = conversation.next();
-      Result<std::vector<api::Request>> parsed = measure::requests_of(target, turn.call, config.values.contains("upstream") ? std::optional(api::Features()) : std::nullopt);
+      Result<std::vector<api::Request>> parsed = measure::requests_of(
+          target, turn.call, config.values.contains("upstream") ? std::optional(api::Features()) : std::nullopt);
       if (!parsed.ok()) {
         problem = parsed.error();
         continue;
@@ -99,7 +100,7 @@ Result<Traits> traits_of(const measure::Workload& workload, const measure::Targe
       any_valid = true;
       api::Request& request = parsed->front();
       traits.repeats |= !keys.insert(policy::request_key({}, request)).second;
- pasted += turn.record.prompt.documents;
+      pasted += turn.record.prompt.documents;
       bytes += turn.record.prompt.total() - turn.record.prompt.system;
       traits.history |= turn.record.prompt.history > 0;
       traits.priorities |= request.tier == api::Tier::priority;

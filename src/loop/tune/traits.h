@@ -24,9 +24,9 @@ struct Traits {
   std::string openings;   // instructions that many requests begin with, as the text of a file for `warm`
   std::string warm_file;  // where that is
   int context = 0;
-  bool repeats = false;  // of whole requests
- std::vector<std::string> small_upstreams;  // of a gateway's pool "small"
- std::vector<Model> models;  // the slowest first
+  bool repeats = false;                      // of whole requests
+  std::vector<std::string> small_upstreams;  // of a gateway's pool "small"
+  std::vector<Model> models;                 // the slowest first
 };
 
 // Of the first requests. Sets the members down to `openings`, and `repeats`.

@@ -106,7 +106,8 @@ api::Ticket ContextPolicy::submit(api::Request request, api::Sink sink) {
 }
 
 api::Ticket ContextPolicy::forward(api::Request request, std::optional<Trimmed> trimmed, api::Sink sink) {
-  if (const std::optional<int> cap = options_.output_cap; cap && request.verbatim.empty() && (!request.max_tokens || *request.max_tokens > *cap)) {
+  if (const std::optional<int> cap = options_.output_cap;
+      cap && request.verbatim.empty() && (!request.max_tokens || *request.max_tokens > *cap)) {
     if (!trimmed) trimmed.emplace();
     request.max_tokens = trimmed->report.output_cap = cap;
   }

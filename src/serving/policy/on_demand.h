@@ -23,7 +23,7 @@ class OnDemand final : public api::Service {
   api::Load load() const override;
   api::Ticket submit(api::Request request, api::Sink sink) override;
   api::Ticket encode(api::Encoding encoding, api::EncodedSink sink) override;
- api::Ticket infer(api::Inference inference, api::InferredSink sink) override;
+  api::Ticket infer(api::Inference inference, api::InferredSink sink) override;
 
   Result<std::vector<api::TokenId>> tokenize(std::string_view text) const override;
   Result<std::string> detokenize(std::span<const api::TokenId> tokens) const override;

@@ -49,7 +49,8 @@ RateLimits::Bucket* RateLimits::bucket_of(const api::Account& account, bool of_t
   Bucket& bucket = buckets_[fmt::format("miser:{}:{}", of_tokens ? "tokens" : "requests", account.id)];
   bucket.rate = *rate;
   now = std::max(now, bucket.drained);
-  bucket.level = std::max(0.0, bucket.level - rate->per_second() * base::to_seconds(now - std::exchange(bucket.drained, now)));
+  bucket.level =
+      std::max(0.0, bucket.level - rate->per_second() * base::to_seconds(now - std::exchange(bucket.drained, now)));
   return &bucket;
 }
 
@@ -62,14 +63,16 @@ void RateLimits::watch(const api::Account& account, base::TimePoint now) {
 Status RateLimits::admit(const api::Account& account, int64_t tokens, base::TimePoint now) {
   if (!account.requests && !account.tokens) return {};
   const std::lock_guard lock(mutex_);
-  const std::array<std::pair<Bucket*, double>, 2> charges = {{{bucket_of(account, false, now), 1}, {bucket_of(account, true, now), static_cast<double>(tokens)}}};
+  const std::array<std::pair<Bucket*, double>, 2> charges = {
+      {{bucket_of(account, false, now), 1}, {bucket_of(account, true, now), static_cast<double>(tokens)}}};
   for (const auto& [bucket, amount] : charges) {
     if (bucket == nullptr) continue;
     const api::Rate& rate = bucket->rate;
     const double excess = bucket->level + std::min(std::max(amount, 1.0), rate.amount) - rate.amount;
     if (excess <= 1e-9) continue;
     return Error{ErrorKind::overloaded,
-                 fmt::format("this key may use {:.0f} {} in {:g} s", rate.amount, bucket == charges[0].first ? "requests" : "tokens", rate.period.count()),
+                 fmt::format("this key may use {:.0f} {} in {:g} s", rate.amount,
+                             bucket == charges[0].first ? "requests" : "tokens", rate.period.count()),
                  "", "rate_limit_exceeded", static_cast<int>(std::min(std::ceil(excess / rate.per_second()), 1e9))};
   }
   for (const auto& [bucket, amount] : charges) {
@@ -97,7 +100,8 @@ void RateLimits::sync() {
       continue;
     }
     chosen.push_back(&entry);
-    arguments.insert(arguments.end(), {fmt::format("{}", std::exchange(bucket.unshared, 0)), fmt::format("{}", bucket.rate.per_second())});
+    arguments.insert(arguments.end(), {fmt::format("{}", std::exchange(bucket.unshared, 0)),
+                                       fmt::format("{}", bucket.rate.per_second())});
   }
   lock.unlock();
   if (chosen.empty() || !valkey_->worth_asking()) return;

@@ -49,10 +49,12 @@ void add_context_options(Digester& key, const api::ContextOptions& options) {
 }
 
 Digest request_key(const api::ModelCard& model, const api::Request& request) {
-  const auto& [name, context_tokens, fingerprint, greedy, not_keyed_encoder, not_keyed_tensors, not_keyed_remote] = model;
+  const auto& [name, context_tokens, fingerprint, greedy, not_keyed_encoder, not_keyed_tensors, not_keyed_remote] =
+      model;
   const auto& [prompt, sampling, choices, max_tokens, stop, ignore_eos, top_logprobs, not_keyed_received, unknown,
                labels, context, tenant, tier, deadline, timeout, cache, cache_salt, speculate, prediction,
-               not_keyed_control, output, account, not_keyed_whole, not_keyed_trace, not_keyed_beyond, verbatim] = request;
+               not_keyed_control, output, account, not_keyed_whole, not_keyed_trace, not_keyed_beyond, verbatim] =
+      request;
   Digester key;
   // A tenant's number differs between replicas. Its name and regions decide where its requests may go.
   account ? key.add(account->id, account->name, account->regions) : key.add(tenant);

@@ -19,7 +19,8 @@ SharedResponses::Place place_of(const Digest& key, const api::ModelCard& card, c
 // With its summary the same request will have another prompt, and a stand-in's reply is not the model's.
 bool is_provisional(const api::Finished& finished) {
   const std::string reason = finished.served_by ? finished.served_by->reason : "";
-  return (finished.context && finished.context->summary_pending) || reason == "failed" || reason == "slow" || reason == "busy";
+  return (finished.context && finished.context->summary_pending) || reason == "failed" || reason == "slow" ||
+         reason == "busy";
 }
 
 void replay(const ResponseStore::Found& found, base::TimePoint received, const api::Sink& sink) {
@@ -52,7 +53,13 @@ struct ResponseCache::Computation {
   }
 };
 
-ResponseCache::ResponseCache(std::shared_ptr<api::Service> model, std::shared_ptr<ResponseStore> store, bool sampled, std::shared_ptr<SharedResponses> shared) : Wrapper(std::move(model)), store_(std::move(store)), shared_(std::move(shared)), sampled_(sampled), board_(std::make_shared<Board>()) {}
+ResponseCache::ResponseCache(std::shared_ptr<api::Service> model, std::shared_ptr<ResponseStore> store, bool sampled,
+                             std::shared_ptr<SharedResponses> shared)
+    : Wrapper(std::move(model)),
+      store_(std::move(store)),
+      shared_(std::move(shared)),
+      sampled_(sampled),
+      board_(std::make_shared<Board>()) {}
 
 bool ResponseCache::holds(const api::Request& request) const {
   const api::SamplingOptions& sampling = request.sampling;
@@ -73,13 +80,15 @@ api::Ticket ResponseCache::submit(api::Request request, api::Sink sink) {
     });
   }
   const size_t bytes = api::request_bytes(request, Workers::kLargeBytes);
-  if (bytes <= kInlineBytes && !(shared_ && shared_->worth_asking())) return answer(std::move(request), std::move(sink), false);
+  if (bytes <= kInlineBytes && !(shared_ && shared_->worth_asking()))
+    return answer(std::move(request), std::move(sink), false);
   return workers_.defer(bytes, std::move(sink), [this, request = std::move(request)](api::Sink later) mutable {
     return answer(std::move(request), std::move(later), true);
   });
 }
 
-std::optional<ResponseStore::Found> ResponseCache::find(const Digest& key, const api::Request& request, bool on_worker) const {
+std::optional<ResponseStore::Found> ResponseCache::find(const Digest& key, const api::Request& request,
+                                                        bool on_worker) const {
   if (shared_ && on_worker) {
     auto found = shared_->find(place_of(key, card(), request), request.choices, request.cache_control);
     if (found.ok()) return *std::move(found);
@@ -107,7 +116,8 @@ api::Ticket ResponseCache::answer(api::Request request, api::Sink sink, bool on_
 std::shared_ptr<ResponseCache::Computation> ResponseCache::prepare(const Digest& key,
                                                                    const api::Request& request) const {
   const ResponseStore::Owner owner = {request.tenant, card().name, request.cache_salt, store_->purges(request.tenant)};
-  const auto keep = [store = store_, shared = shared_, place = place_of(key, card(), request), owner](Response response) {
+  const auto keep = [store = store_, shared = shared_, place = place_of(key, card(), request),
+                     owner](Response response) {
     if (is_provisional(response.finished)) return;
     if (!shared || !shared->up()) return store->put(place.key, owner, std::move(response), base::Clock::now());
     if (store->purges(owner.tenant) == owner.purges) shared->put(place, response);

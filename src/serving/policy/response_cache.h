@@ -15,7 +15,8 @@ class ResponseCache final : public Wrapper {
  public:
   // With `shared`, `store` holds replies only while that is down.
   // Without `sampled`, it holds only greedy and seeded requests, whose replies the model would only repeat.
-  ResponseCache(std::shared_ptr<api::Service> model, std::shared_ptr<ResponseStore> store, bool sampled, std::shared_ptr<SharedResponses> shared = nullptr);
+  ResponseCache(std::shared_ptr<api::Service> model, std::shared_ptr<ResponseStore> store, bool sampled,
+                std::shared_ptr<SharedResponses> shared = nullptr);
 
   api::Ticket submit(api::Request request, api::Sink sink) override;
 
@@ -29,12 +30,12 @@ class ResponseCache final : public Wrapper {
   bool holds(const api::Request& request) const;
   api::Ticket answer(api::Request request, api::Sink sink, bool on_worker);
   std::optional<ResponseStore::Found> find(const Digest& key, const api::Request& request, bool on_worker) const;
- api::Ticket compute(const Digest& key, api::Request request, api::Sink sink);
+  api::Ticket compute(const Digest& key, api::Request request, api::Sink sink);
   std::shared_ptr<Computation> prepare(const Digest& key, const api::Request& request) const;
 
   std::shared_ptr<ResponseStore> store_;
   std::shared_ptr<SharedResponses> shared_;
- bool sampled_;
+  bool sampled_;
   std::shared_ptr<Board> board_;
   Workers workers_;
 };

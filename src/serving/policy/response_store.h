@@ -50,7 +50,7 @@ class ResponseStore {
   explicit ResponseStore(Limits limits) : limits_(limits), entries_(limits.bytes) {}
 
   base::Duration ttl() const { return limits_.ttl; }
- size_t most_response_bytes() const { return limits_.bytes / 8; }
+  size_t most_response_bytes() const { return limits_.bytes / 8; }
 
   // Only a reply that is as fresh as `control` asks.
   std::optional<Found> find(const Digest& key, const api::CacheControl& control, base::TimePoint now);

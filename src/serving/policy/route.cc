@@ -20,7 +20,8 @@ Status read_conditions(const base::Entry& entry, Route& route) {
     route.tools = tools == "yes";
   }
   if (const std::string tier = entry.text("tier"); !tier.empty()) {
-    if (tier != "priority" && tier != "default" && tier != "flex") return entry.wrong("tier", "priority, default or flex");
+    if (tier != "priority" && tier != "default" && tier != "flex")
+      return entry.wrong("tier", "priority, default or flex");
     route.tier = tier == "priority" ? api::Tier::priority : tier == "flex" ? api::Tier::flex : api::Tier::standard;
   }
   return {};
@@ -34,7 +35,8 @@ Status read_patience(const base::Entry& entry, Route& route) {
   }
   if (entry.has("confidence")) {
     route.confidence = base::parse_number<double>(entry.text("confidence"));
-    if (!(route.confidence > 0 && route.confidence <= 1)) return entry.wrong("confidence", "a number above 0 and up to 1");
+    if (!(route.confidence > 0 && route.confidence <= 1))
+      return entry.wrong("confidence", "a number above 0 and up to 1");
   }
   MISER_ASSIGN(const std::optional<int> judged, entry.count("judged-tokens"));
   if (judged && !route.confidence) return failure(ErrorKind::usage, "judged-tokens has no use without confidence");
@@ -49,8 +51,8 @@ Status read_patience(const base::Entry& entry, Route& route) {
 
 Result<Route> Route::parse(std::string_view text) {
   MISER_ASSIGN(const base::Entry entry,
-               base::Entry::parse(text, {"prompt-over", "prompt-under", "output-under", "tools", "key", "tier", "within",
-                                         "confidence", "judged-tokens"}));
+               base::Entry::parse(text, {"prompt-over", "prompt-under", "output-under", "tools", "key", "tier",
+                                         "within", "confidence", "judged-tokens"}));
   const size_t equals = entry.head().find('=');
   Route route = {std::string(text), entry.head().substr(0, equals), base::split(entry.head().substr(equals + 1), '>')};
   if (equals == std::string::npos || route.name.empty() || route.chain.empty()) {

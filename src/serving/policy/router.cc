@@ -47,7 +47,8 @@ Router::Router(std::vector<Path> paths, Post post) : post_(std::move(post)) {
 // Of the model that it hides, if any. The others report their own.
 api::Load Router::load() const {
   for (const auto& path : paths_) {
-    const auto hidden = std::ranges::find(path->models, card_.name, [](const Model& model) { return model->card().name; });
+    const auto hidden =
+        std::ranges::find(path->models, card_.name, [](const Model& model) { return model->card().name; });
     if (hidden != path->models.end()) return (*hidden)->load();
   }
   return {};

@@ -30,9 +30,13 @@ class Router final : public api::Service {
   api::Ticket submit(api::Request request, api::Sink sink) override;
 
   Result<std::vector<api::TokenId>> tokenize(std::string_view text) const override { return usual().tokenize(text); }
-  Result<std::string> detokenize(std::span<const api::TokenId> tokens) const override { return usual().detokenize(tokens); }
+  Result<std::string> detokenize(std::span<const api::TokenId> tokens) const override {
+    return usual().detokenize(tokens);
+  }
   Result<int> count_tokens(const api::Chat& chat) const override { return api::estimated_tokens(chat); }
-  Result<api::Rendering> apply_template(const api::Request& request) const override { return usual().apply_template(request); }
+  Result<api::Rendering> apply_template(const api::Request& request) const override {
+    return usual().apply_template(request);
+  }
 
  private:
   const api::Service& usual() const { return *paths_.back()->models.front(); }

@@ -27,7 +27,8 @@ class SharedResponses {
 
   // These two block. An entry that cannot be read is a miss.
   Result<std::optional<ResponseStore::Found>> find(const Place& place, int choices, const api::CacheControl& control);
-  Result<int64_t> purge(const std::string& account, const std::optional<std::string>& model, const std::optional<std::string>& salt);
+  Result<int64_t> purge(const std::string& account, const std::optional<std::string>& model,
+                        const std::optional<std::string>& salt);
 
   void put(const Place& place, const Response& response);
 

@@ -11,7 +11,8 @@ constexpr std::array<std::string_view, 4> kStoredFinishes = {"stop", "length", "
 
 // A token may be part of a character, which a JSON string cannot hold.
 Json stored_score(const api::TokenScore& score) {
-  return {score.token, std::vector<unsigned char>(score.bytes.begin(), score.bytes.end()), std::max(score.logprob, -9999.0F)};
+  return {score.token, std::vector<unsigned char>(score.bytes.begin(), score.bytes.end()),
+          std::max(score.logprob, -9999.0F)};
 }
 
 api::TokenScore restored_score(const Json& json) {
@@ -20,11 +21,15 @@ api::TokenScore restored_score(const Json& json) {
 }
 
 Json stored_choice(const api::Delta& choice) {
-  Json json = {{"text", choice.text},     {"reasoning", choice.reasoning},
-               {"stop", choice.stop},     {"finish", kStoredFinishes.at(static_cast<size_t>(choice.finish.value_or(api::FinishReason::stop)))},
-               {"calls", Json::array()},  {"scores", Json::array()},
+  Json json = {{"text", choice.text},
+               {"reasoning", choice.reasoning},
+               {"stop", choice.stop},
+               {"finish", kStoredFinishes.at(static_cast<size_t>(choice.finish.value_or(api::FinishReason::stop)))},
+               {"calls", Json::array()},
+               {"scores", Json::array()},
                {"unknown", choice.unknown}};
-  for (const api::CallDelta& call : choice.calls) json["calls"].push_back(Json::array({call.index, call.name, call.arguments, call.id, call.unknown}));
+  for (const api::CallDelta& call : choice.calls)
+    json["calls"].push_back(Json::array({call.index, call.name, call.arguments, call.id, call.unknown}));
   for (const api::ScoredToken& token : choice.scores) {
     Json& scores = json["scores"].emplace_back(Json::array({stored_score(token.chosen)}));
     for (const api::TokenScore& other : token.top) scores.push_back(stored_score(other));
@@ -33,7 +38,8 @@ Json stored_choice(const api::Delta& choice) {
 }
 
 api::Delta restored_choice(const Json& json, int index) {
-  api::Delta choice = {.choice = index, .text = json.at("text"), .reasoning = json.at("reasoning"), .stop = json.at("stop")};
+  api::Delta choice = {
+      .choice = index, .text = json.at("text"), .reasoning = json.at("reasoning"), .stop = json.at("stop")};
   choice.unknown = json.at("unknown");
   const auto* finish = std::ranges::find(kStoredFinishes, json.at("finish").get<std::string>());
   if (finish != kStoredFinishes.end()) choice.finish = static_cast<api::FinishReason>(finish - kStoredFinishes.begin());
@@ -50,9 +56,11 @@ api::Delta restored_choice(const Json& json, int index) {
 
 Json stored_ending(const api::Finished& finished) {
   const api::Usage& usage = finished.usage;
-  Json json = {{"usage", {usage.prompt_tokens, usage.completion_tokens, usage.reasoning_tokens}}, {"warnings", finished.warnings}};
+  Json json = {{"usage", {usage.prompt_tokens, usage.completion_tokens, usage.reasoning_tokens}},
+               {"warnings", finished.warnings}};
   if (finished.remote) json["unknown"] = finished.remote->unknown;
-  if (const auto& by = finished.served_by) json["served_by"] = Json::array({by->pool, by->worker, by->model, by->region, by->reason, by->attempts});
+  if (const auto& by = finished.served_by)
+    json["served_by"] = Json::array({by->pool, by->worker, by->model, by->region, by->reason, by->attempts});
   if (const auto& report = finished.context) {
     json["context"] = Json::array({report->tokens_removed, report->messages_dropped, report->messages_summarized,
                                    report->documents_dropped, report->documents_kept, report->repeats_dropped,
@@ -63,16 +71,19 @@ Json stored_ending(const api::Finished& finished) {
 
 api::Finished restored_ending(const Json& json) {
   const Json& usage = json.at("usage");
-  api::Finished finished = {.usage = {.prompt_tokens = usage.at(0), .completion_tokens = usage.at(1), .reasoning_tokens = usage.at(2)},
-                            .warnings = json.at("warnings")};
+  api::Finished finished = {
+      .usage = {.prompt_tokens = usage.at(0), .completion_tokens = usage.at(1), .reasoning_tokens = usage.at(2)},
+      .warnings = json.at("warnings")};
   if (json.contains("unknown")) api::join_unknown_members(json["unknown"], finished.remote.emplace().unknown);
   if (const Json* by = base::member(json, "served_by")) {
-    finished.served_by = std::make_shared<api::ServedBy>(api::ServedBy{by->at(0), by->at(1), by->at(2), by->at(3), by->at(4), by->at(5)});
+    finished.served_by = std::make_shared<api::ServedBy>(
+        api::ServedBy{by->at(0), by->at(1), by->at(2), by->at(3), by->at(4), by->at(5)});
   }
   if (const Json* report = base::member(json, "context")) {
     const int cap = report->at(6);
-    finished.context = {report->at(0), report->at(1), report->at(2), false, report->at(3), report->at(4), report->at(5),
-                        cap > 0 ? std::optional(cap) : std::nullopt, report->at(7), report->at(8)};
+    finished.context = {report->at(0), report->at(1), report->at(2), false,
+                        report->at(3), report->at(4), report->at(5), cap > 0 ? std::optional(cap) : std::nullopt,
+                        report->at(7), report->at(8)};
   }
   return finished;
 }

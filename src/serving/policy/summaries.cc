@@ -45,7 +45,9 @@ api::Request summary_request(const Summaries::Order& order, const std::string& e
           .tier = api::Tier::flex,
           .timeout = kSummaryPatience,
           .cache = false,  // no prompt will begin like it
-          .cache_salt = order.salt, .account = order.account}; }
+          .cache_salt = order.salt,
+          .account = order.account};
+}
 
 // Of at most so many tokens each.
 Result<std::vector<std::string>> pieces_of(std::string transcript, size_t most, const api::Service& model) {
@@ -57,7 +59,8 @@ Result<std::vector<std::string>> pieces_of(std::string transcript, size_t most, 
   if (transcript.empty()) return pieces;
   MISER_ASSIGN(const std::vector<api::TokenId> tokens, model.tokenize(transcript));
   for (size_t from = 0; from < tokens.size(); from += most) {
-    MISER_ASSIGN(pieces.emplace_back(), model.detokenize(std::span(tokens).subspan(from, std::min(most, tokens.size() - from))));
+    MISER_ASSIGN(pieces.emplace_back(),
+                 model.detokenize(std::span(tokens).subspan(from, std::min(most, tokens.size() - from))));
   }
   return pieces;
 }
@@ -87,8 +90,9 @@ Summaries::Found Summaries::find(const api::Request& request, const Cut& cut, in
     if (found.covered == cut.at && cut.next && kept_.find(keys[*cut.next]) == nullptr) wanted = *cut.next;
   }
   if (wanted > found.covered) {
-    found.wanted = {keys[wanted], request.tenant, request.cache_salt,
-                    tokens,       found.text,     transcript_of(messages, found.covered, wanted), request.account};
+    found.wanted = {keys[wanted],   request.tenant, request.cache_salt,
+                    tokens,         found.text,     transcript_of(messages, found.covered, wanted),
+                    request.account};
   }
   return found;
 }

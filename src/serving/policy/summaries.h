@@ -33,7 +33,7 @@ class Summaries {
     int tokens = 0;
     std::string earlier;     // the summary to build on
     std::string transcript;  // of what came after that
- std::shared_ptr<const api::Account> account;
+    std::shared_ptr<const api::Account> account;
   };
 
   struct Found {

@@ -7,7 +7,8 @@ namespace {
 
 // Another model would refuse a faulty request too, but may have a longer context or more abilities.
 bool may_do_better(const Error& error) {
-  return error.kind != ErrorKind::invalid || error.code == "context_length_exceeded" || error.code == "unsupported_parameter";
+  return error.kind != ErrorKind::invalid || error.code == "context_length_exceeded" ||
+         error.code == "unsupported_parameter";
 }
 
 std::string reason_for(const Error& error) {
@@ -25,7 +26,8 @@ Trip::Trip(std::shared_ptr<const Router::Path> path, api::Request request, api::
       channel_(std::move(sink)),
       request_(std::move(request)) {}
 
-api::Ticket Trip::start(std::shared_ptr<const Router::Path> path, api::Request request, api::Sink sink, Router::Post post) {
+api::Ticket Trip::start(std::shared_ptr<const Router::Path> path, api::Request request, api::Sink sink,
+                        Router::Post post) {
   if (request.received == base::TimePoint()) request.received = base::Clock::now();
   const std::shared_ptr<Trip> trip(new Trip(std::move(path), std::move(request), std::move(sink), std::move(post)));
   trip->ask(0);
@@ -48,14 +50,17 @@ Result<api::Request> Trip::request_for(size_t place) {
     const base::Duration limit = base::Clock::now() - request.received + *route.within;
     request.deadline = std::min(request.deadline.value_or(limit), limit);
   }
-  if (!is_last() && route.confidence && request.verbatim.empty()) request.top_logprobs = request.top_logprobs.value_or(0);
+  if (!is_last() && route.confidence && request.verbatim.empty())
+    request.top_logprobs = request.top_logprobs.value_or(0);
   const api::ModelCard& card = path_->models[place]->card();
   if (card.remote) return request;
   if (!request.verbatim.empty()) {
-    return Error{ErrorKind::invalid, fmt::format("{} reaches the local model {} only under that name", request.verbatim, card.name),
+    return Error{ErrorKind::invalid,
+                 fmt::format("{} reaches the local model {} only under that name", request.verbatim, card.name),
                  "model", "unsupported_parameter"};
   }
-  if (request.beyond) return Error{ErrorKind::invalid, request.beyond->message, request.beyond->field, "unsupported_parameter"};
+  if (request.beyond)
+    return Error{ErrorKind::invalid, request.beyond->message, request.beyond->field, "unsupported_parameter"};
   if (auto* chat = std::get_if<api::Chat>(&request.prompt)) {
     for (Json& message : chat->messages) message.erase(std::string(api::kMessageAsSent));
   }
@@ -87,7 +92,8 @@ void Trip::hear(size_t place, api::Event event) {
       return move_on(reason_for(failed->error));
     }
     // That the stand-in cannot take the request is not why it failed.
-    if (first_error_ && reason_for(failed->error) == "unfit" && reason_for(*first_error_) != "unfit") failed->error = *first_error_;
+    if (first_error_ && reason_for(failed->error) == "unfit" && reason_for(*first_error_) != "unfit")
+      failed->error = *first_error_;
     return channel_.send(std::move(event));
   }
   const std::optional<bool> sure = is_sure(event);

@@ -13,7 +13,8 @@ namespace miser::policy {
 // answers.
 class Trip : public std::enable_shared_from_this<Trip> {
  public:
-  static api::Ticket start(std::shared_ptr<const Router::Path> path, api::Request request, api::Sink sink, Router::Post post);
+  static api::Ticket start(std::shared_ptr<const Router::Path> path, api::Request request, api::Sink sink,
+                           Router::Post post);
 
  private:
   Trip(std::shared_ptr<const Router::Path> path, api::Request request, api::Sink sink, Router::Post post);

@@ -19,7 +19,8 @@ Valkey::Reply reply_of(const redisReply& reply) {
   Valkey::Reply own;
   if (reply.type == REDIS_REPLY_INTEGER) own.text = std::to_string(reply.integer);
   if (reply.type == REDIS_REPLY_STRING || reply.type == REDIS_REPLY_STATUS) own.text.emplace(reply.str, reply.len);
-  for (size_t i = 0; reply.type == REDIS_REPLY_ARRAY && i < reply.elements; ++i) own.items.push_back(reply_of(*reply.element[i]));
+  for (size_t i = 0; reply.type == REDIS_REPLY_ARRAY && i < reply.elements; ++i)
+    own.items.push_back(reply_of(*reply.element[i]));
   return own;
 }
 
@@ -36,7 +37,8 @@ struct Valkey::Connection {
     const timeval limit = {micros / 1'000'000, micros % 1'000'000};
     context.reset(redisConnectWithTimeout(host.c_str(), port, limit));
     if (!context) throw std::bad_alloc();
-    if (context->err != 0 || redisSetTimeout(context.get(), limit) != REDIS_OK) return failure(ErrorKind::unavailable, "{}", context->errstr);
+    if (context->err != 0 || redisSetTimeout(context.get(), limit) != REDIS_OK)
+      return failure(ErrorKind::unavailable, "{}", context->errstr);
     for (const Command& greeting : greetings) MISER_TRY(send(greeting));
     return {};
   }
@@ -49,15 +51,18 @@ struct Valkey::Connection {
       sizes.push_back(word.size());
     }
     const std::unique_ptr<redisReply, decltype(&freeReplyObject)> reply(
-        static_cast<redisReply*>(redisCommandArgv(context.get(), static_cast<int>(words.size()), words.data(), sizes.data())),
+        static_cast<redisReply*>(
+            redisCommandArgv(context.get(), static_cast<int>(words.size()), words.data(), sizes.data())),
         freeReplyObject);
     if (!reply) return failure(ErrorKind::unavailable, "{}", context->errstr);
-    if (reply->type == REDIS_REPLY_ERROR) return failure(ErrorKind::unavailable, "{}", std::string_view(reply->str, reply->len));
+    if (reply->type == REDIS_REPLY_ERROR)
+      return failure(ErrorKind::unavailable, "{}", std::string_view(reply->str, reply->len));
     return reply_of(*reply);
   }
 };
 
-Valkey::Valkey(std::unique_ptr<Connection> connection, base::Duration timeout) : connection_(std::move(connection)), timeout_(timeout) {}
+Valkey::Valkey(std::unique_ptr<Connection> connection, base::Duration timeout)
+    : connection_(std::move(connection)), timeout_(timeout) {}
 Valkey::~Valkey() = default;
 
 Result<std::shared_ptr<Valkey>> Valkey::open(const std::string& url, base::Duration timeout) {
@@ -66,7 +71,8 @@ Result<std::shared_ptr<Valkey>> Valkey::open(const std::string& url, base::Durat
   const Result<net::Url> parts = net::Url::parse(is_known ? "http" + url.substr(scheme) : "");
   const std::string database = parts.ok() ? parts->path.substr(1) : "";
   if (!parts.ok() || !parts->query.empty() || (!database.empty() && !base::parse_number<uint16_t>(database))) {
-    return failure(ErrorKind::usage, "it must be redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE]; TLS is not supported");
+    return failure(ErrorKind::usage,
+                   "it must be redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE]; TLS is not supported");
   }
   auto connection = std::make_unique<Connection>();
   const std::string& host = parts->host;
@@ -95,7 +101,8 @@ Result<Valkey::Reply> Valkey::run(const Command& command) {
   if (reply.ok()) {
     base::log("the shared store at {}:{} is back", link.host, link.port);
   } else {
-    base::log("the shared store at {}:{} failed: {}; this replica goes on by itself", link.host, link.port, reply.error().message);
+    base::log("the shared store at {}:{} failed: {}; this replica goes on by itself", link.host, link.port,
+              reply.error().message);
   }
   return reply;
 }

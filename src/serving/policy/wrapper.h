@@ -19,7 +19,9 @@ class Wrapper : public api::Service {
     return inner_->encode(std::move(encoding), std::move(sink));
   }
 
-  api::Ticket infer(api::Inference inference, api::InferredSink sink) override { return inner_->infer(std::move(inference), std::move(sink)); }
+  api::Ticket infer(api::Inference inference, api::InferredSink sink) override {
+    return inner_->infer(std::move(inference), std::move(sink));
+  }
 
   Result<std::vector<api::TokenId>> tokenize(std::string_view text) const override { return inner_->tokenize(text); }
   Result<std::string> detokenize(std::span<const api::TokenId> tokens) const override {

@@ -17,7 +17,8 @@ void Catalog::fill(Models models) {
 Result<std::shared_ptr<const Catalog::Filling>> Catalog::filling() const {
   const std::lock_guard lock(mutex_);
   if (!filling_) return Error{ErrorKind::unavailable, "the model is still loading", "", "model_loading"};
-  if (filling_->models.empty()) return Error{ErrorKind::unavailable, "no upstream has listed a model yet", "", "model_loading"};
+  if (filling_->models.empty())
+    return Error{ErrorKind::unavailable, "no upstream has listed a model yet", "", "model_loading"};
   return filling_;
 }
 
@@ -25,7 +26,8 @@ Result<Catalog::Model> Catalog::find(const std::optional<std::string>& name) con
   return find(name, [](const api::ModelCard& /*card*/) { return true; });
 }
 
-Result<Catalog::Model> Catalog::find(const std::optional<std::string>& name, const std::function<bool(const api::ModelCard&)>& fits) const {
+Result<Catalog::Model> Catalog::find(const std::optional<std::string>& name,
+                                     const std::function<bool(const api::ModelCard&)>& fits) const {
   MISER_ASSIGN(const auto all, filling());
   for (const Model& model : all->models) {
     if (name && *name != model->card().name) continue;
@@ -37,13 +39,15 @@ Result<Catalog::Model> Catalog::find(const std::optional<std::string>& name, con
   served.reserve(all->models.size());
   for (const Model& model : all->models) served.push_back(model->card().name);
   return Error{ErrorKind::not_found,
-               fmt::format("the model {} is not served here; the models are: {}", base::excerpt(*name), base::join(served, ", ")),
+               fmt::format("the model {} is not served here; the models are: {}", base::excerpt(*name),
+                           base::join(served, ", ")),
                "model", "model_not_found"};
 }
 
 bool Catalog::has_remote() const {
   const auto all = filling();
-  return all.ok() && std::ranges::any_of((*all)->models, [](const Model& model) { return model->card().remote.has_value(); });
+  return all.ok() &&
+         std::ranges::any_of((*all)->models, [](const Model& model) { return model->card().remote.has_value(); });
 }
 
 Result<Json> Catalog::describe(const std::string& name) const {
@@ -82,7 +86,8 @@ Catalog::Health Catalog::health(bool draining) const {
                        {"stalled", load.stalled},
                        {"loaded", !load.unloaded}});
     if (load.workers.empty()) continue;
-    reports.back().update({{"workers", load.workers.size()}, {"workers_up", std::ranges::count(load.workers, true, &api::WorkerLoad::up)}});
+    reports.back().update({{"workers", load.workers.size()},
+                           {"workers_up", std::ranges::count(load.workers, true, &api::WorkerLoad::up)}});
   }
   const char* const status = draining ? "draining" : stalled ? "stalled" : "ok";
   return {!stalled && !draining, {{"status", status}, {"models", std::move(reports)}}};

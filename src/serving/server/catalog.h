@@ -29,7 +29,8 @@ class Catalog {
   // No name means the first.
   Result<Model> find(const std::optional<std::string>& name) const;
   // No name means the first that fits. One that does not fit is an error.
-  Result<Model> find(const std::optional<std::string>& name, const std::function<bool(const api::ModelCard&)>& fits) const;
+  Result<Model> find(const std::optional<std::string>& name,
+                     const std::function<bool(const api::ModelCard&)>& fits) const;
   bool has_remote() const;
   Result<Json> describe(const std::string& name) const;
   Result<Json> list() const;

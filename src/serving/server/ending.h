@@ -20,8 +20,8 @@ struct Label {
   std::string model;  // empty if the request did not get that far
   api::Tier tier = api::Tier::standard;
   run::PromptShape prompt;
- std::shared_ptr<const api::Account> account;  // null without keys
- int64_t tokens = 0;  // of the prompt, estimated
+  std::shared_ptr<const api::Account> account;  // null without keys
+  int64_t tokens = 0;                           // of the prompt, estimated
 
   // For traces.
   std::string_view operation;
@@ -50,7 +50,8 @@ struct Ending {
   std::optional<base::TimePoint> first_answer;
 
   static Ending of(const Error& error) {
-    const bool own_fault = error.kind == ErrorKind::invalid || error.kind == ErrorKind::not_found || error.kind == ErrorKind::forbidden;
+    const bool own_fault =
+        error.kind == ErrorKind::invalid || error.kind == ErrorKind::not_found || error.kind == ErrorKind::forbidden;
     return {.outcome = own_fault ? Outcome::invalid : Outcome::failed, .at = base::Clock::now(), .error = error};
   }
 

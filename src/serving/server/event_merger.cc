@@ -17,7 +17,7 @@ void EventMerger::on(size_t /*prompt*/, api::Accepted accepted) {
   acceptance_.cache = std::max(acceptance_.cache, accepted.cache);
   acceptance_.age = std::max(acceptance_.age, accepted.age);
   acceptance_.served_by = accepted.served_by;
- if (++accepted_ < prompts_) return;
+  if (++accepted_ < prompts_) return;
   sink_(acceptance_);
   for (api::Delta& delta : std::exchange(early_, {})) sink_(std::move(delta));
 }

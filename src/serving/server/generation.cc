@@ -62,7 +62,7 @@ class Generation {
   void answer(const api::Accepted& accepted) {
     accepted_ = true;
     tell_cache_use(accepted.cache);
- if (accepted.served_by) responder_->add_header("x-miser-served-by", accepted.served_by->text());
+    if (accepted.served_by) responder_->add_header("x-miser-served-by", accepted.served_by->text());
     if (accepted.cache == api::CacheUse::hit) {
       responder_->add_header("Age", std::to_string(std::chrono::floor<std::chrono::seconds>(accepted.age).count()));
     }
@@ -150,7 +150,7 @@ Status start_generation(const std::shared_ptr<api::Service>& service, wire::Gene
   responder->on_release([generation, service] { generation->release(); });
   for (size_t i = 0; i < call.requests.size() && responder->wanted(); ++i) {
     api::Ticket ticket = service->submit(std::move(call.requests[i]),
-                                        [generation, i](api::Event event) { generation->add(i, std::move(event)); });
+                                         [generation, i](api::Event event) { generation->add(i, std::move(event)); });
     generation->keep(ticket);
   }
   return {};

@@ -21,7 +21,8 @@ Result<std::optional<api::Rate>> rate_of(const base::Entry& entry, std::string_v
   const std::vector<std::string> parts = base::split(entry.text(name), '/');
   const auto amount = base::parse_number<int64_t>(parts.size() == 2 ? parts[0] : "");
   const std::string unit = parts.empty() ? "" : parts.back();
-  const auto ms = unit == "d" ? 86'400'000 : base::parse_duration(unit).value_or(base::parse_duration("1" + unit).value_or(0));
+  const auto ms =
+      unit == "d" ? 86'400'000 : base::parse_duration(unit).value_or(base::parse_duration("1" + unit).value_or(0));
   if (amount.value_or(0) < 1 || ms < 1) return entry.wrong(name, "a number and a time, such as 600/m or 10/s");
   return api::Rate{static_cast<double>(amount.value_or(0)), base::Seconds(ms / 1000)};
 }
@@ -45,7 +46,8 @@ Keys::Digest Keys::digest(std::string_view key) {
 }
 
 Result<std::vector<Keys::Account>> Keys::replace(const std::vector<std::string>& entries) {
-  if (entries.size() > kMaxKeys) return failure(ErrorKind::usage, "there are {} API keys; the most is {}", entries.size(), kMaxKeys);
+  if (entries.size() > kMaxKeys)
+    return failure(ErrorKind::usage, "there are {} API keys; the most is {}", entries.size(), kMaxKeys);
   std::map<Digest, Account> accounts;
   std::vector<Account> in_order;
   for (const std::string& text : entries) {
@@ -60,14 +62,17 @@ Result<std::vector<Keys::Account>> Keys::replace(const std::vector<std::string>&
       account.tenant = tenants_.try_emplace(digest(key), tenants_.size() + 1).first->second;
     }
     in_order.push_back(std::make_shared<api::Account>(std::move(account)));
-    if (!accounts.emplace(digest(key), in_order.back()).second) return failure(ErrorKind::usage, "API key {} repeats an earlier one", number);
+    if (!accounts.emplace(digest(key), in_order.back()).second)
+      return failure(ErrorKind::usage, "API key {} repeats an earlier one", number);
   }
   const std::lock_guard lock(mutex_);
   accounts_.swap(accounts);
   return in_order;
 }
 
-Result<std::vector<Keys::Account>> check_keys(const std::vector<std::string>& entries) { return Keys().replace(entries); }
+Result<std::vector<Keys::Account>> check_keys(const std::vector<std::string>& entries) {
+  return Keys().replace(entries);
+}
 
 // The look-up compares digests, and how far one matches says nothing about a key.
 Result<Keys::Account> Keys::account_of(const net::IncomingRequest& request) const {

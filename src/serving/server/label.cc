@@ -22,7 +22,8 @@ run::PromptShape shape_of(const api::Chat& chat) {
 
 }  // namespace
 
-Label label_of(const net::IncomingRequest& request, std::string_view route, std::string_view operation, std::shared_ptr<const api::Account> account) {
+Label label_of(const net::IncomingRequest& request, std::string_view route, std::string_view operation,
+               std::shared_ptr<const api::Account> account) {
   const auto header = [&](std::string_view name) {
     constexpr size_t kLongestTraceHeader = 512;
     const std::string* const value = request.header(name);
@@ -30,7 +31,8 @@ Label label_of(const net::IncomingRequest& request, std::string_view route, std:
   };
   return {.route = route,
           .received = request.received,
-          .tenant = account ? account->tenant : 0, .account = std::move(account),
+          .tenant = account ? account->tenant : 0,
+          .account = std::move(account),
           .operation = operation,
           .traceparent = header("traceparent"),
           .tracestate = header("tracestate")};

@@ -7,7 +7,8 @@
 namespace miser::server {
 
 // What is known before the body is read. `route` and `operation` must live for good.
-Label label_of(const net::IncomingRequest& request, std::string_view route, std::string_view operation, std::shared_ptr<const api::Account> account);
+Label label_of(const net::IncomingRequest& request, std::string_view route, std::string_view operation,
+               std::shared_ptr<const api::Account> account);
 
 void describe(const wire::GenerationCall& call, Label& label);
 

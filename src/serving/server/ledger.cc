@@ -15,7 +15,10 @@ int64_t tokens_used(const Label& label, const Ending& ending) {
 
 Ledger::Ledger(std::shared_ptr<Recording> recording, bool log_requests, std::unique_ptr<Tracer> tracer,
                Diagnose diagnose, run::Slo slo, std::shared_ptr<policy::Valkey> valkey)
-    : recording_(std::move(recording)), tracer_(std::move(tracer)), traffic_(std::move(diagnose), std::move(slo)), limits_(std::move(valkey)) {
+    : recording_(std::move(recording)),
+      tracer_(std::move(tracer)),
+      traffic_(std::move(diagnose), std::move(slo)),
+      limits_(std::move(valkey)) {
   if (log_requests) log_.emplace();
 }
 
@@ -27,10 +30,11 @@ Result<Witness> Ledger::open(const Label& label, Recording::Request replay) {
   }
   const std::shared_ptr<Ledger> held_open(this, std::mem_fn(&Ledger::close));
   if (label.account) MISER_TRY(limits_.admit(*label.account, label.tokens, base::Clock::now()));
- return Witness{[this, model = label.model](base::Duration gap) { metrics_.add_gap(model, gap); },
+  return Witness{[this, model = label.model](base::Duration gap) { metrics_.add_gap(model, gap); },
                  [held_open, label, replay = std::move(replay)](const Ending& ending) mutable {
-                   if (label.account) held_open->limits_.settle(*label.account, tokens_used(label, ending) - label.tokens, ending.at);
- held_open->enter(label, ending);
+                   if (label.account)
+                     held_open->limits_.settle(*label.account, tokens_used(label, ending) - label.tokens, ending.at);
+                   held_open->enter(label, ending);
                    if (!replay.body.empty()) held_open->recording_->add(std::move(replay), ending);
                  }};
 }

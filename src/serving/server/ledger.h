@@ -24,8 +24,8 @@ class Ledger {
   Ledger(std::shared_ptr<Recording> recording, bool log_requests, std::unique_ptr<Tracer> tracer, Diagnose diagnose,
          run::Slo slo, std::shared_ptr<policy::Valkey> valkey);
 
-  // The request is open until it has ended, or the Witness is gone. Refuses it once the server is draining, or its key is over a limit.
-  // `replay` is for the recording, and may be empty.
+  // The request is open until it has ended, or the Witness is gone. Refuses it once the server is draining, or its key
+  // is over a limit. `replay` is for the recording, and may be empty.
   Result<Witness> open(const Label& label, Recording::Request replay = {});
   bool records() const { return recording_ != nullptr; }
 
@@ -38,7 +38,7 @@ class Ledger {
 
   const Metrics& metrics() const { return metrics_; }
   policy::RateLimits& limits() { return limits_; }
- Traffic& traffic() { return traffic_; }
+  Traffic& traffic() { return traffic_; }
 
  private:
   void enter(const Label& label, const Ending& ending);
@@ -48,7 +48,7 @@ class Ledger {
   std::unique_ptr<Tracer> tracer_;
   Traffic traffic_;
   policy::RateLimits limits_;
- Metrics metrics_;
+  Metrics metrics_;
   std::optional<RequestLog> log_;
 
   mutable std::mutex mutex_;

@@ -53,7 +53,7 @@ void Metrics::add(const Label& request, const Ending& ending) {
   }
   if (!ending.finished) return;
   const auto& [usage, at, cache, context, warnings, remote, served_by] = *ending.finished;
- if (served_by) ++model.pools[served_by->pool];
+  if (served_by) ++model.pools[served_by->pool];
   model.tokenize.add(at.tokenized - at.received);
   model.queue.add(ending.finished->queue().value_or(at.scheduled - at.tokenized));
   if (const auto prefill = ending.finished->prefill()) model.prefill.add(*prefill);
@@ -124,7 +124,8 @@ class Metrics::Writer {
       // Entries that differ only in their keys are one series.
       std::map<std::string, double> values;
       for (const api::WorkerLoad& worker : load.workers) {
-        values[label("worker", worker.name) + "," + label("region", worker.region)] += static_cast<double>(std::invoke(read, worker));
+        values[label("worker", worker.name) + "," + label("region", worker.region)] +=
+            static_cast<double>(std::invoke(read, worker));
       }
       for (const auto& [labels, value] : values) line("{}{{{},{}}} {}", name, label("model", model), labels, value);
     }
@@ -169,18 +170,22 @@ void Metrics::write_policies(Writer& out, const policy::ResponseStore::Size& sto
 
 void Metrics::write_upstreams(Writer& out) {
   using api::WorkerLoad;
-  out.workers("miser_upstream_up", "Whether a worker passes its health checks and has its breaker closed.", &WorkerLoad::up);
+  out.workers("miser_upstream_up", "Whether a worker passes its health checks and has its breaker closed.",
+              &WorkerLoad::up);
   out.workers("miser_upstream_open_requests", "Requests under way at a worker.", &WorkerLoad::open);
   out.workers("miser_upstream_round_trip_seconds", "The least of a worker's latest health checks.",
               [](const WorkerLoad& worker) { return base::to_seconds(worker.round_trip); });
   out.workers("miser_upstream_requests_total", "Attempts sent to a worker.", &WorkerLoad::requests);
-  out.workers("miser_upstream_failures_total", "Those of them that failed through no fault of the request.", &WorkerLoad::failures);
+  out.workers("miser_upstream_failures_total", "Those of them that failed through no fault of the request.",
+              &WorkerLoad::failures);
   out.load("miser_upstream_retries_total", "Attempts that followed a failed one.", &api::Load::retries);
   out.load("miser_upstream_hedges_total", "Attempts that raced a late one.", &api::Load::hedges);
-  out.counters("miser_routed_requests_total", "Finished requests, by the pool or local model that answered.", "pool", &Model::pools);
+  out.counters("miser_routed_requests_total", "Finished requests, by the pool or local model that answered.", "pool",
+               &Model::pools);
 }
 
-std::string Metrics::text(Loads loads, const policy::ResponseStore::Size& stored, std::optional<bool> shared_store_up) const {
+std::string Metrics::text(Loads loads, const policy::ResponseStore::Size& stored,
+                          std::optional<bool> shared_store_up) const {
   std::unique_lock lock(mutex_);
   Writer out(models_, loads);
   lock.unlock();
@@ -204,7 +209,9 @@ std::string Metrics::text(Loads loads, const policy::ResponseStore::Size& stored
   out.counter("miser_accepted_draft_tokens_total", "Those of them that were right.", &Model::accepted_drafts);
 
   write_policies(out, stored);
-  if (shared_store_up) out.process("miser_shared_store_up", "Whether the last command to Valkey or Redis succeeded.", *shared_store_up ? 1 : 0);
+  if (shared_store_up)
+    out.process("miser_shared_store_up", "Whether the last command to Valkey or Redis succeeded.",
+                *shared_store_up ? 1 : 0);
   if (std::ranges::any_of(loads, [](const auto& entry) { return !entry.second.workers.empty(); })) write_upstreams(out);
 
   using api::Load;

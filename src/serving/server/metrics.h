@@ -50,18 +50,21 @@ class Metrics {
     // Known series start at 0, so that a rate can see their first step.
     std::map<std::string, int64_t> outcomes = {{"cancelled", 0}, {"failed", 0},  {"invalid", 0},
                                                {"ok", 0},        {"refused", 0}, {"timeout", 0}};
-    std::map<std::string, int64_t> refusals = {
-        {"deadline_unreachable", 0}, {"queue_delay", 0}, {"queue_full", 0}, {"rate_limit_exceeded", 0}, {"target_unreachable", 0}};
+    std::map<std::string, int64_t> refusals = {{"deadline_unreachable", 0},
+                                               {"queue_delay", 0},
+                                               {"queue_full", 0},
+                                               {"rate_limit_exceeded", 0},
+                                               {"target_unreachable", 0}};
     std::map<std::string, int64_t> cache_uses = {{"bypassed", 0}, {"hit", 0}, {"miss", 0}, {"shared", 0}};
     std::map<std::string, int64_t> pools;
- std::map<std::string, int64_t> removed = {{"documents", 0}, {"messages", 0}, {"repeats", 0}, {"tokens", 0}};
+    std::map<std::string, int64_t> removed = {{"documents", 0}, {"messages", 0}, {"repeats", 0}, {"tokens", 0}};
 
     void add(const api::ContextReport& report);
   };
 
   class Writer;
   static void write_upstreams(Writer& out);
- static void write_policies(Writer& out, const policy::ResponseStore::Size& stored);
+  static void write_policies(Writer& out, const policy::ResponseStore::Size& stored);
 
   mutable std::mutex mutex_;
   std::map<std::string, Model> models_;  // with "" for requests that named no served model

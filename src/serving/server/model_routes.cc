@@ -38,7 +38,8 @@ Status Routes::submit(wire::Endpoint endpoint, Visit& visit, Label& label) {
     found = catalog_.find(name, can_generate);
     return found.ok() && (*found)->card().remote;
   };
-  MISER_ASSIGN(wire::GenerationCall call, wire::parse_generation(endpoint, visit.request.body, visit.request.received, is_remote));
+  MISER_ASSIGN(wire::GenerationCall call,
+               wire::parse_generation(endpoint, visit.request.body, visit.request.received, is_remote));
   MISER_ASSIGN(const Catalog::Model model, std::move(found));
   label.model = model->card().name;
   describe(call, label);
@@ -54,7 +55,8 @@ Status Routes::submit(wire::Endpoint endpoint, Visit& visit, Label& label) {
   MISER_ASSIGN(Witness witness, ledger_.open(label, std::move(replay)));
   if (!needs_detokenizing(call)) return start_generation(model, std::move(call), visit.responder, std::move(witness));
   post(visit.responder, ErrorShape::openai,
-       [this, label, model, call = std::move(call), responder = visit.responder, witness = std::move(witness)]() mutable {
+       [this, label, model, call = std::move(call), responder = visit.responder,
+        witness = std::move(witness)]() mutable {
          Status status = start_generation(model, std::move(call), responder, std::move(witness));
          if (!status.ok()) ledger_.turn_away(label, status.error());
          return status;
@@ -67,7 +69,8 @@ Result<bool> Routes::relay(Visit& visit, Label& label, const std::function<bool(
   Result<Json> body = base::parse_json(visit.request.body);
   const Json* name = body.ok() ? base::member(*body, "model") : nullptr;
   if (!body.ok() || !body->is_object() || (name != nullptr && !name->is_string())) return false;
-  const Result<Catalog::Model> model = catalog_.find(name == nullptr ? std::nullopt : std::optional(name->get<std::string>()), fits);
+  const Result<Catalog::Model> model =
+      catalog_.find(name == nullptr ? std::nullopt : std::optional(name->get<std::string>()), fits);
   if (!model.ok() || !(*model)->card().remote) return false;
   MISER_ASSIGN(wire::GenerationCall call, wire::verbatim_call(label.route, *std::move(body), label.received));
   // What runs no model would only blur the model's figures.
@@ -90,7 +93,8 @@ Status Routes::submit(wire::EncodingRoute route, Visit& visit, Label& label) {
   label.model = model->card().name;
   label.tier = call.encoding.tier;
   MISER_ASSIGN(Witness witness, ledger_.open(label));
-  start_encoding(model, std::move(call), visit.responder, std::move(witness), std::bind_front(&base::WorkQueue::post, &workers_));
+  start_encoding(model, std::move(call), visit.responder, std::move(witness),
+                 std::bind_front(&base::WorkQueue::post, &workers_));
   return {};
 }
 

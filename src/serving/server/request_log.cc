@@ -22,7 +22,7 @@ std::string request_line(const Label& label, const Ending& ending) {
                {"total_ms", std::round(base::to_ms(ending.at - label.received) * 1000) / 1000}};
   if (ending.error) line["code"] = or_null(ending.error->code);
   if (ending.finished && ending.finished->served_by) line["served_by"] = ending.finished->served_by->text();
- if (ending.finished) line.update(Json::parse(wire::timings_text(*ending.finished, ending.at)));
+  if (ending.finished) line.update(Json::parse(wire::timings_text(*ending.finished, ending.at)));
   return base::to_text(line);
 }
 

@@ -14,7 +14,8 @@ void send_error(net::Responder& responder, const Error& error, ErrorShape shape,
   }
   const int code = status.value_or(wire::http_status(error));
   if (shape == ErrorShape::plain) return send_json(responder, code, {{"error", error.message}});
- send_json(responder, code, shape == ErrorShape::openai ? wire::error_json(error) : wire::anthropic_error_json(error, code));
+  send_json(responder, code,
+            shape == ErrorShape::openai ? wire::error_json(error) : wire::anthropic_error_json(error, code));
 }
 
 }  // namespace miser::server

@@ -15,10 +15,9 @@ constexpr std::string_view kInferRoute = "/v2/models/NAME/infer";
 constexpr std::string_view kReadyRoute = "/v2/models/NAME/ready";
 constexpr std::string_view kDiagnosisPrefix = "/miser/diagnosis/";
 
-
 ErrorShape error_shape(std::string_view path) {
   if (path.starts_with("/v2")) return ErrorShape::plain;
- return path.starts_with("/v1/messages") ? ErrorShape::anthropic : ErrorShape::openai;
+  return path.starts_with("/v1/messages") ? ErrorShape::anthropic : ErrorShape::openai;
 }
 
 void answer_or_refuse(net::Responder& responder, ErrorShape shape, const std::function<Status()>& work) {
@@ -113,8 +112,9 @@ const Routes::Route* Routes::find_route(std::string_view path) {
   for (const std::string_view prefix : {kModelPrefix, kDiagnosisPrefix}) {
     if (path.starts_with(prefix)) path = prefix;
   }
-  if (path.starts_with(kTensorPrefix)) path = path.ends_with("/infer") ? kInferRoute : path.ends_with("/ready") ? kReadyRoute : kTensorPrefix;
- if (page_file(path)) path = "/";
+  if (path.starts_with(kTensorPrefix))
+    path = path.ends_with("/infer") ? kInferRoute : path.ends_with("/ready") ? kReadyRoute : kTensorPrefix;
+  if (page_file(path)) path = "/";
   for (const Route& route : kRoutes) {
     if (route.path == path) return &route;
   }
@@ -137,7 +137,7 @@ void Routes::handle(net::IncomingRequest request, const std::shared_ptr<net::Res
   if (request.method == route->method || (request.method == "HEAD" && is_get)) {
     const bool needs_key = route->needs_key || (private_metrics_ && route->answer == &Routes::metrics);
     const Result<Keys::Account> account = needs_key ? keys_.account_of(request) : nullptr;
- if (account.ok()) return run({std::move(request), responder, *account, route});
+    if (account.ok()) return run({std::move(request), responder, *account, route});
     ledger_.turn_away({.route = route->path, .received = request.received}, account.error());
     responder->add_header("WWW-Authenticate", "Bearer");
     return refuse(account.error(), 401);
@@ -200,7 +200,8 @@ Status Routes::purge(Visit& visit) {
   MISER_ASSIGN(const wire::PurgeCall call, wire::parse_purge(visit.request.body));
   if (call.model) MISER_TRY(catalog_.find(call.model));
   const int64_t own = responses_->purge(visit.account ? visit.account->tenant : 0, call.model, call.salt);
-  const Result<int64_t> shared = shared_responses_ ? shared_responses_->purge(visit.account ? visit.account->id : "", call.model, call.salt) : 0;
+  const Result<int64_t> shared =
+      shared_responses_ ? shared_responses_->purge(visit.account ? visit.account->id : "", call.model, call.salt) : 0;
   if (!shared.ok()) return shared.error().within("the purge is not complete");
   return send_result(*visit.responder, Json{{"purged", own + *shared}});
 }
@@ -213,8 +214,9 @@ Status Routes::describe_model(Visit& visit) {
 
 Status Routes::metrics(Visit& visit) {
   const auto stored = responses_ ? responses_->size(base::Clock::now()) : policy::ResponseStore::Size();
-  visit.responder->send(200, "text/plain; version=0.0.4; charset=utf-8",
-                        ledger_.metrics().text(catalog_.loads(), stored, valkey_ ? std::optional(valkey_->up()) : std::nullopt));
+  visit.responder->send(
+      200, "text/plain; version=0.0.4; charset=utf-8",
+      ledger_.metrics().text(catalog_.loads(), stored, valkey_ ? std::optional(valkey_->up()) : std::nullopt));
   return {};
 }
 
@@ -229,7 +231,7 @@ Status Routes::liveness(Visit& visit) { return send_result(*visit.responder, Jso
 Status Routes::diagnosis(Visit& visit) {
   const bool is_named = visit.route->path == kDiagnosisPrefix;
   MISER_ASSIGN(const Catalog::Model service, catalog_.find(is_named ? visit.request.path.substr(kDiagnosisPrefix.size())
-                                                                   : ledger_.traffic().busiest_model()));
+                                                                    : ledger_.traffic().busiest_model()));
   Json report = ledger_.traffic().report(service->card().name, service->card().tensors ? "tensors" : "chat");
   const api::Load load = service->load();
   report["load"] = {{"running", load.running},           {"waiting", load.waiting},
@@ -237,8 +239,13 @@ Status Routes::diagnosis(Visit& visit) {
                     {"busy_ms", base::to_ms(load.busy)}, {"loaded", !load.unloaded}};
   if (service->card().remote) report["workers"] = Json::array();
   for (const api::WorkerLoad& worker : load.workers) {
-    report["workers"].push_back({{"name", worker.name}, {"region", worker.region}, {"up", worker.up}, {"open", worker.open},
-        {"round_trip_ms", base::to_ms(worker.round_trip)}, {"requests", worker.requests}, {"failures", worker.failures}});
+    report["workers"].push_back({{"name", worker.name},
+                                 {"region", worker.region},
+                                 {"up", worker.up},
+                                 {"open", worker.open},
+                                 {"round_trip_ms", base::to_ms(worker.round_trip)},
+                                 {"requests", worker.requests},
+                                 {"failures", worker.failures}});
   }
   return send_result(*visit.responder, report);
 }

@@ -33,7 +33,9 @@ class Routes {
         access_(std::move(access)),
         keys_(keys),
         ledger_(ledger),
-        responses_(options.responses), shared_responses_(options.shared_responses), valkey_(options.valkey),
+        responses_(options.responses),
+        shared_responses_(options.shared_responses),
+        valkey_(options.valkey),
         reasoning_field_(options.reasoning_field),
         private_metrics_(options.private_metrics) {}
 
@@ -44,7 +46,7 @@ class Routes {
   static constexpr int kWorkers = 4;
 
   struct Route;
- struct Tensors {};
+  struct Tensors {};
   struct Visit {
     net::IncomingRequest request;
     std::shared_ptr<net::Responder> responder;
@@ -88,8 +90,8 @@ class Routes {
   Ledger& ledger_;
   std::shared_ptr<policy::ResponseStore> responses_;
   std::shared_ptr<policy::SharedResponses> shared_responses_;
- std::shared_ptr<policy::Valkey> valkey_;
- std::string reasoning_field_;
+  std::shared_ptr<policy::Valkey> valkey_;
+  std::string reasoning_field_;
   bool private_metrics_;
   base::WorkQueue workers_{kWorkers};
 };

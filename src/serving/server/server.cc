@@ -21,7 +21,7 @@ Result<std::unique_ptr<Server>> Server::listen(const Options& options) {
   }
   server->ledger_ = std::make_unique<Ledger>(std::move(recording), options.log_requests, std::move(tracer),
                                              options.diagnose, options.slo, options.valkey);
- MISER_TRY(server->replace_keys(options.keys));
+  MISER_TRY(server->replace_keys(options.keys));
   server->routes_ =
       std::make_unique<Routes>(server->catalog_, std::move(access), server->keys_, *server->ledger_, options);
   server->http_->start(std::bind_front(&Routes::handle, server->routes_.get()));

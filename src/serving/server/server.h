@@ -26,8 +26,8 @@ struct Options {
   std::string record_path;        // of a Recording; empty for none
   bool log_requests = false;
   std::shared_ptr<policy::ResponseStore> responses;  // of the models' response caches, if they have any
- std::shared_ptr<policy::SharedResponses> shared_responses;
- std::shared_ptr<policy::Valkey> valkey;  // for the rate limits; may be null
+  std::shared_ptr<policy::SharedResponses> shared_responses;
+  std::shared_ptr<policy::Valkey> valkey;  // for the rate limits; may be null
   std::string reasoning_field = "reasoning_content";
   bool private_metrics = false;
   std::optional<Tracer::Options> traces;
@@ -43,8 +43,8 @@ class Server {
   ~Server();
 
   // These are for any thread, and take the place of earlier ones.
- Status replace_keys(const std::vector<std::string>& entries);
- bool has_keys() const { return has_keys_; }
+  Status replace_keys(const std::vector<std::string>& entries);
+  bool has_keys() const { return has_keys_; }
   void ready(Catalog::Models models) { catalog_.fill(std::move(models)); }
   // Reports itself unready, refuses new work, and waits for open replies to end. Returns how many did not in time.
   int drain(base::Duration patience);
@@ -58,8 +58,8 @@ class Server {
 
   // Destroyed in the reverse of this order: the I/O thread, then the workers, then the models that both call.
   Catalog catalog_;
- Keys keys_;
- std::atomic<bool> has_keys_ = false;
+  Keys keys_;
+  std::atomic<bool> has_keys_ = false;
   std::unique_ptr<Ledger> ledger_;
   std::unique_ptr<Routes> routes_;
   std::unique_ptr<net::HttpServer> http_;

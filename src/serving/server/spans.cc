@@ -104,7 +104,8 @@ std::vector<Json> spans_of(const Label& label, const Ending& ending) {
   const auto& [received, tokenized, scheduled, first_token, last_token] = ending.finished->timeline;
   spans.push_back(span("tokenize", whole["spanId"], kInternalSpan, received, tokenized));
   spans.push_back(span("queue", whole["spanId"], kInternalSpan, tokenized, scheduled));
-  spans.push_back(span(ending.finished->remote ? "upstream" : "prefill", whole["spanId"], kInternalSpan, scheduled, first_token));
+  spans.push_back(
+      span(ending.finished->remote ? "upstream" : "prefill", whole["spanId"], kInternalSpan, scheduled, first_token));
   if (!ending.finish_reasons.empty())
     spans.push_back(span("decode", whole["spanId"], kInternalSpan, first_token, last_token));
   return spans;

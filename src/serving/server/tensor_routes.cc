@@ -16,7 +16,8 @@ Result<Catalog::Model> tensor_model(const Catalog& catalog, std::string_view pat
   if (versions != std::string_view::npos && path.substr(versions + kVersions.size()) != "1") {
     return failure(ErrorKind::not_found, "a model has only the version 1");
   }
-  return catalog.find(std::string(path.substr(0, versions)), [](const api::ModelCard& card) { return card.tensors.has_value(); });
+  return catalog.find(std::string(path.substr(0, versions)),
+                      [](const api::ModelCard& card) { return card.tensors.has_value(); });
 }
 
 }  // namespace
@@ -28,21 +29,25 @@ Status Routes::submit(Tensors /*kind*/, Visit& visit, Label& label) {
   if (const std::string* coding = request.header("content-encoding"); coding != nullptr && *coding != "identity") {
     return invalid("a compressed body is not supported, and this one's Content-Encoding is {}", base::excerpt(*coding));
   }
-  MISER_ASSIGN(wire::TensorCall call, wire::parse_inference(request.body, request.header(wire::kHeaderLength), request.received));
+  MISER_ASSIGN(wire::TensorCall call,
+               wire::parse_inference(request.body, request.header(wire::kHeaderLength), request.received));
   label.tier = call.inference.tier;
   MISER_ASSIGN(Witness witness, ledger_.open(label));
-  start_inference(model, std::move(call), visit.responder, std::move(witness), std::bind_front(&base::WorkQueue::post, &workers_));
+  start_inference(model, std::move(call), visit.responder, std::move(witness),
+                  std::bind_front(&base::WorkQueue::post, &workers_));
   return {};
 }
 
 Status Routes::tensor_server(Visit& visit) {
-  send_json(*visit.responder, 200, {{"name", "miser"}, {"version", MISER_VERSION}, {"extensions", {"binary_tensor_data"}}});
+  send_json(*visit.responder, 200,
+            {{"name", "miser"}, {"version", MISER_VERSION}, {"extensions", {"binary_tensor_data"}}});
   return {};
 }
 
 Status Routes::tensor_metadata(Visit& visit) {
   MISER_ASSIGN(const Catalog::Model model, tensor_model(catalog_, visit.request.path, ""));
-  send_json(*visit.responder, 200, wire::model_metadata(model->card(), model->card().tensors.value_or(api::Signature())));
+  send_json(*visit.responder, 200,
+            wire::model_metadata(model->card(), model->card().tensors.value_or(api::Signature())));
   return {};
 }
 

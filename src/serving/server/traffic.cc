@@ -44,7 +44,9 @@ run::Record record_of(const Label& label, const Ending& ending, base::TimePoint 
   record.server.queue = queue ? run::Ms(base::to_ms(*queue + (times.tokenized - times.received))) : std::nullopt;
   record.server.prefill = prefill ? run::Ms(base::to_ms(*prefill)) : std::nullopt;
   record.server.total.reset();
-  if (queue && prefill) record.server.total = base::to_ms(times.tokenized - times.received + *queue + *prefill + (ending.at - times.first_token));
+  if (queue && prefill)
+    record.server.total =
+        base::to_ms(times.tokenized - times.received + *queue + *prefill + (ending.at - times.first_token));
   return record;
 }
 
@@ -102,7 +104,7 @@ Json Traffic::report(const std::string& model, std::string_view api) {
   Report& report = reports_[model];
   if (!report.json.is_null() && base::Clock::now() - report.made < std::chrono::seconds(1)) return report.json;
   run::Run run = run_of(model);
- run.endpoint.api = api;
+  run.endpoint.api = api;
   Json json = {{"cause", "none"},
                {"headline", fmt::format("No request has ended in the last {} minutes.", kWindow.count())},
                {"target_met", nullptr},

@@ -15,7 +15,8 @@ constexpr size_t kInlineTensorBytes = size_t{8} << 10;
 // One call, from its submission to its release.
 class WholeReply {
  public:
-  static std::shared_ptr<WholeReply> open(const std::shared_ptr<net::Responder>& responder, Witness witness, ErrorShape shape) {
+  static std::shared_ptr<WholeReply> open(const std::shared_ptr<net::Responder>& responder, Witness witness,
+                                          ErrorShape shape) {
     const std::shared_ptr<WholeReply> reply(new WholeReply(responder, std::move(witness), shape));
     responder->on_release([reply] { reply->release(); });
     return reply;
@@ -62,35 +63,40 @@ class WholeReply {
 
 }  // namespace
 
-void start_encoding(const Catalog::Model& model, wire::EncodingCall call, const std::shared_ptr<net::Responder>& responder,
-                    Witness witness, Offload offload) {
+void start_encoding(const Catalog::Model& model, wire::EncodingCall call,
+                    const std::shared_ptr<net::Responder>& responder, Witness witness, Offload offload) {
   const auto reply = WholeReply::open(responder, std::move(witness), ErrorShape::openai);
-  const auto answer = [reply, form = std::make_shared<wire::EncodingForm>(std::move(call.form)), &card = model->card()](const api::Encoded& result) {
+  const auto answer = [reply, form = std::make_shared<wire::EncodingForm>(std::move(call.form)),
+                       &card = model->card()](const api::Encoded& result) {
     const base::TimePoint now = base::Clock::now();
     reply->send(result.finished, now, kJsonType, wire::encoding_reply(*form, card, result, now));
   };
-  api::Ticket ticket = model->encode(std::move(call.encoding), [reply, answer, offload = std::move(offload)](Result<api::Encoded> result) {
-    if (!result.ok()) return reply->fail(result.error());
-    result->rows.size() <= kInlineResults ? answer(*result) : offload(std::bind_front(answer, *std::move(result)));
-  });
+  api::Ticket ticket = model->encode(
+      std::move(call.encoding), [reply, answer, offload = std::move(offload)](Result<api::Encoded> result) {
+        if (!result.ok()) return reply->fail(result.error());
+        result->rows.size() <= kInlineResults ? answer(*result) : offload(std::bind_front(answer, *std::move(result)));
+      });
   reply->keep(ticket);
 }
 
-void start_inference(const Catalog::Model& model, wire::TensorCall call, const std::shared_ptr<net::Responder>& responder,
-                     Witness witness, Offload offload) {
+void start_inference(const Catalog::Model& model, wire::TensorCall call,
+                     const std::shared_ptr<net::Responder>& responder, Witness witness, Offload offload) {
   const auto reply = WholeReply::open(responder, std::move(witness), ErrorShape::plain);
-  const auto answer = [reply, responder, form = std::move(call.form), &card = model->card()](const api::Inferred& result) {
+  const auto answer = [reply, responder, form = std::move(call.form),
+                       &card = model->card()](const api::Inferred& result) {
     const base::TimePoint now = base::Clock::now();
     const wire::TensorReply bytes = wire::inference_reply(form, card, result, now);
-    if (bytes.header_length) responder->add_header("Inference-Header-Content-Length", std::to_string(*bytes.header_length));
+    if (bytes.header_length)
+      responder->add_header("Inference-Header-Content-Length", std::to_string(*bytes.header_length));
     reply->send(result.finished, now, bytes.header_length ? "application/octet-stream" : kJsonType, bytes.body);
   };
-  api::Ticket ticket = model->infer(std::move(call.inference), [reply, answer, offload = std::move(offload)](Result<api::Inferred> result) {
-    if (!result.ok()) return reply->fail(result.error());
-    size_t bytes = 0;
-    for (const api::Tensor& tensor : result->outputs) bytes += tensor.data.size();
-    bytes <= kInlineTensorBytes ? answer(*result) : offload(std::bind_front(answer, *std::move(result)));
-  });
+  api::Ticket ticket = model->infer(
+      std::move(call.inference), [reply, answer, offload = std::move(offload)](Result<api::Inferred> result) {
+        if (!result.ok()) return reply->fail(result.error());
+        size_t bytes = 0;
+        for (const api::Tensor& tensor : result->outputs) bytes += tensor.data.size();
+        bytes <= kInlineTensorBytes ? answer(*result) : offload(std::bind_front(answer, *std::move(result)));
+      });
   reply->keep(ticket);
 }
 

@@ -14,9 +14,9 @@ namespace miser::server {
 // Hands work to a thread that may take its time.
 using Offload = std::function<void(std::function<void()>)>;
 
-void start_encoding(const Catalog::Model& model, wire::EncodingCall call, const std::shared_ptr<net::Responder>& responder,
-                    Witness witness, Offload offload);
-void start_inference(const Catalog::Model& model, wire::TensorCall call, const std::shared_ptr<net::Responder>& responder,
-                     Witness witness, Offload offload);
+void start_encoding(const Catalog::Model& model, wire::EncodingCall call,
+                    const std::shared_ptr<net::Responder>& responder, Witness witness, Offload offload);
+void start_inference(const Catalog::Model& model, wire::TensorCall call,
+                     const std::shared_ptr<net::Responder>& responder, Witness witness, Offload offload);
 
 }  // namespace miser::server

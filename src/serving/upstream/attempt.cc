@@ -24,8 +24,13 @@ bool is_document(std::string_view text) {
 
 }  // namespace
 
-Attempt::Attempt(Link& link, std::shared_ptr<Pool> pool, Pool::Choice choice, std::shared_ptr<Listener> listener, int choices)
-    : link_(link), pool_(std::move(pool)), choice_(std::move(choice)), listener_(std::move(listener)), reply_(choices) {}
+Attempt::Attempt(Link& link, std::shared_ptr<Pool> pool, Pool::Choice choice, std::shared_ptr<Listener> listener,
+                 int choices)
+    : link_(link),
+      pool_(std::move(pool)),
+      choice_(std::move(choice)),
+      listener_(std::move(listener)),
+      reply_(choices) {}
 
 void Attempt::send(const api::Request& request, const PromptPrint& prompt) {
   Worker& to = worker();
@@ -52,7 +57,8 @@ void Attempt::send(const api::Request& request, const PromptPrint& prompt) {
 
 void Attempt::take(const net::ReplyHead& head, std::string_view piece, base::TimePoint read_at) {
   if (!listener_) return;
-  if (!streamed_) streamed_ = head.status == 200 && !verbatim_ && head.header("content-type").find("json") == std::string::npos;
+  if (!streamed_)
+    streamed_ = head.status == 200 && !verbatim_ && head.header("content-type").find("json") == std::string::npos;
   if (*streamed_) {
     const Status framed = events_.feed(piece, [&](std::string_view type, std::string_view data) {
       last_heard_ = read_at;
@@ -101,8 +107,10 @@ void Attempt::take_end(const net::AsyncHttp::Ending& ending) {
   }
   if (status != 0 && status != 200) {
     Error error = wire::upstream_error(status, held_);
-    error.retry_after = std::clamp(base::parse_number<int>(ending.head.header("retry-after")).value_or(1), 0, kLongestRetryAfter);
-    if (error.kind == ErrorKind::overloaded) worker().busy_until = ending.ended + std::chrono::seconds(error.retry_after);
+    error.retry_after =
+        std::clamp(base::parse_number<int>(ending.head.header("retry-after")).value_or(1), 0, kLongestRetryAfter);
+    if (error.kind == ErrorKind::overloaded)
+      worker().busy_until = ending.ended + std::chrono::seconds(error.retry_after);
     worker_gone_ = error.code == "shutting_down" || error.code == "model_loading";
     if (worker_gone_) worker().went_down(error.message);
     return fail(error);
@@ -131,7 +139,8 @@ void Attempt::take_whole() {
 void Attempt::conclude() {
   if (!listener_) return;
   if (!first_token_ || !(verbatim_ || reply_.complete())) return fail(cut_short("its reply stopped without an ending"));
-  api::Finished finished = verbatim_ ? api::Finished{.usage = {prompt_tokens_}, .remote = api::Remote()} : std::move(reply_).finish(prompt_tokens_);
+  api::Finished finished = verbatim_ ? api::Finished{.usage = {prompt_tokens_}, .remote = api::Remote()}
+                                     : std::move(reply_).finish(prompt_tokens_);
   finished.timeline = {.scheduled = sent_, .first_token = *first_token_, .last_token = last_token_};
   finished.warnings.insert(finished.warnings.end(), warnings_.begin(), warnings_.end());
   if (finished.remote) finished.remote->round_trip = worker().round_trip;
@@ -145,7 +154,8 @@ void Attempt::conclude() {
 Error Attempt::blame(Error error) {
   Worker& culprit = worker();
   const std::string& key = culprit.spec.key;
-  for (size_t at = 0; !key.empty() && (at = error.message.find(key, at)) != std::string::npos; at += 3) error.message.replace(at, key.size(), "***");
+  for (size_t at = 0; !key.empty() && (at = error.message.find(key, at)) != std::string::npos; at += 3)
+    error.message.replace(at, key.size(), "***");
   if (error.kind == ErrorKind::invalid) return error;
   if (error.kind != ErrorKind::not_found) ++culprit.failures;
   if (error.kind != ErrorKind::not_found && error.kind != ErrorKind::overloaded) {

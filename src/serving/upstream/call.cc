@@ -66,13 +66,15 @@ bool Call::dispatch() {
                            choice->predicted > kSureMiss * (deadline_ - base::Clock::now());
   if (is_hopeless) {
     fail({ErrorKind::overloaded,
-          fmt::format("the first token would take about {:.0f} ms, which is past the deadline", 1000 * choice->predicted.count()),
+          fmt::format("the first token would take about {:.0f} ms, which is past the deadline",
+                      1000 * choice->predicted.count()),
           "", "deadline_unreachable"});
     return true;
   }
   leave_queue();
   launch(*std::move(choice));
-  const std::optional<base::Duration> patience = link_.options.hedge_after ? link_.options.hedge_after : pool_->late_after();
+  const std::optional<base::Duration> patience =
+      link_.options.hedge_after ? link_.options.hedge_after : pool_->late_after();
   if (link_.options.hedge && patience) hedge_at_ = base::Clock::now() + *patience;
   arm();
   return true;
@@ -80,10 +82,13 @@ bool Call::dispatch() {
 
 void Call::wait_for_room() {
   if (pool_->waiting >= link_.options.max_queue) {
-    return fail({ErrorKind::overloaded, fmt::format("every upstream of {} is at its limit, and the queue is full", pool_->name()), "", "queue_full"});
+    return fail({ErrorKind::overloaded,
+                 fmt::format("every upstream of {} is at its limit, and the queue is full", pool_->name()), "",
+                 "queue_full"});
   }
   ++pool_->waiting;
-  queued_ = link_.queue.emplace(Link::Place(order_->request.tier, received_), [self = shared_from_this()] { return self->dispatch(); });
+  queued_ = link_.queue.emplace(Link::Place(order_->request.tier, received_),
+                                [self = shared_from_this()] { return self->dispatch(); });
   if (const auto delay = link_.options.max_queue_delay) leave_queue_at_ = base::Clock::now() + *delay;
   arm();
 }
@@ -100,7 +105,8 @@ void Call::launch(Pool::Choice choice) {
   if (!std::exchange(started_, true)) ++pool_->running;
   ++attempts_;
   order_->tried.push_back(choice.member.worker);
-  running_.push_back({std::make_shared<Attempt>(link_, pool_, std::move(choice), shared_from_this(), order_->request.choices)});
+  running_.push_back(
+      {std::make_shared<Attempt>(link_, pool_, std::move(choice), shared_from_this(), order_->request.choices)});
   running_.back().attempt->send(order_->request, order_->prompt);
 }
 
@@ -135,7 +141,8 @@ void Call::heard(Attempt& attempt, api::Delta delta) {
   own.held[delta.choice].choice = delta.choice;
   own.held[delta.choice].append(delta);
   if ((own.held_bytes += delta.bytes() + 1) > kMaxHeldBytes) {
-    return fail(failure(ErrorKind::upstream, "the upstream's reply is longer than {}", base::format_bytes(kMaxHeldBytes)));
+    return fail(
+        failure(ErrorKind::upstream, "the upstream's reply is longer than {}", base::format_bytes(kMaxHeldBytes)));
   }
   if (attempt.first_token() && !order_->request.whole) commit();
   if (is_first || !order_ || attempt.first_token() == attempt.last_heard()) arm();
@@ -144,7 +151,8 @@ void Call::heard(Attempt& attempt, api::Delta delta) {
 void Call::commit() {
   Running& winner = running_.front();
   const auto& [worker, model] = winner.attempt->member();
-  served_by_ = std::make_shared<api::ServedBy>(api::ServedBy{pool_->name(), worker->name, model, worker->spec.region, "", attempts_});
+  served_by_ = std::make_shared<api::ServedBy>(
+      api::ServedBy{pool_->name(), worker->name, model, worker->spec.region, "", attempts_});
   channel_->send(api::Accepted{.prompt_tokens = api::estimated_tokens(order_->prompt.bytes), .served_by = served_by_});
   order_.reset();
   for (api::Delta& delta : std::exchange(winner.held, {})) {
@@ -195,12 +203,14 @@ void Call::on_time() {
   if (now >= timeout_) return late("the reply was not finished", timeout_, "timeout");
   if (now >= deadline_) return late("no first token came", deadline_, "deadline_missed");
   if (now >= leave_queue_at_) {
-    return fail({ErrorKind::overloaded, fmt::format("no upstream of {} had room in time", pool_->name()), "", "queue_delay"});
+    return fail(
+        {ErrorKind::overloaded, fmt::format("no upstream of {} had room in time", pool_->name()), "", "queue_delay"});
   }
   for (const Running& each : running_) {
     const std::shared_ptr<Attempt> attempt = each.attempt;
     if (!attempt->first_token() && now >= attempt->sent() + options.first_token_timeout) {
-      return ended(*attempt, attempt->time_out("it sent no token within", options.first_token_timeout, "first_token_timeout"));
+      return ended(*attempt,
+                   attempt->time_out("it sent no token within", options.first_token_timeout, "first_token_timeout"));
     }
     if (attempt->first_token() && now >= attempt->last_heard() + options.stall_timeout) {
       return ended(*attempt, attempt->time_out("its reply stalled for", options.stall_timeout, "stall_timeout"));

@@ -25,7 +25,8 @@ class Ping final : public Attempt::Listener {
     const api::Request request = {.prompt = api::Chat{.messages = Json::array({{{"role", "user"}, {"content", "Hi"}}})},
                                   .max_tokens = 1};
     // A pool of its own, since a cold start says nothing about the real one's first tokens.
-    const auto attempt = std::make_shared<Attempt>(link, std::make_shared<Pool>(""), Pool::Choice{member}, std::make_shared<Ping>(), 1);
+    const auto attempt =
+        std::make_shared<Attempt>(link, std::make_shared<Pool>(""), Pool::Choice{member}, std::make_shared<Ping>(), 1);
     attempt->send(request, {});
     link.loop.at(attempt->sent() + link.options.first_token_timeout, [weak = std::weak_ptr(attempt)] {
       if (const auto open = weak.lock()) open->drop();
@@ -95,7 +96,8 @@ void Fleet::set_addresses(Site& site, const std::vector<std::string>& addresses)
   for (const std::string& address : addresses) {
     site.keepers.insert(earlier.extract(address));
     if (site.keepers.contains(address)) continue;
-    const auto keeper = site.keepers[address] = std::make_shared<Keeper>(link_, std::make_shared<Worker>(site.spec, address), [this] { arrange(); });
+    const auto keeper = site.keepers[address] =
+        std::make_shared<Keeper>(link_, std::make_shared<Worker>(site.spec, address), [this] { arrange(); });
     keeper->check();
     if (site.spec.discover) base::log("found the upstream {}", keeper->worker()->name);
   }
@@ -131,7 +133,8 @@ void Fleet::arrange() {
     auto& [pool, model] = served_[name];
     if (!pool) pool = std::make_shared<Pool>(name);
     pool->set_members(std::move(members[name]));
-    if (!model || !is_same_card(model->card(), RemoteModel::card_of(*pool))) model = std::make_shared<RemoteModel>(io_, link_, pool);
+    if (!model || !is_same_card(model->card(), RemoteModel::card_of(*pool)))
+      model = std::make_shared<RemoteModel>(io_, link_, pool);
     roll.models.push_back(model);
   }
   link_.make_room(link_.queue.size());

@@ -16,7 +16,7 @@ namespace miser::upstream {
 class Fleet {
  public:
   struct Roll {
-    int64_t configuration = 0;  // the latest whose workers have all been asked once
+    int64_t configuration = 0;                          // the latest whose workers have all been asked once
     std::vector<std::shared_ptr<api::Service>> models;  // one stays the same object for as long as its card does
   };
 

@@ -7,7 +7,7 @@
 namespace miser::upstream {
 namespace {
 
-constexpr int kListEvery = 15;  // checks
+constexpr int kListEvery = 15;      // checks
 constexpr int kHostedPatience = 5;  // intervals between the checks of a healthy API that is not ours
 constexpr int kMostSilences = 2;
 constexpr size_t kRoundTripsKept = 5;
@@ -72,10 +72,11 @@ void Keeper::judge(const net::AsyncHttp::Ending& ending) {
   }
   silences_ = 0;
   if (ending.kind != Kind::complete) return worker_->went_down(ending.reason);
-  if (ending.head.status >= 500) return worker_->went_down(fmt::format("its health check has status {}", ending.head.status));
+  if (ending.head.status >= 500)
+    return worker_->went_down(fmt::format("its health check has status {}", ending.head.status));
   worker_->came_up();
   if (!ending.connected || !ending.answered) return;
-  // The least of a few, since a busy server answers late. 
+  // The least of a few, since a busy server answers late.
   round_trips_.push_back(*ending.answered - *ending.connected);
   if (round_trips_.size() > kRoundTripsKept) round_trips_.pop_front();
   worker_->round_trip = std::ranges::min(round_trips_);

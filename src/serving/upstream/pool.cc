@@ -34,7 +34,9 @@ Result<std::optional<Pool::Choice>> Pool::choose(const Demand& demand, Balance b
     const Worker& worker = *member.worker;
     if (!is_within(worker, demand.regions) || !worker.breaker.allows(now)) continue;
     Choice choice = weigh(member, demand.prompt, now);
-    const double cost = balance == Balance::predicted ? choice.predicted.count() : balance == Balance::least_open ? worker.open.load() : 0;
+    const double cost = balance == Balance::predicted    ? choice.predicted.count()
+                        : balance == Balance::least_open ? worker.open.load()
+                                                         : 0;
     const std::tuple rank(!worker.healthy, std::ranges::count(demand.tried, member.worker) > 0,
                           worker.open >= worker.spec.limit, now < worker.busy_until, cost, worker.last_sent);
     if (best && rank >= best_rank) continue;
@@ -56,9 +58,11 @@ Error Pool::no_candidate(const Demand& demand, base::TimePoint now) const {
     return {ErrorKind::unavailable, fmt::format("every upstream of {} keeps failing", name_), "", "circuit_open",
             static_cast<int>(std::ceil(base::to_seconds(*soonest - now)))};
   }
-  if (members_.empty()) return {ErrorKind::unavailable, fmt::format("{} has no upstream at present", name_), "", "no_upstream"};
+  if (members_.empty())
+    return {ErrorKind::unavailable, fmt::format("{} has no upstream at present", name_), "", "no_upstream"};
   return {ErrorKind::forbidden,
-          fmt::format("{} has no upstream in this key's regions: {}", name_, base::join({demand.regions.begin(), demand.regions.end()}, ", ")),
+          fmt::format("{} has no upstream in this key's regions: {}", name_,
+                      base::join({demand.regions.begin(), demand.regions.end()}, ", ")),
           "model", "region_not_allowed"};
 }
 

@@ -29,7 +29,8 @@ api::ModelCard RemoteModel::card_of(const Pool& pool) {
     if (context > 0 && (card.context_tokens == 0 || context < card.context_tokens)) card.context_tokens = context;
   }
   card.remote = all.value_or(api::Features());
-  card.fingerprint = fmt::format("fp_{:016x}", std::hash<std::string>()(base::join({models.begin(), models.end()}, " ")));
+  card.fingerprint =
+      fmt::format("fp_{:016x}", std::hash<std::string>()(base::join({models.begin(), models.end()}, " ")));
   return card;
 }
 

@@ -15,7 +15,8 @@ bool is_visible(std::string_view text) {
 }
 
 Result<std::string> key_of(const base::Entry& entry) {
-  if (entry.has("key-env") && entry.has("key-file")) return failure(ErrorKind::usage, "give key-env or key-file, not both");
+  if (entry.has("key-env") && entry.has("key-file"))
+    return failure(ErrorKind::usage, "give key-env or key-file, not both");
   std::string text;
   if (entry.has("key-file")) {
     MISER_ASSIGN(text, base::read_text_file(entry.text("key-file")));
@@ -46,7 +47,8 @@ Result<Spec> Spec::parse(std::string_view text) {
   if (!url.ok()) return failure(ErrorKind::usage, "it is {}, such as http://10.0.0.5:8080", url.error().message);
   spec.url = *std::move(url);
   MISER_ASSIGN(spec.key, key_of(entry));
-  if (!is_visible(spec.key_header) || spec.key_header.find(':') != std::string::npos) return entry.wrong("key-header", "a header's name");
+  if (!is_visible(spec.key_header) || spec.key_header.find(':') != std::string::npos)
+    return entry.wrong("key-header", "a header's name");
   MISER_ASSIGN(const std::optional<int> limit, entry.count("limit"));
   spec.limit = limit.value_or(spec.limit);
   spec.discover = entry.has("discover");

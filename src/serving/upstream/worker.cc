@@ -25,7 +25,8 @@ net::AsyncHttp::Request Worker::request(std::string_view route, const Options& o
                                   .address = address,
                                   .small_buffers = true};
   const net::ApiPaths paths = net::api_paths(spec.url.path);
-  made.url.path = route.starts_with(kVersion) ? paths.base + std::string(route.substr(kVersion.size())) : paths.root + std::string(route);
+  made.url.path = route.starts_with(kVersion) ? paths.base + std::string(route.substr(kVersion.size()))
+                                              : paths.root + std::string(route);
   if (spec.key.empty()) return made;
   made.headers.push_back((spec.key_header.empty() ? "Authorization: Bearer " : spec.key_header + ": ") + spec.key);
   return made;

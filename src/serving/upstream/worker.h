@@ -48,8 +48,8 @@ struct Worker {
   Breaker breaker;
   base::TimePoint busy_until;  // as its last 429 said
   base::TimePoint last_sent;
- std::map<std::string, base::TimePoint> last_asked;  // by model
-  std::list<std::function<void()>> on_silence;  // of the requests that wait for its first token
+  std::map<std::string, base::TimePoint> last_asked;  // by model
+  std::list<std::function<void()>> on_silence;        // of the requests that wait for its first token
 
   Prefixes prefixes;
   Slowness slowness;

@@ -60,7 +60,8 @@ class MessagesReply final : public PartsReply {
   Json ended(const api::Finished& finished, base::TimePoint now) override {
     const char* const reason = finish_reason() == api::FinishReason::length       ? "max_tokens"
                                : finish_reason() == api::FinishReason::tool_calls ? "tool_use"
-                               : finish_reason() == api::FinishReason::filtered ? "refusal" : stop_string().empty() ? "end_turn"
+                               : finish_reason() == api::FinishReason::filtered   ? "refusal"
+                               : stop_string().empty()                            ? "end_turn"
                                                                                   : "stop_sequence";
     const Json ending = {{"stop_reason", reason},
                          {"stop_sequence", stop_string().empty() ? Json() : Json(stop_string())}};

@@ -9,7 +9,11 @@ int http_status(const Error& error) {
     case ErrorKind::invalid:
     case ErrorKind::usage:
       return 400;
-    case ErrorKind::forbidden: return 403; case ErrorKind::upstream: return 502; case ErrorKind::not_found:
+    case ErrorKind::forbidden:
+      return 403;
+    case ErrorKind::upstream:
+      return 502;
+    case ErrorKind::not_found:
       return 404;
     case ErrorKind::overloaded:
       return 429;
@@ -35,8 +39,9 @@ Json error_json(const Error& error) {
 
 Json anthropic_error_json(const Error& error, int status) {
   static const std::map<int, std::string_view> kTypes = {
-      {401, "authentication_error"}, {403, "permission_error"}, {404, "not_found_error"},  {413, "request_too_large"},
-      {429, "rate_limit_error"},     {500, "api_error"},        {502, "api_error"}, {503, "overloaded_error"}, {504, "timeout_error"}};
+      {401, "authentication_error"}, {403, "permission_error"}, {404, "not_found_error"}, {413, "request_too_large"},
+      {429, "rate_limit_error"},     {500, "api_error"},        {502, "api_error"},       {503, "overloaded_error"},
+      {504, "timeout_error"}};
   Json json = {{"type", "error"}, {"error", error_json(error)["error"]}};
   if (kTypes.contains(status)) json["error"]["type"] = kTypes.at(status);
   return json;

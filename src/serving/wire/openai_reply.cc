@@ -34,7 +34,8 @@ void append_members(std::string& out, const Json* members) {
 std::string usage_member(const api::Finished& finished, bool predicted) {
   const api::Usage& usage = finished.usage;
   if (const Json* stated = finished.remote ? base::member(finished.remote->unknown, "usage") : nullptr) {
-    Json whole = {{"prompt_tokens", usage.prompt_tokens}, {"completion_tokens", usage.completion_tokens},
+    Json whole = {{"prompt_tokens", usage.prompt_tokens},
+                  {"completion_tokens", usage.completion_tokens},
                   {"total_tokens", int64_t{usage.prompt_tokens} + usage.completion_tokens}};
     whole.update(*stated);
     return R"(,"usage":)" + base::to_text(whole);
@@ -66,7 +67,9 @@ void append_call(std::string& out, const api::CallDelta& call, bool stream) {
     append_string(out += R"(,"type":"function","function":{"name":)", call.name);
     out += ',';
   }
-  append_string(out += R"("arguments":)", call.arguments); append_members(out += '}', &call.unknown); out += '}';
+  append_string(out += R"("arguments":)", call.arguments);
+  append_members(out += '}', &call.unknown);
+  out += '}';
 }
 
 }  // namespace
@@ -116,7 +119,8 @@ std::string OpenAiReply::finish(const api::Finished& finished, base::TimePoint n
     for (size_t i = 0; i < choices_.size() && !form_.stream; ++i) append_choice(out += i > 0 ? "," : "", i);
     out.append("]").append(usage_member(finished, form_.predicted));
   }
-  if (const Json* members = finished.remote ? base::member(finished.remote->unknown, "reply") : nullptr) api::join_unknown(*members, unknown_, false);
+  if (const Json* members = finished.remote ? base::member(finished.remote->unknown, "reply") : nullptr)
+    api::join_unknown(*members, unknown_, false);
   append_members(out, &unknown_);
   if (finished.served_by) out.append(R"(,"served_by":)").append(base::to_text(served_by_json(*finished.served_by)));
   if (finished.context) out.append(R"(,"context":)").append(base::to_text(context_json(*finished.context)));
@@ -193,10 +197,15 @@ std::string_view task_of(const api::ModelCard& card) {
 }
 
 Json model_json(const api::ModelCard& card, int64_t created) {
-  Json json = {{"id", card.name}, {"object", "model"}, {"created", created}, {"owned_by", "miser"},
-          {"max_model_len", card.context_tokens > 0 ? Json(card.context_tokens) : Json()}, {"task", task_of(card)}};
+  Json json = {{"id", card.name},
+               {"object", "model"},
+               {"created", created},
+               {"owned_by", "miser"},
+               {"max_model_len", card.context_tokens > 0 ? Json(card.context_tokens) : Json()},
+               {"task", task_of(card)}};
   if (const auto& features = card.remote) {
-    json["upstream"] = {{"cache_salt", features->cache_salt}, {"ignore_eos", features->ignore_eos}, {"tokenize", features->tokenize}};
+    json["upstream"] = {
+        {"cache_salt", features->cache_salt}, {"ignore_eos", features->ignore_eos}, {"tokenize", features->tokenize}};
   }
   return json;
 }

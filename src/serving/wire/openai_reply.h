@@ -30,7 +30,7 @@ class OpenAiReply final : public ReplyWriter {
     bool begun = false;
     std::string reasoning;
     std::vector<api::CallDelta> calls;
- Json unknown;
+    Json unknown;
   };
 
   void append_choice(std::string& out, size_t index);
@@ -42,7 +42,7 @@ class OpenAiReply final : public ReplyWriter {
   std::vector<std::string> prompts_;
   std::vector<Choice> choices_;
   size_t unfinished_;
- Json unknown_;  // top-level members that have not been sent
+  Json unknown_;            // top-level members that have not been sent
   std::string last_chunk_;  // still open, and held back for the timings
 };
 

@@ -160,7 +160,8 @@ Result<std::vector<api::Request>> one_for_each(std::vector<api::Prompt> prompts,
   return requests;
 }
 
-Result<GenerationCall> read_generation(Endpoint endpoint, Field& fields, const Status& problem, base::TimePoint received, const IsRemote& is_remote) {
+Result<GenerationCall> read_generation(Endpoint endpoint, Field& fields, const Status& problem,
+                                       base::TimePoint received, const IsRemote& is_remote) {
   GenerationCall call{.model = fields.take("model").text(), .form = {.endpoint = endpoint}};
   const bool relays = problem.ok() && is_remote && is_remote(call.model);
   Json sent = relays ? fields.value() : Json();
@@ -188,8 +189,8 @@ Result<GenerationCall> read_generation(Endpoint endpoint, Field& fields, const S
   call.form.logprobs = common.top_logprobs.has_value();
   common.unknown = fields.rest();
   MISER_ASSIGN(call.requests, one_for_each(std::move(prompts), std::move(common)));
- if (relays) MISER_TRY(keep_as_sent(std::move(sent), problem, call));
- return call;
+  if (relays) MISER_TRY(keep_as_sent(std::move(sent), problem, call));
+  return call;
 }
 
 }  // namespace
@@ -227,10 +228,11 @@ Haste read_haste(Field& body) {
 
 std::string_view finish_name(api::FinishReason finish) {
   if (finish == api::FinishReason::filtered) return "content_filter";
- return finish == api::FinishReason::stop ? "stop" : finish == api::FinishReason::length ? "length" : "tool_calls";
+  return finish == api::FinishReason::stop ? "stop" : finish == api::FinishReason::length ? "length" : "tool_calls";
 }
 
-Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body, base::TimePoint received, const IsRemote& is_remote) {
+Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body, base::TimePoint received,
+                                        const IsRemote& is_remote) {
   Status problem;
   Field fields = read_body(body, problem);
   if (endpoint == Endpoint::chat || endpoint == Endpoint::completions)
@@ -242,7 +244,9 @@ Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body
   Field chat(translation.chat, "", problem);
   MISER_ASSIGN(GenerationCall call, read_generation(Endpoint::chat, chat, problem, received, is_remote));
   // Nobody asked for this, and an API whose model cannot think refuses it.
-  if (Json& sent = call.requests.front().unknown; endpoint == Endpoint::messages && sent.value("reasoning_effort", "") == "none") sent.erase("reasoning_effort");
+  if (Json& sent = call.requests.front().unknown;
+      endpoint == Endpoint::messages && sent.value("reasoning_effort", "") == "none")
+    sent.erase("reasoning_effort");
   api::OutputRules& rules = call.requests.front().output;
   if (rules.field.starts_with("response_format.")) rules.field = translation.format_field;
   rules.parameters_field = translation.parameters_field;

@@ -63,6 +63,7 @@ std::string_view tier_name(api::Tier tier);  // as `service_tier` spells it
 // Whether the model of that name, or the default one, is on another server.
 using IsRemote = std::function<bool(const std::optional<std::string>&)>;
 
-Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body, base::TimePoint received, const IsRemote& is_remote = {});
+Result<GenerationCall> parse_generation(Endpoint endpoint, std::string_view body, base::TimePoint received,
+                                        const IsRemote& is_remote = {});
 
 }  // namespace miser::wire

@@ -8,8 +8,8 @@
 // Requests for a model on another server, which has the last word on what is valid.
 namespace miser::wire {
 
-// Keeps `sent`, from which `call` was read with `problem`, in the call's requests. The problem stands only if it lies in
-// a field that the gateway itself acts on; otherwise it is kept for a local model that may get the request.
+// Keeps `sent`, from which `call` was read with `problem`, in the call's requests. The problem stands only if it lies
+// in a field that the gateway itself acts on; otherwise it is kept for a local model that may get the request.
 Status keep_as_sent(Json sent, const Status& problem, GenerationCall& call);
 
 // For a route whose reply is passed on unread. The body must be an object.

@@ -17,11 +17,15 @@ uint64_t random_bits() {
     std::seed_seq seed{device(), device(), device(), device()};
     return std::mt19937_64(seed);
   }();
-  return random(); }
+  return random();
+}
 
 class VerbatimReply final : public ReplyWriter {
  public:
-  std::string add(const api::Delta& delta) override { body_ += delta.text; return {}; }
+  std::string add(const api::Delta& delta) override {
+    body_ += delta.text;
+    return {};
+  }
   std::string finish(const api::Finished& /*finished*/, base::TimePoint /*now*/) override { return std::move(body_); }
   std::string fail_stream(const Error& /*error*/) override { return {}; }  // it is never a stream
 
@@ -34,7 +38,7 @@ class VerbatimReply final : public ReplyWriter {
 std::unique_ptr<ReplyWriter> make_reply_writer(const ReplyForm& form, const api::ModelCard& card,
                                                std::vector<std::string> prompts) {
   if (form.endpoint == Endpoint::verbatim) return std::make_unique<VerbatimReply>();
- if (form.endpoint == Endpoint::responses) return make_responses_reply(form, card);
+  if (form.endpoint == Endpoint::responses) return make_responses_reply(form, card);
   if (form.endpoint == Endpoint::messages) return make_messages_reply(form, card);
   return std::make_unique<OpenAiReply>(form, card, std::move(prompts));
 }
@@ -52,7 +56,12 @@ std::string new_call_id() {
 
 Json served_by_json(const api::ServedBy& by) {
   const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
-  return {{"pool", by.pool}, {"worker", by.worker}, {"model", by.model}, {"region", or_null(by.region)}, {"reason", or_null(by.reason)}, {"attempts", by.attempts}};
+  return {{"pool", by.pool},
+          {"worker", by.worker},
+          {"model", by.model},
+          {"region", or_null(by.region)},
+          {"reason", or_null(by.reason)},
+          {"attempts", by.attempts}};
 }
 
 void add_own_members(const api::Finished& finished, base::TimePoint now, Json& reply) {

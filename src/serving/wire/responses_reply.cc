@@ -60,7 +60,7 @@ class ResponsesReply final : public PartsReply {
   }
 
   bool is_cut() const { return finish_reason() == api::FinishReason::length || is_filtered(); }
- bool is_filtered() const { return finish_reason() == api::FinishReason::filtered; }
+  bool is_filtered() const { return finish_reason() == api::FinishReason::filtered; }
 
   Json response(std::string_view status) const {
     Json json = head_;

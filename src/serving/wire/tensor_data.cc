@@ -45,7 +45,8 @@ template <class T>
 bool append_number(const Json& value, std::string& bytes) {
   if (std::is_integral_v<T> ? !value.is_number_integer() : !value.is_number()) return false;
   if constexpr (std::is_integral_v<T>) {
-    if (!(value.is_number_unsigned() ? std::in_range<T>(value.get<uint64_t>()) : std::in_range<T>(value.get<int64_t>())))
+    if (!(value.is_number_unsigned() ? std::in_range<T>(value.get<uint64_t>())
+                                     : std::in_range<T>(value.get<int64_t>())))
       return false;
   }
   const T number = value.get<T>();
@@ -82,7 +83,8 @@ void print_number(T value, std::string& list) {
 }  // namespace
 
 Result<std::string> tensor_bytes(const Json& data, DataType type) {
-  if (type == DataType::f16 || type == DataType::bf16) return invalid("{} must be sent as binary data", api::name_of(type));
+  if (type == DataType::f16 || type == DataType::bf16)
+    return invalid("{} must be sent as binary data", api::name_of(type));
   std::string bytes;
   MISER_TRY(append_value(data, type, bytes));
   return bytes;

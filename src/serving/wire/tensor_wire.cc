@@ -14,13 +14,15 @@ namespace {
 // `binary` is what is left of the bytes after the JSON.
 Status read_tensor_data(Field& input, std::string_view& binary, api::Tensor& tensor) {
   const std::optional<int64_t> count = api::elements_in(tensor.shape);
-  if (!count) return invalid("its shape {} has more than {} elements", api::shape_text(tensor.shape), api::kMaxElements);
+  if (!count)
+    return invalid("its shape {} has more than {} elements", api::shape_text(tensor.shape), api::kMaxElements);
   Field parameters = input.take("parameters");
   parameters.take("shared_memory_region").unsupported("shared memory");
   const auto size = parameters.take("binary_data_size").wide_integer(0, std::numeric_limits<int64_t>::max());
   const Field data = input.take("data");
   if (size.has_value() == static_cast<bool>(data)) return invalid("it needs either data or a binary_data_size");
-  if (size > std::ssize(binary)) return invalid("its binary_data_size is {}, but only {} bytes are left", *size, binary.size());
+  if (size > std::ssize(binary))
+    return invalid("its binary_data_size is {}, but only {} bytes are left", *size, binary.size());
   MISER_ASSIGN(tensor.data, size ? std::string(binary.substr(0, *size)) : tensor_bytes(data.value(), tensor.type));
   binary.remove_prefix(size.value_or(0));
 
@@ -64,7 +66,9 @@ void read_tensor_parameters(Field parameters, TensorCall& call) {
   const int priority = parameters.take("priority").integer(0, std::numeric_limits<int>::max()).value_or(0);
   const auto micros = parameters.take("timeout").wide_integer(0, static_cast<int64_t>(1000 * kLongestWaitMs));
   api::Inference& inference = call.inference;
-  inference.tier = haste.tier.value_or(priority == 1 ? api::Tier::priority : priority > 2 ? api::Tier::flex : api::Tier::standard);
+  inference.tier = haste.tier.value_or(priority == 1  ? api::Tier::priority
+                                       : priority > 2 ? api::Tier::flex
+                                                      : api::Tier::standard);
   inference.deadline = haste.deadline;
   inference.timeout = haste.timeout;
   if (!inference.timeout && micros > 0) inference.timeout = std::chrono::microseconds(micros.value_or(0));
@@ -123,8 +127,11 @@ TensorReply inference_reply(const TensorForm& form, const api::ModelCard& card, 
 }
 
 Json model_metadata(const api::ModelCard& card, const api::Signature& signature) {
-  Json json = {{"name", card.name},       {"versions", {"1"}},       {"platform", "onnxruntime_onnx"},
-               {"inputs", Json::array()}, {"outputs", Json::array()}};
+  Json json = {{"name", card.name},
+               {"versions", {"1"}},
+               {"platform", "onnxruntime_onnx"},
+               {"inputs", Json::array()},
+               {"outputs", Json::array()}};
   for (const api::Tensor& tensor : signature.inputs) json["inputs"].push_back(tensor_json(tensor));
   for (const api::Tensor& tensor : signature.outputs) json["outputs"].push_back(tensor_json(tensor));
   json["parameters"] = {

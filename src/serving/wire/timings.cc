@@ -17,14 +17,16 @@ std::string timings_text(const api::Finished& finished, base::TimePoint end) {
   const base::TimePoint queue_end = timeline.tokenized + queue.value_or(base::Duration());
   const base::TimePoint prefill_start = timeline.first_token - prefill.value_or(base::Duration());
   std::string more = finished.remote ? fmt::format(R"(,"upstream_ms":{:.3f})", ms(queue_end, prefill_start)) : "";
-  if (finished.cache != api::CacheUse::off) more += fmt::format(R"(,"response_cache":"{}")", cache_use_name(finished.cache));
+  if (finished.cache != api::CacheUse::off)
+    more += fmt::format(R"(,"response_cache":"{}")", cache_use_name(finished.cache));
   return fmt::format(
       R"({{"cache_n":{},"prompt_n":{},"prompt_ms":{},"predicted_n":{},"predicted_ms":{:.3f},"tokenize_ms":{:.3f},)"
       R"("queue_ms":{},"post_ms":{:.3f},"ttft_ms":{:.3f},"total_ms":{:.3f},"draft_n":{},"draft_n_accepted":{}{}}})",
-      usage.cached_tokens, usage.prompt_tokens - usage.cached_tokens, stated(prefill.has_value(), ms(prefill_start, timeline.first_token)),
-      usage.completion_tokens, ms(timeline.first_token, timeline.last_token), ms(start, timeline.tokenized),
-      stated(queue.has_value(), ms(timeline.tokenized, queue_end)), ms(timeline.last_token, end), ms(start, timeline.first_token),
-      ms(start, end), usage.drafts.tried, usage.drafts.accepted, more);
+      usage.cached_tokens, usage.prompt_tokens - usage.cached_tokens,
+      stated(prefill.has_value(), ms(prefill_start, timeline.first_token)), usage.completion_tokens,
+      ms(timeline.first_token, timeline.last_token), ms(start, timeline.tokenized),
+      stated(queue.has_value(), ms(timeline.tokenized, queue_end)), ms(timeline.last_token, end),
+      ms(start, timeline.first_token), ms(start, end), usage.drafts.tried, usage.drafts.accepted, more);
 }
 
 }  // namespace miser::wire

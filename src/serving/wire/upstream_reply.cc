@@ -53,7 +53,8 @@ void keep_left(Json& object, const char* place, Json& unknown) {
 
 api::TokenScore score_of(Json& entry) {
   const Json logprob = taken(entry, "logprob");
-  api::TokenScore score = {.bytes = taken_text(entry, "token"), .logprob = logprob.is_number() ? logprob.get<float>() : 0};
+  api::TokenScore score = {.bytes = taken_text(entry, "token"),
+                           .logprob = logprob.is_number() ? logprob.get<float>() : 0};
   if (const Json bytes = taken(entry, "bytes"); bytes.is_array()) {
     score.bytes.clear();
     for (const Json& byte : bytes) score.bytes += static_cast<char>(byte.is_number_integer() ? byte.get<int>() : 0);
@@ -87,7 +88,8 @@ Error stated_error(ErrorKind kind, Json document, std::string_view text) {
   Json details = base::member(document, "error") != nullptr ? taken(document, "error") : std::move(document);
   std::string message = details.is_string() ? details.get<std::string>() : taken_text(details, "message");
   if (message.empty()) message = text;
-  Error error = {kind, message.substr(0, kLongestQuotedError), taken_text(details, "param"), taken_text(details, "code")};
+  Error error = {kind, message.substr(0, kLongestQuotedError), taken_text(details, "param"),
+                 taken_text(details, "code")};
   if (taken_text(details, "type") == "exceed_context_size_error") error.code = "context_length_exceeded";
   return error;
 }
@@ -114,7 +116,8 @@ Result<std::vector<api::Delta>> UpstreamReply::read(std::string_view document) {
   }
   Json choices = taken(chunk, "choices");
   if (!choices.is_null() && !choices.is_array()) return no_reply(document);
-  for (const char* own : {"id", "created", "model", "system_fingerprint", "service_tier", "obfuscation", "context", "served_by"}) {
+  for (const char* own :
+       {"id", "created", "model", "system_fingerprint", "service_tier", "obfuscation", "context", "served_by"}) {
     taken(chunk, own);
   }
   read_totals(chunk);
@@ -145,9 +148,12 @@ Result<api::Delta> UpstreamReply::read_choice(Json& choice) {
   for (Json& call : taken(message, "tool_calls")) {
     Json function = taken(call, "function");
     api::CallDelta& more = delta.calls.emplace_back(api::CallDelta{.name = taken_text(function, "name")});
-    more.index = last_call_ = static_cast<int>(taken_figure(call, "index").value_or(std::max(0, last_call_ + (more.name.empty() ? 0 : 1))));
+    more.index = last_call_ =
+        static_cast<int>(taken_figure(call, "index").value_or(std::max(0, last_call_ + (more.name.empty() ? 0 : 1))));
     const Json arguments = taken(function, "arguments");
-    more.arguments = arguments.is_string() ? arguments.get<std::string>() : arguments.is_null() ? "" : base::to_text(arguments);
+    more.arguments = arguments.is_string() ? arguments.get<std::string>()
+                     : arguments.is_null() ? ""
+                                           : base::to_text(arguments);
     more.id = taken_text(call, "id");
     taken(call, "type");
     more.unknown = left_of(call);
@@ -156,7 +162,8 @@ Result<api::Delta> UpstreamReply::read_choice(Json& choice) {
   delta.scores = scores_of(taken(choice, "logprobs"));
   const std::string reason = taken_text(choice, "finish_reason");
   if (reason == "error" || reason == "abort") {
-    return Error{ErrorKind::upstream, fmt::format("it ended the reply with the finish_reason \"{}\"", reason), "", "upstream_cut"};
+    return Error{ErrorKind::upstream, fmt::format("it ended the reply with the finish_reason \"{}\"", reason), "",
+                 "upstream_cut"};
   }
   // Some repeat the ending beside the usage.
   if (finished_[delta.choice]) return api::Delta();
@@ -210,7 +217,8 @@ Error upstream_error(std::optional<int> given, std::string_view body) {
   const int status = given.value_or(0);
   // Its words may quote the gateway's own key.
   if (status == 401 || status == 403) {
-    return {ErrorKind::upstream, fmt::format("it refused the gateway's key with status {}", status), "", "upstream_key"};
+    return {ErrorKind::upstream, fmt::format("it refused the gateway's key with status {}", status), "",
+            "upstream_key"};
   }
   const bool own_fault = status >= 400 && status < 500 && status != 402 && status != 408 && status != 409;
   const ErrorKind kind = status == 429   ? ErrorKind::overloaded

@@ -76,7 +76,8 @@ void write_own_fields(const api::Request& request, UpstreamDialect dialect, base
   } else if (!request.cache_salt.empty()) {
     lacks("cache_salt");
   }
-  if (!request.cache) is_miser || dialect.kind == UpstreamKind::llama ? void(body["cache_prompt"] = false) : lacks("cache_prompt");
+  if (!request.cache)
+    is_miser || dialect.kind == UpstreamKind::llama ? void(body["cache_prompt"] = false) : lacks("cache_prompt");
   if (!request.speculate) is_miser ? void(body["speculate"] = false) : lacks("speculate");
   if (!is_miser) return;
   if (request.tier != api::Tier::standard) body["service_tier"] = tier_name(request.tier);

@@ -22,7 +22,9 @@ struct UpstreamDialect {
 };
 
 // Its newer models refuse max_tokens.
-inline bool is_openai_host(std::string_view host) { return host.ends_with("api.openai.com") || host.ends_with(".openai.azure.com"); }
+inline bool is_openai_host(std::string_view host) {
+  return host.ends_with("api.openai.com") || host.ends_with(".openai.azure.com");
+}
 
 struct UpstreamRequest {
   std::string route;  // such as "/v1/chat/completions"

@@ -53,7 +53,7 @@ Result<std::vector<std::string>> header_lines(const Target& target) {
 std::optional<Api> api_of_url(const std::string& url) {
   const Result<net::Url> parts = net::Url::parse(url);
   if (parts.ok() && parts->path.find(kTensorModels) != std::string::npos) return Api::tensors;
- for (size_t i = 0; parts.ok() && i < kApiRoutes.size(); ++i) {
+  for (size_t i = 0; parts.ok() && i < kApiRoutes.size(); ++i) {
     if (without_last_slashes(parts->path).ends_with(kApiRoutes[i])) return static_cast<Api>(i);
   }
   return std::nullopt;

@@ -132,7 +132,9 @@ Result<std::unique_ptr<Client>> Client::open(const Target& target, const ServerF
   if (!facts.endpoint.model.empty()) settled.model = facts.endpoint.model;
   if (const auto& tensors = facts.dialect.tensors) {
     settled.api = Api::tensors;
-    settled.headers.insert(settled.headers.end(), {"Content-Type: application/octet-stream", fmt::format("Inference-Header-Content-Length: {}", tensors->header_length)});
+    settled.headers.insert(settled.headers.end(),
+                           {"Content-Type: application/octet-stream",
+                            fmt::format("Inference-Header-Content-Length: {}", tensors->header_length)});
   }
   MISER_TRY(check(settled));
   MISER_ASSIGN(Link link, Link::open(settled));

@@ -78,7 +78,7 @@ class Discovery {
                        .api = std::string(name_of(target.api)),
                        .model = target.model,
                        .streamed = target.stream && !has_no_text(target.api)};
- if (target.model.empty()) facts_.endpoint.model = model_of_url(target.url);
+    if (target.model.empty()) facts_.endpoint.model = model_of_url(target.url);
   }
 
   Result<ServerFacts> run() && {
@@ -88,7 +88,8 @@ class Discovery {
     } else if (!target_.shapes.empty()) {
       return failure(ErrorKind::usage, "--shape applies only to a model that takes tensors");
     }
-    time_round_trips(); const Page metrics = ask(link_.address.at_root("/metrics"));
+    time_round_trips();
+    const Page metrics = ask(link_.address.at_root("/metrics"));
     facts_.has_metrics = metrics.ok() && !read_metrics(metrics.body).values.empty();
     if (give_up_ && give_up_()) return failure(ErrorKind::unavailable, "interrupted before the first request");
     return std::move(facts_);
@@ -140,8 +141,10 @@ class Discovery {
 
   Status make_tensors() {
     if (facts_.endpoint.model.empty()) return failure(ErrorKind::usage, "name a model with --model");
-    MISER_ASSIGN(TensorBody body, tensor_body(ask_root("/v2/models/" + net::escape_url_path(facts_.endpoint.model)), target_.shapes));
-    facts_.notes.push_back(fmt::format("Each request has made-up tensors: {}.{}", body.shapes, target_.shapes.empty() ? " --shape sets the open sizes." : ""));
+    MISER_ASSIGN(TensorBody body,
+                 tensor_body(ask_root("/v2/models/" + net::escape_url_path(facts_.endpoint.model)), target_.shapes));
+    facts_.notes.push_back(fmt::format("Each request has made-up tensors: {}.{}", body.shapes,
+                                       target_.shapes.empty() ? " --shape sets the open sizes." : ""));
     facts_.dialect.tensors = std::make_shared<TensorBody>(std::move(body));
     facts_.endpoint.streamed = false;
     return {};
@@ -179,8 +182,7 @@ class Discovery {
         .cache_salt = server == "miser" || (vllm && vllm_has_cache_salt(text_member(ask_root("/version"), "version"))),
         .ignore_eos = facts_.has_tokenizer || server == "sglang",
         .usage_per_chunk = vllm,
-        .max_completion_tokens = wire::is_openai_host(host) ||
-                                 head.headers.contains("openai-version")};
+        .max_completion_tokens = wire::is_openai_host(host) || head.headers.contains("openai-version")};
   }
 
   bool is_called(const Json& card, const std::string& name) const {
@@ -214,7 +216,8 @@ class Discovery {
         std::find_if(cards.begin(), cards.end(), [&](const Json& each) { return is_called(each, model); });
     if (card == cards.end()) return facts_.endpoint.server.empty() ? Status() : error_of(faults.unknown_model());
     if (!facts_.context) facts_.context = count_member(*card, "max_model_len");
-    if (target_.api == Api::chat && text_member(*card, "task") == "tensors") facts_.endpoint.api = name_of(Api::tensors);
+    if (target_.api == Api::chat && text_member(*card, "task") == "tensors")
+      facts_.endpoint.api = name_of(Api::tensors);
     // A gateway can do only what its upstreams can.
     if (const Json* behind = base::member(*card, "upstream"); behind != nullptr && facts_.endpoint.server == "miser") {
       facts_.dialect.cache_salt = inner(*behind, "cache_salt") == true;

@@ -108,7 +108,9 @@ std::optional<Content> read_content(std::string_view document, const Target& tar
       for_items(value, [&](dom::element choice) { read_choice(choice, content, record); });
     } else if (key == "data" && target.api == Api::embeddings) {
       for_items(value, [&](dom::element item) { content.other_output |= has_substance(item["embedding"]); });
-    } else if (key == "outputs" && target.api == Api::tensors) { content.other_output = value.is_array(); } else if (bool done = false; key == "done" && value.get(done) == simdjson::SUCCESS) {
+    } else if (key == "outputs" && target.api == Api::tensors) {
+      content.other_output = value.is_array();
+    } else if (bool done = false; key == "done" && value.get(done) == simdjson::SUCCESS) {
       content.done = done;
     } else if (key == "done_reason") {
       content.finish_reason = string_in(value);

@@ -45,7 +45,8 @@ void ReplyReader::take(const net::ReplyHead& head, std::string_view piece, doubl
     return fail({Outcome::malformed, "the reply is longer than " + base::format_bytes(kMaxReplyBytes)});
   }
   if (target_.api == Api::tensors && is_success(head.status)) {
-    const size_t json_bytes = base::parse_number<size_t>(head.header("inference-header-content-length")).value_or(kMaxReplyBytes);
+    const size_t json_bytes =
+        base::parse_number<size_t>(head.header("inference-header-content-length")).value_or(kMaxReplyBytes);
     form_ = Form::whole;
     held_ += piece.substr(0, json_bytes - held_.size());
     return;
@@ -247,7 +248,7 @@ Reply ReplyReader::finish(const net::ReplyHead& head, const std::optional<Fault>
   const auto tidy = [this](std::string& label) { label = faults_.secrets().quote(label).substr(0, kMaxLabelBytes); };
   if (head.status >= 300) record_.error_code = error_code(held_);
   record_.served_by = faults_.secrets().quote(head.header("x-miser-served-by"));
- tidy(record_.error_code);
+  tidy(record_.error_code);
   tidy(record_.finish_reason);
   for (run::Stage& stage : record_.server.stages) tidy(stage.name);
   record_.chunks.shrink_to_fit();

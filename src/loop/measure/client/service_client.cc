@@ -127,11 +127,14 @@ class ServiceCalls final : public Client {
 
 }  // namespace
 
-Result<std::vector<api::Request>> requests_of(const Target& target, const Call& call, const std::optional<api::Features>& remote) {
- const Dialect dialect = {.cache_salt = !remote || remote->cache_salt, .ignore_eos = !remote || remote->ignore_eos};
+Result<std::vector<api::Request>> requests_of(const Target& target, const Call& call,
+                                              const std::optional<api::Features>& remote) {
+  const Dialect dialect = {.cache_salt = !remote || remote->cache_salt, .ignore_eos = !remote || remote->ignore_eos};
   MISER_ASSIGN(const std::string body, request_body(target, dialect, call));
   const auto endpoint = target.api == Api::chat ? wire::Endpoint::chat : wire::Endpoint::completions;
-  MISER_ASSIGN(wire::GenerationCall parsed, wire::parse_generation(endpoint, body, base::Clock::now(), [&](const auto& /*model*/) { return remote.has_value(); }));
+  MISER_ASSIGN(wire::GenerationCall parsed,
+               wire::parse_generation(endpoint, body, base::Clock::now(),
+                                      [&](const auto& /*model*/) { return remote.has_value(); }));
   return std::move(parsed.requests);
 }
 

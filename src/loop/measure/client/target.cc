@@ -32,7 +32,8 @@ Status check(const Target& target) {
     return failure(ErrorKind::usage, "a template and a pointer are for a custom endpoint, not for {}",
                    name_of(target.api));
   }
-  if (target.api == Api::tensors && !target.extra_body.empty()) return failure(ErrorKind::usage, "--extra-body does not apply to tensors");
+  if (target.api == Api::tensors && !target.extra_body.empty())
+    return failure(ErrorKind::usage, "--extra-body does not apply to tensors");
   MISER_TRY(check_pointer(target.text_pointer));
   const Result<std::string> sample = request_body(target, {}, {.text = "Hello", .max_tokens = 1});
   if (!sample.ok()) return failure(ErrorKind::usage, "{}", sample.error().message);

@@ -38,7 +38,7 @@ struct Target {
 
   std::vector<std::string> shapes;  // of `tensors`, as for --shape
 
- double timeout_ms = 600'000;  // for one whole request
+  double timeout_ms = 600'000;  // for one whole request
 };
 
 // Checks all that can be checked without the network. Errors are `usage`.

@@ -35,7 +35,9 @@ Result<TensorBody> tensor_body(const Json& metadata, const std::vector<std::stri
   Json header = {{"inputs", Json::array()}, {"parameters", {{"binary_data_output", true}}}};
   std::vector<std::string> words;
   for (const api::Tensor& input : inputs) {
-    header["inputs"].push_back({{"name", input.name}, {"datatype", api::name_of(input.type)}, {"shape", input.shape},
+    header["inputs"].push_back({{"name", input.name},
+                                {"datatype", api::name_of(input.type)},
+                                {"shape", input.shape},
                                 {"parameters", {{"binary_data_size", input.data.size()}}}});
     words.push_back(input.name + " " + api::shape_text(input.shape));
   }

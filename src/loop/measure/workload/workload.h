@@ -34,9 +34,9 @@ class Workload {
   Workload skipping(int64_t count) const;
 
   // The same, but sharing no prefix with it, unless it has no salt.
- Workload salted_anew() const;
+  Workload salted_anew() const;
 
- Conversation conversation(Stream stream, int64_t index) const;
+  Conversation conversation(Stream stream, int64_t index) const;
 
   // One turn of generated text that shares no prefix with any other, whatever the workload.
   // It is longer than asked if the chat template alone is.

@@ -17,7 +17,7 @@ Result<std::vector<Said>> ask_all(api::Service& service, std::vector<api::Reques
       const auto* failed = std::get_if<api::Failed>(&event);
       if (finished != nullptr) replies[i].tokens = finished->usage.completion_tokens;
       if (finished != nullptr) replies[i].prompt_tokens = finished->usage.prompt_tokens;
- if (failed != nullptr) replies[i].error = failed->error;
+      if (failed != nullptr) replies[i].error = failed->error;
       if (finished != nullptr || failed != nullptr) endings[i].set_value();
     }));
   }

@@ -10,7 +10,7 @@ struct Said {
   std::string text;
   int tokens = 0;
   std::optional<Error> error;
- int prompt_tokens = 0;
+  int prompt_tokens = 0;
 };
 
 // Submits them all at once, and waits for the replies, or for the user to interrupt.

@@ -99,7 +99,8 @@ class Exam {
     const size_t turn = sheets_[sitting.sheet].size();
     const Sheet& said = lead_ != nullptr ? (*lead_)[sitting.sheet] : sheets_[sitting.sheet];
     sitting.turn = sitting.conversation.next(turn == 0 ? "" : said[turn - 1].text);
-    MISER_ASSIGN(std::vector<api::Request> requests, measure::requests_of(experiment_.target, sitting.turn.call, deployment.service->card().remote));
+    MISER_ASSIGN(std::vector<api::Request> requests,
+                 measure::requests_of(experiment_.target, sitting.turn.call, deployment.service->card().remote));
     api::Request& request = requests.front();
     request.choices = 1;
     request.sampling.temperature = 0;
@@ -125,9 +126,9 @@ class Exam {
   Status mark(const Sitting& sitting, const Said& reply, const Deployment& deployment) {
     Answer& answer = sheets_[sitting.sheet].emplace_back(Answer{.text = reply.text});
     if (deployment.tap != nullptr) {
-    answer.tokens = deployment.tap->take_choices(sitting.sheet, reply.tokens);
-    MISER_ASSIGN(const std::string spelling, deployment.service->detokenize(answer.tokens));
-    answer.spelling = base::to_text(spelling);
+      answer.tokens = deployment.tap->take_choices(sitting.sheet, reply.tokens);
+      MISER_ASSIGN(const std::string spelling, deployment.service->detokenize(answer.tokens));
+      answer.spelling = base::to_text(spelling);
     } else if (reply.error && reply.error->kind != ErrorKind::invalid) {
       return reply.error->within("quality cannot be compared");
     }
@@ -181,7 +182,8 @@ Result<Quality> compare_tokens(const Config& untuned, const Config& config, cons
                                const Experiment& experiment) {
   MISER_ASSIGN(const std::vector<Sheet> lead, Exam(untuned, experiment).sit(slice, Exam::Need::tokens));
   const bool can_force = static_cast<bool>(experiment.site.blueprint);
-  MISER_ASSIGN(const std::vector<Sheet> sheets, Exam(config, experiment, can_force ? &lead : nullptr).sit(slice, Exam::Need::tokens));
+  MISER_ASSIGN(const std::vector<Sheet> sheets,
+               Exam(config, experiment, can_force ? &lead : nullptr).sit(slice, Exam::Need::tokens));
   if (!can_force) return compare_words(lead, sheets);
   Quality quality{.kind = Quality::Kind::agreement};
   double agreed = 0;

@@ -50,7 +50,8 @@ Result<Traits> Lab::survey_unsimulated(const Config& start, const Slice& slice) 
   MISER_ASSIGN(const Deployment deployment, experiment_.site.deploy(start));
   std::vector<api::Request> requests;
   for (const measure::Call& call : experiment_.workload.calibration_calls()) {
-    MISER_ASSIGN(std::vector<api::Request> parsed, measure::requests_of(experiment_.target, call, deployment.service->card().remote));
+    MISER_ASSIGN(std::vector<api::Request> parsed,
+                 measure::requests_of(experiment_.target, call, deployment.service->card().remote));
     requests.push_back(std::move(parsed.front()));
   }
   MISER_ASSIGN(const std::vector<Said> replies, ask_all(*deployment.service, std::move(requests), experiment_));
@@ -103,7 +104,7 @@ Result<Json> Lab::run_anew(const Config& config, const Slice& slice, std::string
   };
   measure::Target target = experiment_.target;
   target.url = deployment.url;
- target.model = deployment.service->card().name;
+  target.model = deployment.service->card().name;
   measure::Workload workload = experiment_.workload.skipping(slice.skip);
   // An upstream is not new for each run, so only a new salt keeps its cache out.
   if (deployment.service->card().remote) workload = workload.salted_anew();
@@ -117,10 +118,8 @@ Result<Json> Lab::run_anew(const Config& config, const Slice& slice, std::string
   MISER_TRY(run::write_run(experiment_.journal.path_of(name), *run));
   const Trial trial{name, config, slice, std::make_shared<run::Run>(*std::move(run))};
   MISER_TRY(keep_scores(trial, deployment.service->card(), experiment_));
-  return Json{{"name", name},
-              {"ms", base::to_ms(base::Clock::now() - start)},
-              {"heard", heard},
-              {"steps", take_steps()}};
+  return Json{
+      {"name", name}, {"ms", base::to_ms(base::Clock::now() - start)}, {"heard", heard}, {"steps", take_steps()}};
 }
 
 Result<Trial> Lab::measure(const Config& config, const Slice& slice, std::string_view label) {

@@ -19,7 +19,7 @@ class Lab final : public Bench {
 
   Result<Trial> measure(const Config& config, const Slice& slice, std::string_view label) override;
   bool simulates() const override { return static_cast<bool>(experiment_.site.blueprint); }
- Result<run::Run> simulate(const Config& config, const Slice& slice, const Trial& basis) override;
+  Result<run::Run> simulate(const Config& config, const Slice& slice, const Trial& basis) override;
   Result<Quality> quality(const Config& untuned, const Config& config, const Slice& slice) override;
 
   // With what the runs that are not repeated once took.
@@ -27,7 +27,7 @@ class Lab final : public Bench {
 
  private:
   Result<Traits> survey_unsimulated(const Config& start, const Slice& slice);
- Result<Profile*> profile_of(const Config& config);
+  Result<Profile*> profile_of(const Config& config);
   Result<schedule::StepCost> cost_of(const Config& config, const Trial& basis);
   Result<Json> run_anew(const Config& config, const Slice& slice, std::string_view label);
 

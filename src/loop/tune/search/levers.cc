@@ -63,7 +63,7 @@ Ladder warm_prompts(const Facts& facts, const Config& config) {
 }
 
 Ladder response_cache(const Facts& facts, const Config&) {
- if (facts.space.has("upstream") && !facts.traits.repeats) return {};
+  if (facts.space.has("upstream") && !facts.traits.repeats) return {};
   return {setting("response-cache", true, "A repeated greedy or seeded request gets the stored reply.")};
 }
 
@@ -151,9 +151,11 @@ Ladder keep_documents(const Facts& facts, const Config&) {
 
 Ladder prompt_budget(const Facts& facts, const Config&) {
   if (!facts.traits.history) return {};
-  return numbers(facts, "prompt-budget",
-                 shares_of(facts.traits.context > 0 ? std::min(facts.longest_prompt, facts.traits.context) : facts.longest_prompt, {0.75, 0.5, 0.25}),
-                 "A chat's oldest turns are dropped until its prompt has at most {} tokens.");
+  return numbers(
+      facts, "prompt-budget",
+      shares_of(facts.traits.context > 0 ? std::min(facts.longest_prompt, facts.traits.context) : facts.longest_prompt,
+                {0.75, 0.5, 0.25}),
+      "A chat's oldest turns are dropped until its prompt has at most {} tokens.");
 }
 
 Ladder output_cap(const Facts& facts, const Config&) {
@@ -216,7 +218,8 @@ Levers::Levers(Space space, Traits traits, run::Slo slo, const run::Run& untuned
     const bool overflowed = record.error_code == "context_length_exceeded";
     facts_.longest_prompt =
         std::max(facts_.longest_prompt, overflowed ? facts_.traits.context : record.tokens.prompt.value_or(0));
-    facts_.longest_reply = std::max(facts_.longest_reply, record.tokens.output.value_or(0)); }
+    facts_.longest_reply = std::max(facts_.longest_reply, record.tokens.output.value_or(0));
+  }
   if (firsts.empty()) return;
   std::ranges::sort(firsts);
   facts_.median_first_ms = firsts[firsts.size() / 2];

@@ -34,8 +34,8 @@ class Levers {
     run::Slo slo;
     int longest_prompt = 0;
     int longest_reply = 0;
- double median_first_ms = 0;
- double slow_first_ms = 0;  // the 97th percentile
+    double median_first_ms = 0;
+    double slow_first_ms = 0;  // the 97th percentile
   };
 
  private:

@@ -143,7 +143,7 @@ Result<bool> Proposer::reaches_target(const Candidate& candidate) {
 }
 
 Result<std::optional<Proposal>> Proposer::lossy(const isolate::Diagnosis& diagnosis) {
- if (!bench_.simulates()) return next_untried(diagnosis, Levers::Kind::lossy);
+  if (!bench_.simulates()) return next_untried(diagnosis, Levers::Kind::lossy);
   for (const isolate::Cause cause : causes_in(diagnosis)) {
     std::vector<Ladder> ladders;
     if (cause == diagnosis.cause) ladders = levers_.against(cause, Levers::Kind::model, current_.config);

@@ -62,7 +62,7 @@ class Proposer {
   Result<std::optional<Candidate>> best_of(const std::vector<Ladder>& ladders, const Config& config,
                                            std::string_view limit);
   std::optional<Proposal> next_untried(const isolate::Diagnosis& diagnosis, Levers::Kind kind) const;
- Result<bool> reaches_target(const Candidate& candidate);
+  Result<bool> reaches_target(const Candidate& candidate);
 
   Bench& bench_;
   const Levers& levers_;

@@ -15,7 +15,11 @@ constexpr int64_t kFewestUnseen = 10;
 class Tuner {
  public:
   Tuner(Bench& bench, const Goal& goal, const Narrator& narrator)
-      : bench_(bench), goal_(goal), narrator_(narrator), tuning_{.goal = goal, .simulated = bench.simulates()}, current_(tuning_.result) {}
+      : bench_(bench),
+        goal_(goal),
+        narrator_(narrator),
+        tuning_{.goal = goal, .simulated = bench.simulates()},
+        current_(tuning_.result) {}
 
   Result<Tuning> run(const Space& space, const Traits& traits, const Config& start) && {
     narrator_.note(fmt::format("measuring the untuned server on {} requests", goal_.requests));
@@ -183,7 +187,7 @@ class Tuner {
       tuning_.simulations += proposer.simulations();
     }
     if (!bench_.simulates()) return {};
- // What did nothing for the slowest requests may still do something for the rest.
+    // What did nothing for the slowest requests may still do something for the rest.
     lessons_ = {};
     while (!standing().met() && has_time() && tuning_.passes.size() < kMostPasses) {
       Proposer proposer(bench_, levers, lessons_, current_, goal_.slo);

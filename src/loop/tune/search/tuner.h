@@ -47,9 +47,9 @@ struct Tuning {
   enum class Stop { met, time_budget, no_lever };
 
   Goal goal;
- bool simulated = true;  // without a simulator there is no capacity plan
- std::optional<std::vector<isolate::Action>> upstream_advice;  // of a gateway's tuning
- std::vector<Trial> trials;  // all, in order; the first is of the untuned config
+  bool simulated = true;                                        // without a simulator there is no capacity plan
+  std::optional<std::vector<isolate::Action>> upstream_advice;  // of a gateway's tuning
+  std::vector<Trial> trials;                                    // all, in order; the first is of the untuned config
   std::vector<Pass> passes;
   std::vector<Confirmation> confirmations;
   Trial result;  // the latest run of the final config under the whole load

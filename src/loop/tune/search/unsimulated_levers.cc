@@ -20,16 +20,19 @@ Ladder hedging(const Levers::Facts& facts, const Config& /*config*/) {
   const double ms = std::ceil(2 * facts.median_first_ms);
   Ladder ladder;
   for (const double budget : {0.1, 0.3}) {
-    ladder.push_back(setting("hedge-after", fmt::format("{}ms", ms),
-                             fmt::format("Up to {} of the requests are sent again once their first token is {} late, and the slower is cancelled.",
-                                         run::format_share(budget), run::format_ms(ms))));
+    ladder.push_back(setting(
+        "hedge-after", fmt::format("{}ms", ms),
+        fmt::format(
+            "Up to {} of the requests are sent again once their first token is {} late, and the slower is cancelled.",
+            run::format_share(budget), run::format_ms(ms))));
     ladder.back().values["hedge-budget"] = {fmt::format("{}", budget)};
   }
   return ladder;
 }
 
 Ladder keeping_warm(const Levers::Facts& /*facts*/, const Config& /*config*/) {
-  return {setting("keep-warm", "30s", "An idle upstream is asked for a token now and then, so that it keeps its model loaded.")};
+  return {setting("keep-warm", "30s",
+                  "An idle upstream is asked for a token now and then, so that it keeps its model loaded.")};
 }
 
 // From the least that the small model answers to all of it.
@@ -41,7 +44,8 @@ Ladder cascade(const Levers::Facts& facts, const Config& config) {
   Ladder ladder;
   for (const std::string_view option : {" confidence=0.8", " confidence=0.5", ""}) {
     ladder.push_back(setting("route", fmt::format("{0}=small>{0}{1}", config.model, option),
-                             option.empty() ? "The small model answers." : "The small model answers first, and the large one where it is unsure."));
+                             option.empty() ? "The small model answers."
+                                            : "The small model answers first, and the large one where it is unsure."));
     ladder.back().values["upstream"] = upstreams;
   }
   return ladder;
@@ -55,7 +59,8 @@ Ladder batch_size(const Levers::Facts& /*facts*/, const Config& config) {
 
 Ladder no_window(const Levers::Facts& /*facts*/, const Config& config) {
   if (config.list("batch-window").empty()) return {};
-  return {{.values = {{"batch-window", {}}}, .effect = "No request waits for company unless the traffic makes that pay."}};
+  return {
+      {.values = {{"batch-window", {}}}, .effect = "No request waits for company unless the traffic makes that pay."}};
 }
 
 Ladder all_threads(const Levers::Facts& /*facts*/, const Config& config) {
@@ -63,7 +68,8 @@ Ladder all_threads(const Levers::Facts& /*facts*/, const Config& config) {
   return {{.values = {{"threads", {}}}, .effect = "A run uses every core."}};
 }
 
-constexpr unsigned kAnyWait = kPrefill | kQueue | kBatching | bit_of(isolate::Cause::network) | bit_of(isolate::Cause::application);
+constexpr unsigned kAnyWait =
+    kPrefill | kQueue | kBatching | bit_of(isolate::Cause::network) | bit_of(isolate::Cause::application);
 
 constexpr std::array kUnsimulated = {
     Lever{"keep_warm", Levers::Kind::exact, kCold, keeping_warm, "upstream"},

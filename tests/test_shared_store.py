@@ -1,0 +1,128 @@
+"""Rate limits and the response cache, alone and in a real Valkey."""
+
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+from gateways import DONE, ask, metric, piece, said
+from running_server import MODEL, eventually
+from scripted_endpoint import STREAM, Answer, event
+
+TOOLS = Path(__file__).resolve().parent.parent / "build/tools/bin"
+COUNTED = Answer(
+    [piece("é", "stop", 0.5), event({"usage": {"prompt_tokens": 400, "completion_tokens": 200}, "mark": 1}), DONE],
+    headers=STREAM.headers,
+)
+
+
+class Valkey:
+    def __init__(self, folder):
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            self.port = unused.getsockname()[1]
+        self.folder, self.url = folder, f"redis://:p%40ss@127.0.0.1:{self.port}/2"
+        self.start()
+
+    def start(self):
+        flags = ["--port", str(self.port), "--bind", "127.0.0.1", "--save", "", "--requirepass", "p@ss"]
+        self.process = subprocess.Popen([TOOLS / "valkey-server", *flags], cwd=self.folder, stdout=subprocess.DEVNULL)
+        eventually(lambda: self.ask("PING") == ["PONG"])
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def ask(self, *words):
+        command = [TOOLS / "valkey-cli", "-p", str(self.port), "-n", "2", "-a", "p@ss", *words]
+        return subprocess.run(command, capture_output=True, text=True).stdout.split()
+
+
+@pytest.fixture
+def valkey(tmp_path):
+    server = Valkey(tmp_path)
+    yield server
+    server.stop()
+
+
+def test_a_key_is_held_to_its_requests_and_tokens(rig):
+    keys = ["--api-key=few requests=2/h", "--api-key=small tokens=1000/h", "--api-key=quick requests=1/200ms"]
+    edge = rig.edge(rig.upstream(COUNTED), *keys)
+    for key, wait in [("few", 1800), ("small", 750)]:
+        first, second, third = (ask(edge, key=key) for _ in range(3))
+        assert (first.status, second.status, third.json["error"]["code"]) == (200, 200, "rate_limit_exceeded")
+        assert int(third.headers["Retry-After"]) == pytest.approx(wait, abs=30)
+    assert ask(edge, key="quick").status == 200
+    eventually(lambda: ask(edge, key="quick").status == 200)
+
+
+def test_replicas_share_replies_and_limits(rig, valkey):
+    upstream = rig.upstream(COUNTED)
+    flags = ["--response-cache", "--shared-store", valkey.url, "--shared-store-timeout=10s", "--output-cap=4"]
+    keys = ["--api-key=alice", "--api-key=bob", "--api-key=few requests=3/d"]
+    one, other = rig.edge(upstream, *flags, *keys), rig.edge(upstream, *flags, *reversed(keys))
+    computed = ask(one, key="alice", logprobs=True).json
+    [stored] = eventually(lambda: valkey.ask("KEYS", "miser:reply:*"))
+    hit = ask(other, key="alice", logprobs=True)
+    assert (
+        hit.headers["x-miser-cache"] == "hit"
+        and len(upstream.posts) == 1
+        and 3500 < int(*valkey.ask("TTL", stored)) <= 3600
+    )
+    assert all(hit.json[member] == computed[member] for member in ("choices", "mark", "served_by", "context"))
+    assert ask(other, key="bob", logprobs=True).headers["x-miser-cache"] == "miss"
+    for damaged in ("{", '{"version": 2}', '{"version": 1, "stored": 1, "choices": [{}]}'):
+        valkey.ask("SET", stored, damaged)
+        assert ask(other, key="alice", logprobs=True).headers["x-miser-cache"] == "miss"
+        eventually(lambda: '"ending"' in "".join(valkey.ask("GET", stored)))
+    assert one.send("/miser/cache/purge", {"model": MODEL}, {"x-api-key": "alice"}).json == {"purged": 1}
+    assert [ask(other, key=key, logprobs=True).headers["x-miser-cache"] for key in ("alice", "bob")] == ["miss", "hit"]
+
+    assert [ask(one, key="few").status for _ in range(4)] == [200, 200, 200, 429]
+    [bucket] = eventually(lambda: valkey.ask("KEYS", "miser:requests:*"))
+    eventually(lambda: float(*valkey.ask("HGET", bucket, "level")) > 2.9)
+    valkey.ask("CONFIG", "RESETSTAT")
+    eventually(
+        lambda: (
+            int(
+                next(iter("".join(valkey.ask("INFO", "commandstats")).split("cmdstat_eval:calls=")[1:]), "0,").split(
+                    ","
+                )[0]
+            )
+            > 10
+        )
+    )
+    assert ask(other, key="few").status == 429
+
+
+def test_a_reply_stored_in_version_1_is_read(rig, valkey):
+    edge = rig.edge(rig.upstream(), "--response-cache", "--shared-store", valkey.url, "--shared-store-timeout=10s")
+    ask(edge)
+    [key] = eventually(lambda: valkey.ask("KEYS", "miser:reply:*"))
+    choice = '{"text":"kept","reasoning":"","stop":"","finish":"length","calls":[],"scores":[],"unknown":null}'
+    ending = '{"usage":[5,2,0],"warnings":[]}'
+    valkey.ask("SET", key, f'{{"version":1,"stored":9000000000000,"ending":{ending},"choices":[{choice}]}}')
+    reply = ask(edge)
+    assert (said(reply), reply.json["usage"]["total_tokens"], reply.json["choices"][0]["finish_reason"]) == (
+        "kept",
+        7,
+        "length",
+    )
+
+
+@pytest.mark.parametrize("fate", ["killed", "frozen"])
+def test_requests_go_on_while_the_store_is_gone_and_use_it_again_after(rig, valkey, fate):
+    edge = rig.edge(
+        rig.upstream(), "--response-cache", "--shared-store", valkey.url, "--api-key=k", "--api-key=few requests=1/d"
+    )
+    assert said(ask(edge, key="k")) == "word"
+    valkey.stop() if fate == "killed" else valkey.process.send_signal(signal.SIGSTOP)
+    eventually(lambda: metric(edge, "miser_shared_store_up") == 0)
+    assert [ask(edge, "Other", key="k").headers["x-miser-cache"] for _ in range(2)] == ["miss", "hit"]
+    assert [ask(edge, key="few").status for _ in range(2)] == [200, 429]
+    assert edge.send("/miser/cache/purge", b"", {"x-api-key": "k"}).status == 503
+    valkey.stop()
+    valkey.start()
+    edge.await_log("(is back)")
+    eventually(lambda: said(ask(edge, "Third", key="k")) and valkey.ask("KEYS", "miser:reply:*"))
+    assert "p@ss" not in edge.log.read_text() and "p%40ss" not in edge.log.read_text()
