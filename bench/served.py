@@ -1,4 +1,4 @@
-"""Starts `miser serve` on a free port of loopback, and times streamed replies."""
+"""Starts `miser serve` or `miser edge` on a free port of loopback, and times streamed replies."""
 
 import http.client
 import json
@@ -28,6 +28,7 @@ class Reply:
 @dataclass(frozen=True)
 class Served:
     port: int
+    pid: int
 
     @property
     def url(self) -> str:
@@ -67,14 +68,14 @@ class Served:
 
 
 @contextmanager
-def served(miser: Path, *arguments: object) -> Iterator[Served]:
-    command = [str(word) for word in (miser, "serve", *arguments, "--port=0", "--no-log-requests")]
+def served(miser: Path, *arguments: object, verb: str = "serve") -> Iterator[Served]:
+    command = [str(word) for word in (miser, verb, *arguments, "--port=0", "--no-log-requests")]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
         try:
             while not (ready := re.search(r"ready at .*:(\d+)\n", text := Path(log.name).read_text())):
                 if process.poll() is not None:
                     raise RuntimeError(text)
                 time.sleep(0.05)
-            yield Served(int(ready[1]))
+            yield Served(int(ready[1]), process.pid)
         finally:
             process.kill()

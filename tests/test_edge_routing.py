@@ -87,7 +87,7 @@ def test_a_cascade_escalates_when_unsure_and_eval_shows_the_shares(rig, miser):
 
     tasks = task_file(rig.folder / "tasks.jsonl", [{"answer": "right"}] * 8)
     command = ["eval", f"http://127.0.0.1:{edge.port}", "--model=chat", "--tasks", tasks]
-    routed = json.loads(run(miser, *command, "--json").stdout)["model"]["routed"]
+    routed = json.loads(run(miser, *command, "--json").stdout)["tasks"]["model"]["routed"]
     assert [(each["pool"], each["share"], each["mean"]) for each in routed] == [
         ("large", 0.25, 0.5),
         ("small", 0.75, 1),

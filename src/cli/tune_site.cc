@@ -106,8 +106,7 @@ tune::Site local_site(bool of_onnx) {
   }
   std::vector<const Setting*> settings = onnx_settings();
   std::ranges::copy(service_settings(), std::back_inserter(settings));
-  std::ranges::copy_if(backend_settings(), std::back_inserter(settings),
-                       [](const Setting* each) { return each->name == "threads"; });
+  std::ranges::copy(backend_settings(), std::back_inserter(settings));
   return {tune::Space(settings),
           [loaded](const tune::Config& config) { return deploy_onnx(config, !loaded->insert(config.model).second); }};
 }
@@ -162,7 +161,9 @@ Result<Start> local_start(std::vector<std::string> models, const Settings& setti
 
   Start start = {.site = local_site(of_onnx), .config = {models.front()}};
   start.entries.push_back({.key = kModels.key(), .values = {models.front()}, .is_list = true});
-  MISER_TRY(fill_start(serve, start.site.space.settings(), settings, path, start));
+  std::vector<const Setting*> flags = start.site.space.settings();
+  if (of_onnx) std::erase_if(flags, [](const Setting* each) { return each->name == "isa"; });
+  MISER_TRY(fill_start(serve, flags, settings, path, start));
   if (!of_onnx) MISER_TRY(blueprint_of(start.config, ""));
   MISER_TRY(name_models(models, start));
   return start;

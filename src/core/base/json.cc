@@ -1,5 +1,9 @@
 #include "core/base/json.h"
 
+#include <simdjson.h>
+
+#include <algorithm>
+#include <iterator>
 #include <unordered_map>
 #include <vector>
 
@@ -83,10 +87,105 @@ class TreeBuilder final : public nlohmann::json_sax<Json> {
   std::string problem_;
 };
 
+// A request or a chunk is read several times faster by simdjson, whose buffers stay with the thread. What is unusual in
+// any way is left to the TreeBuilder, which also words the errors.
+constexpr size_t kMostQuickBytes = size_t{256} << 10;
+constexpr size_t kMostQuickMembers = 64;
+
+bool convert(simdjson::dom::element element, int depth, Json& value) {
+  using Type = simdjson::dom::element_type;
+  switch (element.type()) {
+    case Type::STRING:
+      value = std::string(element.get_string().value_unsafe());
+      return true;
+    case Type::INT64:
+    case Type::UINT64:
+      value =
+          element.is_uint64() ? Json(element.get_uint64().value_unsafe()) : Json(element.get_int64().value_unsafe());
+      return true;
+    case Type::DOUBLE:
+      value = element.get_double().value_unsafe();
+      return true;
+    case Type::BOOL:
+      value = element.get_bool().value_unsafe();
+      return true;
+    case Type::ARRAY: {
+      const simdjson::dom::array items = element.get_array().value_unsafe();
+      auto& all = (value = Json::array()).get_ref<Json::array_t&>();
+      all.reserve(items.size());
+      for (const simdjson::dom::element item : items) {
+        if (depth == kMaxJsonDepth || !convert(item, depth + 1, all.emplace_back())) return false;
+      }
+      return depth < kMaxJsonDepth;
+    }
+    case Type::OBJECT: {
+      const simdjson::dom::object members = element.get_object().value_unsafe();
+      if (depth == kMaxJsonDepth || members.size() > kMostQuickMembers) return false;
+      Json::object_t::Container& all = (value = Json::object()).get_ref<Json::object_t&>();
+      all.reserve(members.size());
+      for (const auto& [key, item] : members) {
+        if (std::ranges::count(all, key, &Json::object_t::value_type::first) > 0) return false;
+        if (!convert(item, depth + 1, all.emplace_back(key, nullptr).second)) return false;
+      }
+      return true;
+    }
+    default:
+      return element.is_null();
+  }
+}
+
+std::string dumped(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+// As the library writes it, which takes a string a byte at a time.
+void append_value(std::string& out, const Json& value) {
+  if (value.is_string()) return append_string(out, value.get_ref<const std::string&>());
+  if (!value.is_structured()) {
+    out += dumped(value);
+    return;
+  }
+  out += value.is_object() ? '{' : '[';
+  for (auto item = value.begin(); item != value.end(); ++item) {
+    if (item != value.begin()) out += ',';
+    if (value.is_object()) {
+      append_string(out, item.key());
+      out += ':';
+    }
+    append_value(out, *item);
+  }
+  out += value.is_object() ? '}' : ']';
+}
+
 }  // namespace
+
+void append_string(std::string& out, std::string_view text) {
+  constexpr std::string_view kEscaped = "\"\\\b\f\n\r\t";
+  constexpr std::string_view kEscapes = "\"\\bfnrt";
+  if (!simdjson::validate_utf8(text)) {
+    out += dumped(text);
+    return;
+  }
+  out += '"';
+  for (size_t start = 0, at = 0; at <= text.size(); ++at) {
+    if (at < text.size() && static_cast<unsigned char>(text[at]) >= ' ' && text[at] != '"' && text[at] != '\\')
+      continue;
+    out.append(text, start, at - start);
+    start = at + 1;
+    if (at == text.size()) break;
+    const size_t known = kEscaped.find(text[at]);
+    out += known == std::string_view::npos ? fmt::format("\\u{:04x}", static_cast<int>(text[at]))
+                                           : std::string{'\\', kEscapes[known]};
+  }
+  out += '"';
+}
 
 Result<Json> parse_json(std::string_view text) {
   Json root;
+  thread_local simdjson::dom::parser parser;
+  if (simdjson::dom::element element; !text.empty() && text.size() <= kMostQuickBytes &&
+                                      parser.parse(text.data(), text.size()).get(element) == simdjson::SUCCESS &&
+                                      convert(element, 0, root)) {
+    return root;
+  }
   TreeBuilder builder(root);
   if (!Json::sax_parse(text, &builder)) return invalid("not valid JSON: {}", builder.problem());
   return root;
@@ -99,7 +198,11 @@ Result<Json> read_json_file(const std::string& path) {
   return parsed;
 }
 
-std::string to_text(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+std::string to_text(const Json& value) {
+  std::string text;
+  append_value(text, value);
+  return text;
+}
 
 std::string excerpt(const Json& value) {
   constexpr size_t kLongest = 80;

@@ -19,6 +19,7 @@ Result<Json> read_json_file(const std::string& path);
 
 // One line. Bytes that are not UTF-8 become U+FFFD.
 std::string to_text(const Json& value);
+void append_string(std::string& out, std::string_view text);  // in quotes, and likewise
 
 // The start of a value, for an error message.
 std::string excerpt(const Json& value);

@@ -27,5 +27,37 @@ TEST(Json, NullCountsAsAbsent) {
   EXPECT_EQ(*member(object, "b"), 0);
 }
 
+TEST(Json, ReadsAndWritesAsTheLibraryDoes) {
+  std::string controls;
+  for (int code = 0; code < 128; ++code) controls += fmt::format("\\u{:04x}", code);
+  const std::vector<std::string> texts = {
+      '"' + controls + '"',
+      R"({"b":[1,-1,0,-0,1.0,-0.0,1e-7,0.1,18446744073709551615,18446744073709551616],"a":{},"c":[]})",
+      R"({"a":1,"b":null,"a":true})",
+      R"(["é😀\ud83d\ude00"])",
+      R"("\udc00")",
+      R"("\ud800")",
+      "\"\xff\"",
+      "1e999",
+      "01",
+      "[1,]",
+      "nul",
+      "truex",
+      "1 2",
+      " 7 ",
+      ""};
+  for (const std::string& text : texts) {
+    const Result<Json> own = parse_json(text);
+    ASSERT_EQ(own.ok(), Json::accept(text)) << text;
+    if (own.ok()) {
+      EXPECT_EQ(to_text(*own), Json::parse(text).dump());
+    }
+  }
+  EXPECT_EQ(to_text("a\xff"), "\"a\uFFFD\"");
+  for (const size_t depth : {kMaxJsonDepth, kMaxJsonDepth + 1}) {
+    EXPECT_EQ(parse_json(std::string(depth, '[') + std::string(depth, ']')).ok(), depth == kMaxJsonDepth);
+  }
+}
+
 }  // namespace
 }  // namespace miser::base

@@ -5,33 +5,12 @@
 
 #include <iterator>
 
-#include "core/base/json.h"
-
 namespace miser::wire {
 
 bool is_utf8(std::string_view bytes) {
   // With no buffer to fill, this only counts the characters.
   return utf8proc_decompose(reinterpret_cast<const utf8proc_uint8_t*>(bytes.data()),
                             static_cast<utf8proc_ssize_t>(bytes.size()), nullptr, 0, utf8proc_option_t{}) >= 0;
-}
-
-void append_string(std::string& out, std::string_view text) {
-  if (!is_utf8(text)) {
-    out += base::to_text(text);
-    return;
-  }
-  out += '"';
-  for (const char c : text) {
-    if (c == '\n') {
-      out += "\\n";
-    } else if (static_cast<unsigned char>(c) < ' ') {
-      fmt::format_to(std::back_inserter(out), "\\u{:04x}", static_cast<int>(c));
-    } else {
-      if (c == '"' || c == '\\') out += '\\';
-      out += c;
-    }
-  }
-  out += '"';
 }
 
 void append_logprob(std::string& out, float logprob) {

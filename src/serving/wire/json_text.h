@@ -3,11 +3,12 @@
 #include <string>
 #include <string_view>
 
+#include "core/base/json.h"
+
 // JSON written straight into a buffer, for the path that every token takes.
 namespace miser::wire {
 
-// Appends the text in quotes. Bytes that are not UTF-8 become U+FFFD.
-void append_string(std::string& out, std::string_view text);
+using base::append_string;
 
 // Appends the shortest digits that read back as the same float. JSON has no infinity, so the floor is OpenAI's -9999.
 void append_logprob(std::string& out, float logprob);

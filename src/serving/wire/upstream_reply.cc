@@ -12,24 +12,27 @@ namespace {
 constexpr size_t kLongestQuotedError = 1000;
 constexpr double kMostStated = 1e9;
 
-Json taken(Json& object, const char* key) {
-  const auto found = object.find(key);
-  return found == object.end() ? Json() : std::exchange(*found, nullptr);
+Json taken(Json& object, std::string_view key) {
+  if (!object.is_object()) return {};
+  for (auto& [name, value] : object.get_ref<Json::object_t&>()) {
+    if (name == key) return std::move(value);
+  }
+  return {};
 }
 
-std::string taken_text(Json& object, const char* key) {
+std::string taken_text(Json& object, std::string_view key) {
   Json value = taken(object, key);
   return value.is_string() ? std::move(value.get_ref<std::string&>()) : "";
 }
 
-std::optional<double> taken_figure(Json& object, const char* key) {
+std::optional<double> taken_figure(Json& object, std::string_view key) {
   const Json value = taken(object, key);
   return value.is_number() && value >= 0 && value <= kMostStated ? std::optional(value.get<double>()) : std::nullopt;
 }
 
-int taken_count(Json& object, const char* key) { return static_cast<int>(taken_figure(object, key).value_or(0)); }
+int taken_count(Json& object, std::string_view key) { return static_cast<int>(taken_figure(object, key).value_or(0)); }
 
-std::optional<base::Duration> taken_ms(Json& object, const char* key) {
+std::optional<base::Duration> taken_ms(Json& object, std::string_view key) {
   const std::optional<double> ms = taken_figure(object, key);
   if (!ms) return std::nullopt;
   return std::chrono::duration_cast<base::Duration>(base::Seconds(*ms / 1000));
@@ -111,7 +114,7 @@ Result<std::vector<api::Delta>> UpstreamReply::read(std::string_view document) {
   Result<Json> parsed = base::parse_json(document);
   if (!parsed.ok() || !parsed->is_object()) return no_reply(document);
   Json& chunk = *parsed;
-  if (base::member(chunk, "error") != nullptr || taken(chunk, "object") == "error") {
+  if (base::member(chunk, "error") != nullptr || taken_text(chunk, "object") == "error") {
     return stated_error(ErrorKind::upstream, std::move(chunk), document);
   }
   Json choices = taken(chunk, "choices");

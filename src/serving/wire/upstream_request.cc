@@ -95,7 +95,10 @@ UpstreamDialect::Kind UpstreamDialect::kind_of(std::string_view owned_by) {
 
 UpstreamRequest upstream_request(const api::Request& request, const std::string& model, UpstreamDialect dialect,
                                  base::TimePoint now) {
+  constexpr size_t kMostAddedMembers = 16;
   Json body = request.unknown;
+  // An ordered object copies all its members whenever it grows.
+  body.get_ref<Json::object_t&>().reserve(body.size() + kMostAddedMembers);
   body["model"] = model;
   if (!request.verbatim.empty()) return {request.verbatim, base::to_text(body)};
 

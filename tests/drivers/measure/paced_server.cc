@@ -10,6 +10,8 @@
 //   --tokens 16          of a reply to a request without max_tokens
 //   --reasoning 0        this many tokens of each chat reply are reasoning
 //   --timings 0          1 adds miser's `timings` to replies
+//   --stalls 0           the share of requests whose first token comes --stall-ms later
+//   --stall-ms 1000
 //   --errors 0           the share of requests answered at once with --error-status
 //   --error-status 500
 //   --key ""             the bearer token that every request must have
@@ -47,7 +49,7 @@ using boost::system::error_code;
 
 struct Options {
   double first_ms = 0, prompt_token_ms = 0, gap_ms = 0, jitter = 0, seed = 1, slots = 0, tokens = 16, reasoning = 0;
-  double timings = 0, errors = 0, error_status = 500;
+  double timings = 0, errors = 0, error_status = 500, stalls = 0, stall_ms = 1000;
   std::string key, model = "paced", owner = "paced", log;
 };
 
@@ -62,6 +64,8 @@ std::optional<Options> read_flags(const std::vector<std::string>& words) {
                                                   {"--tokens", &o.tokens},
                                                   {"--reasoning", &o.reasoning},
                                                   {"--timings", &o.timings},
+                                                  {"--stalls", &o.stalls},
+                                                  {"--stall-ms", &o.stall_ms},
                                                   {"--errors", &o.errors},
                                                   {"--error-status", &o.error_status}};
   const std::map<std::string, std::string*> texts = {
@@ -161,6 +165,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     job.running = true;
     job.started = std::max(now, job.received);
     job.first = job.started + site_.delay(site_.options.first_ms + site_.options.prompt_token_ms * job.prompt_tokens);
+    if (site_.options.stalls > 0 && site_.draw() < site_.options.stalls)
+      job.first += site_.delay(site_.options.stall_ms);
     job.due = job.first;
     for (int i = 1; !job.stream && i < job.tokens; ++i) job.due += site_.delay(site_.options.gap_ms);
     await_token();
