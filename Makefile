@@ -13,8 +13,10 @@ run: all
 test: test-setup
 	cmake --build --preset release
 	ctest --preset release --no-tests=error
-	MISER_BUILD_DIR=build/release build/venv/bin/pytest
-	scripts/lint
+	@# The tests leave a core idle much of the time, and the linters run only then.
+	trap 'kill 0' INT; chrt --idle 0 scripts/lint >build/lint.log 2>&1 & lint=$$!; \
+	MISER_BUILD_DIR=build/release build/venv/bin/pytest; tests=$$?; \
+	wait $$lint; linted=$$?; cat build/lint.log; exit $$((tests || linted))
 
 lint: test-setup
 	scripts/lint
