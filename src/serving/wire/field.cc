@@ -110,7 +110,7 @@ std::vector<Field> Field::items(size_t most) {
   if (!value_.is_array() || !fits(most)) return all;
   all.reserve(value_.size());
   for (Json& item : value_) {
-    all.emplace_back(std::move(item), fmt::format("{}[{}]", path_, all.size()), *problem_);
+    all.emplace_back(std::move(item), path_ + '[' + std::to_string(all.size()) + ']', *problem_);
     if (!all.back()) all.back().reject("must not be null");
   }
   return all;
@@ -148,7 +148,7 @@ void Field::unsupported(std::string_view feature) const {
 }
 
 std::string Field::path_to(std::string_view key) const {
-  return path_.empty() ? std::string(key) : fmt::format("{}.{}", path_, key);
+  return path_.empty() ? std::string(key) : (path_ + '.').append(key);
 }
 
 bool Field::fits(size_t most) const {

@@ -25,6 +25,7 @@ class Field {
   const Json& value() const { return value_; }
   const std::string& path() const { return path_; }
 
+  Json release() { return std::move(value_); }
   // Moves a member out of this object.
   Field take(std::string_view key);
   Field require(std::string_view key);

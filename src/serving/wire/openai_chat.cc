@@ -23,7 +23,17 @@ Json read_tool_call(Field& call) {
   return result;
 }
 
+// A role and then a text, as nearly all are.
+bool needs_no_reading(const Json& message) {
+  if (!message.is_object() || message.size() != 2 || message.begin().key() != "role" || !message.front().is_string())
+    return false;
+  const auto& role = message.front().get_ref<const std::string&>();
+  return (role == "user" || role == "assistant" || role == "system") && std::prev(message.end()).key() == "content" &&
+         message.back().is_string();
+}
+
 Json read_message(Field& message) {
+  if (needs_no_reading(message.value())) return message.release();
   const auto role = message.require("role").one_of({"system", "developer", "user", "assistant", "tool"}).value_or("");
   const bool assistant = role == "assistant";
   Json result = {{"role", role}, {"content", nullptr}};

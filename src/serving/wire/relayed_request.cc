@@ -16,13 +16,13 @@ constexpr std::array kGatewayFields = {"model",         "stream",         "deadl
                                        "prompt_budget", "keep_documents", "document_delimiter", "summarize_history",
                                        "drop_repeats"};
 
-// Only a request's first problem is known, so these are read once more, without the others.
+// Leaves them null. Only a request's first problem is known, so these are read once more, without the others.
 Status take_gateway_fields(Json& sent, bool is_chat) {
   Json own = Json::object();
+  own.get_ref<Json::object_t&>().reserve(kGatewayFields.size() + 2);
   for (const char* key : kGatewayFields) {
     if (const auto found = sent.find(key); found != sent.end()) {
       own[key] = std::move(*found);
-      sent.erase(found);
     }
   }
   for (const char* key : {"n", "stream_options"}) {
@@ -63,11 +63,13 @@ bool keep_messages(Json sent, api::Chat& chat) {
 }  // namespace
 
 Status keep_as_sent(Json sent, const Status& problem, GenerationCall& call) {
+  Status ignored;
   auto* const chat = std::get_if<api::Chat>(&call.requests.front().prompt);
   MISER_TRY(take_gateway_fields(sent, chat != nullptr));
   if (chat != nullptr && !keep_messages(std::move(sent["messages"]), *chat)) return problem;
   if (!problem.ok() && chat == nullptr && problem.error().field.starts_with("prompt")) return problem;
-  sent.erase(chat != nullptr ? "messages" : "prompt");
+  sent[chat != nullptr ? "messages" : "prompt"] = nullptr;
+  sent = Field(std::move(sent), "", ignored).rest();
   if (base::member(sent, "stream_options") != nullptr) sent["stream_options"].erase("include_usage");
   if (sent.contains("stream_options") && sent["stream_options"].empty()) sent.erase("stream_options");
   if (problem.ok()) {

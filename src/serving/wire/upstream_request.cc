@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/api/documents.h"
+#include "serving/wire/json_text.h"
 #include "serving/wire/openai_chat.h"
 #include "serving/wire/openai_request.h"
 
@@ -23,10 +24,7 @@ Json content_with(const std::string& text, Json sent) {
   return parts;
 }
 
-Json outgoing_message(const Json& message) {
-  const Json* sent = base::member(message, api::kMessageAsSent);
-  if (sent == nullptr) return message;
-  Json result = *sent;
+Json restored_message(const Json& message, Json result) {
   if (const Json* text = base::member(message, "content")) {
     result["content"] = content_with(text->get_ref<const std::string&>(), result["content"]);
   }
@@ -39,16 +37,20 @@ Json outgoing_message(const Json& message) {
   return result;
 }
 
-void write_chat(const api::Chat& chat, UpstreamDialect dialect, Json& body) {
+// Returns the messages, as a list without its brackets: they are the bulk, and need no copy.
+std::string write_chat(const api::Chat& chat, UpstreamDialect dialect, Json& body) {
   if (!chat.documents.empty() && dialect.kind != UpstreamKind::miser) {
     return write_chat(api::with_documents_in_message(chat), dialect, body);
   }
-  Json messages = Json::array();
-  for (const Json& message : chat.messages) messages.push_back(outgoing_message(message));
-  if (chat.prefill) messages.push_back({{"role", "assistant"}, {"content", *chat.prefill}});
-  body["messages"] = std::move(messages);
+  std::string messages;
+  for (const Json& message : chat.messages) {
+    const Json* sent = base::member(message, api::kMessageAsSent);
+    next_item(messages) += sent == nullptr ? base::to_text(message) : base::to_text(restored_message(message, *sent));
+  }
+  if (chat.prefill) next_item(messages) += base::to_text({{"role", "assistant"}, {"content", *chat.prefill}});
   if (!chat.documents.empty()) body["documents"] = chat.documents;
   if (dialect.self_hosted() && !chat.template_options.empty()) body["chat_template_kwargs"] = chat.template_options;
+  return messages;
 }
 
 void write_sampling(const api::Request& request, UpstreamDialect dialect, bool is_chat, Json& body) {
@@ -104,7 +106,7 @@ UpstreamRequest upstream_request(const api::Request& request, const std::string&
 
   const auto* chat = std::get_if<api::Chat>(&request.prompt);
   UpstreamRequest sent = {chat != nullptr ? "/v1/chat/completions" : "/v1/completions"};
-  if (chat != nullptr) write_chat(*chat, dialect, body);
+  const std::string messages = chat != nullptr ? write_chat(*chat, dialect, body) : "";
   if (const auto* text = std::get_if<std::string>(&request.prompt)) body["prompt"] = *text;
   if (const auto* tokens = std::get_if<std::vector<api::TokenId>>(&request.prompt)) body["prompt"] = *tokens;
   write_sampling(request, dialect, chat != nullptr, body);
@@ -112,6 +114,9 @@ UpstreamRequest upstream_request(const api::Request& request, const std::string&
   body["stream"] = true;
   body["stream_options"]["include_usage"] = true;
   sent.body = base::to_text(body);
+  if (chat == nullptr) return sent;
+  sent.body.pop_back();
+  sent.body.append(R"(,"messages":[)").append(messages).append("]}");
   return sent;
 }
 
