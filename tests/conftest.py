@@ -1,6 +1,8 @@
 """Fixtures shared by the end-to-end tests."""
 
 import os
+import ssl
+import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,6 +25,17 @@ def miser(build_dir: Path) -> Path:
     if not program.is_file():
         pytest.fail(f"{program} does not exist: build it, or set MISER_BUILD_DIR", pytrace=False)
     return program
+
+
+@pytest.fixture
+def certificate(tmp_path: Path) -> tuple[ssl.SSLContext, Path]:
+    """For a server at 127.0.0.1, and the file that makes a client trust it."""
+    request = "req -x509 -newkey ed25519 -nodes -subj /CN=api -addext subjectAltName=IP:127.0.0.1 -keyout k -out c.pem"
+    for arguments in (request, "rehash ."):
+        subprocess.run(["openssl", *arguments.split()], cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "c.pem", tmp_path / "k")
+    return tls, tmp_path / "c.pem"
 
 
 @pytest.fixture

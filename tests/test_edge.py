@@ -12,7 +12,7 @@ import pytest
 from gateways import DONE, JSON, ask, metric, piece, refusal, said
 from quiz import run, saying
 from running_server import CHAT, COMPLETIONS, MODEL, Reply, chat_body, eventually
-from scripted_endpoint import STREAM, Answer, event
+from scripted_endpoint import STREAM, Answer, event, on_post, scripted_endpoint
 
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 CALL = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": '{ "a":1 }'}, "signature": "s"}
@@ -231,6 +231,32 @@ def test_a_hedge_wins_and_the_loser_is_cancelled(rig, after):
     reply = ask(edge, stream=True)
     assert (said(reply), reply.chunks[-1]["served_by"]["attempts"]) == ("second", 2)
     eventually(lambda: upstream.hung_up == 1)
+
+
+def test_a_worker_that_falls_silent_loses_its_waiting_requests(rig):
+    frozen, other = rig.upstream(lambda _: frozen.stalling()), rig.upstream("other")
+    edge = rig.edge(frozen, other, "--balance=round-robin", "--health-interval=50ms", "--connect-timeout=500ms")
+    with closing(edge.begin(CHAT, chat_body())) as connection:
+        eventually(lambda: frozen.posts)
+        frozen.delay = 2
+        assert said(Reply.read(connection)) == "other" and edge.load()["workers_up"] == 1
+
+
+def test_an_upstream_over_tls_must_be_trusted(rig, certificate):
+    context, path = certificate
+    with scripted_endpoint(on_post(lambda visit: saying(visit.body["messages"][0]["content"])), context) as (url, _):
+        assert "certificate" in ask(rig.edge(f"{MODEL}={url}")).json["error"]["message"]
+        edge = rig.edge(f"{MODEL}={url}", env=os.environ | {"SSL_CERT_FILE": str(path)})
+        assert said(ask(edge, "é" * 500_000, stream=True)) == "é" * 500_000
+
+
+def test_an_upstream_writes_summaries_within_the_keys_regions(rig):
+    home, abroad = rig.upstream("A summary."), rig.upstream()
+    flags = ["--prompt-budget=400", "--summarize-history", "--api-key=k regions=eu", "--balance=round-robin"]
+    edge = rig.edge(f"{abroad.url} region=us", f"{home.url} region=eu", *flags)
+    messages = [{"role": ("user", "assistant")[i % 2], "content": f"{i} " + "é " * 300} for i in range(31)]
+    eventually(lambda: ask(edge, messages, key="k").json["context"]["messages_summarized"])
+    assert "A summary." in home.posts[-1].body["messages"][0]["content"] and not abroad.posts
 
 
 def test_a_client_that_leaves_or_runs_out_of_time_frees_its_worker(rig):

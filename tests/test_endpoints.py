@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import socket
-import ssl
 import subprocess
 import urllib.request
 from contextlib import suppress
@@ -139,12 +138,8 @@ def test_neither_a_redirect_nor_a_proxy_takes_a_local_request_elsewhere(measurer
     assert strays == []
 
 
-def test_https_trusts_only_the_named_certificates(measurer, tmp_path):
-    request = "req -x509 -newkey ed25519 -nodes -subj /CN=api -addext subjectAltName=IP:127.0.0.1 -keyout k -out c.pem"
-    for arguments in (request, "rehash ."):
-        subprocess.run(["openssl", *arguments.split()], cwd=tmp_path, check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "c.pem", tmp_path / "k")
+def test_https_trusts_only_the_named_certificates(measurer, certificate, tmp_path):
+    tls, _ = certificate
     with scripted_endpoint(on_post(lambda _: STREAM), tls) as (url, visits):
         assert f"the certificate of {url} is not trusted" in measurer.sentence(url)
         assert "not trusted" in measurer.sentence(url, SSL_CERT_FILE=str(tmp_path / "absent.pem"))
