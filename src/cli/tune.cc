@@ -88,12 +88,12 @@ Status check_output(const std::string& path, const measure::Workload& workload) 
   return {};
 }
 
-// All that decides what a run or an answer is. The budgets and the price only decide what is made of them.
+// All that decides what a run or an answer is. The budgets, the confirmation's length and the price only decide what is made of them.
 std::string identity_of(const Start& start, const Settings& settings, const measure::Workload& workload,
                         const measure::Target& target) {
   Settings::Given values = settings.values();
   for (const Setting* setting :
-       {&kTimeBudget, &kMaxQualityLoss, &flag::kHourlyPrice, &kTunedConfig, &kStartConfig, &kJson}) {
+       {&kTimeBudget, &kMaxQualityLoss, &kConfirmRequests, &flag::kHourlyPrice, &kTunedConfig, &kStartConfig, &kJson}) {
     values.erase(std::string(setting->name));
   }
   return base::to_text(

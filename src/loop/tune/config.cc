@@ -60,7 +60,8 @@ Config Space::unhindered(Config config) const {
         "response-cache-ttl", "response-cache-memory", "hedge-after", "hedge-budget", "balance", "keep-warm"}) {
     if (has(name)) config.values.at(name) = base::split((*this)[name].preset, ',');
   }
-  return config;
-}
+  // The exam's questions may wait for each other at a slow upstream.
+  if (has("first-token-timeout")) config.values.at("first-token-timeout") = {"1h"};
+  return config; }
 
 }  // namespace miser::tune
