@@ -23,6 +23,7 @@ from transformers import ResNetConfig, ResNetForImageClassification
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Converting a tensor")  # the exporter's
 GRAPHS = {
     "lookup": """(int64[N,1] id) => (float[N,1] value) <float[3] table = {10, 20, 30}> { value = Gather(table, id) }""",
     "centred": """(float[N,1] x) => (float[N,1] y) { m = ReduceMean<axes=[0]>(x) y = Sub(x, m) }""",

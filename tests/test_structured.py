@@ -151,10 +151,9 @@ def test_the_client_assembles_the_same_call_from_a_stream_a_whole_reply_and_the_
     jsonschema.validate(json.loads(calls[0][0].function.arguments), WEATHER)
 
 
-def test_parallel_calls_have_an_index_and_an_id_each(server):
-    shun_the_end = dict.fromkeys(server.send("/tokenize", {"content": "]"}).json["tokens"], -100)
-    for end in ("}]", "}}]", "]</"):
-        shun_the_end[server.send("/tokenize", {"content": end}).json["tokens"][-1]] = -100
+def test_parallel_calls_have_an_index_and_an_id_each(server, smollm):
+    vocabulary = json.loads((smollm / "tokenizer.json").read_text())["model"]["vocab"]
+    shun_the_end = {token: -100 for text, token in vocabulary.items() if "]" in text}
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [TOOLS[1]]}}
     chunks = server.chat(
         QUESTION, tools=TOOLS, tool_choice=allowed, logit_bias=shun_the_end, max_tokens=45, stream=True

@@ -88,7 +88,8 @@ Status check_output(const std::string& path, const measure::Workload& workload) 
   return {};
 }
 
-// All that decides what a run or an answer is. The budgets, the confirmation's length and the price only decide what is made of them.
+// All that decides what a run or an answer is. The budgets, the confirmation's length and the price only decide what is
+// made of them.
 std::string identity_of(const Start& start, const Settings& settings, const measure::Workload& workload,
                         const measure::Target& target) {
   Settings::Given values = settings.values();

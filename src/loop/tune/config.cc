@@ -62,6 +62,7 @@ Config Space::unhindered(Config config) const {
   }
   // The exam's questions may wait for each other at a slow upstream.
   if (has("first-token-timeout")) config.values.at("first-token-timeout") = {"1h"};
-  return config; }
+  return config;
+}
 
 }  // namespace miser::tune

@@ -93,7 +93,8 @@ Result<Keys::Account> Keys::account_of(const net::IncomingRequest& request) cons
 }
 
 Result<std::vector<std::string>> read_key_file(const std::string& path) {
-  MISER_ASSIGN(const std::string text, base::read_text_file(path));
+  MISER_ASSIGN(std::string text, base::read_text_file(path));
+  std::ranges::replace(text, '\r', '\n');
   std::vector<std::string> keys = base::split(text, '\n');
   std::erase_if(keys, [](const std::string& line) { return line.starts_with('#'); });
   if (keys.empty()) return invalid("{} holds no API key", path);

@@ -19,7 +19,8 @@ TEST(FirstTokenModel, FindsTheCostsAndIsNotThrownByStalls) {
     const Work work = {static_cast<int64_t>(random() % 8000), static_cast<int>(random() % 8)};
     model.learn(work, i == 150 ? base::Seconds(600) : base::Seconds(truth(work)));
   }
-  for (const Work work : {Work{500, 0}, Work{500, 7}, Work{20'000, 2}}) EXPECT_NEAR(model.predict(work) / truth(work), 1, 0.05);
+  for (const Work work : {Work{500, 0}, Work{500, 7}, Work{20'000, 2}})
+    EXPECT_NEAR(model.predict(work) / truth(work), 1, 0.05);
 }
 
 TEST(Slowness, FollowsAWorkerAndFades) {
