@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures `miser edge`: its delay and memory beside other proxies, its routing and its hedging. Use an idle machine."""
+"""Measures `miser edge` beside other proxies, and its routing and hedging. Use an idle machine."""
 
 import argparse
 import json
@@ -32,7 +32,8 @@ http {{
   upstream workers {{ server {upstream}; keepalive 64; keepalive_requests 1000000; }}
   server {{
     listen 127.0.0.1:{port} backlog=4096;
-    location / {{ proxy_pass http://workers; proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off; }}
+    proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;
+    location / {{ proxy_pass http://workers; }}
   }}
 }}"""
 

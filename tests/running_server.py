@@ -123,7 +123,7 @@ class Server:
 def serving(
     command: Sequence[str | Path], folder: Path, env: Mapping[str, str] | None = None, ready: bool = True
 ) -> Iterator[Server]:
-    """Runs the command, a `miser serve` or `miser edge` without a port. A server that the test left running must stop cleanly."""
+    """Runs `miser serve` or `miser edge`, given without a port. A server that is left running must stop cleanly."""
     log = folder / "server.log"
     with log.open("wb") as errors, subprocess.Popen([*command, "--port", "0"], stderr=errors, env=env) as process:
         try:
