@@ -39,8 +39,9 @@ def test_version(run):
 
 
 def test_help_lists_the_commands(run):
-    assert re.findall(r"^  (\w+) ", run("--help").stdout, re.MULTILINE)[:5] == [
+    assert re.findall(r"^  (\w+) ", run("--help").stdout, re.MULTILINE)[:6] == [
         "serve",
+        "edge",
         "chat",
         "pull",
         "tokenize",

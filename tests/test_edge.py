@@ -246,7 +246,7 @@ def test_an_upstream_over_tls_must_be_trusted(rig, certificate):
     context, path = certificate
     with scripted_endpoint(on_post(lambda visit: saying(visit.body["messages"][0]["content"])), context) as (url, _):
         assert "certificate" in ask(rig.edge(f"{MODEL}={url}")).json["error"]["message"]
-        edge = rig.edge(f"{MODEL}={url}", env=os.environ | {"SSL_CERT_FILE": str(path)})
+        edge = rig.edge(f"{MODEL}={url}", env=os.environ | {"CURL_CA_BUNDLE": str(path)})
         assert said(ask(edge, "é" * 500_000, stream=True)) == "é" * 500_000
 
 
