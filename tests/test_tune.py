@@ -227,7 +227,7 @@ def test_a_prediction_changes_nothing(tune, model):
     [
         ("MODEL", 2, "--slo is missing"),
         ("--slo chat", 2, "MODEL is missing"),
-        ("http://127.0.0.1:1 --slo chat", 2, "not a URL"),
+        ("http://127.0.0.1:1 some/model --slo chat", 2, "not both"),
         ("MODEL --slo chat --max-quality-loss 5", 2, "such as 10%"),
         ("MODEL --slo chat --predict fast", 2, "--predict must be numbers"),
         ("MODEL --slo chat --predict 2 --max-quality-loss 1%", 2, "has no use with --predict"),

@@ -129,9 +129,9 @@ Result<std::vector<api::Delta>> UpstreamReply::read(std::string_view document) {
     MISER_ASSIGN(api::Delta delta, read_choice(choice));
     if (!delta.empty()) deltas.push_back(std::move(delta));
   }
-  Json rest = left_of(chunk);
-  if (!rest.is_null() && !deltas.empty()) deltas.front().unknown["reply"] = std::move(rest);
-  if (!rest.is_null()) api::join_unknown(rest, remote_.unknown["reply"], false);
+  const Json rest = left_of(chunk);
+  if (!rest.is_null())
+    api::join_unknown(rest, (deltas.empty() ? remote_.unknown : deltas.front().unknown)["reply"], false);
   return deltas;
 }
 
