@@ -17,8 +17,9 @@ class Prompter::Catcher final : public api::Service {
 
   api::Ticket submit(api::Request request, api::Sink sink) override {
     Result<runner::Order> order = intake.order_for(request);
-    sink(api::Failed{order.ok() ? Error() : order.error()});
+    const Error error = order.ok() ? Error() : order.error();
     if (order.ok()) caught = *std::move(order);
+    sink(api::Failed{error});  // last, since another thread may wait for it
     return {};
   }
 
