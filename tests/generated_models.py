@@ -27,17 +27,26 @@ SMALL = {
 def generate_model(
     folder: Path, family: str, dtype: torch.dtype = torch.float32, shard_size: str = "1GB", **settings: Any
 ) -> Path:
-    """Every parameter is random, and scaled so that each block and each attention score matters."""
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(SMALL | settings)))
-    random = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=random)
-        if parameter.ndim == 2:
-            parameter.data = noise / parameter.shape[1] ** 0.5
-        else:
-            parameter.data = 0.3 * noise + ("norm" in name)
+    randomize(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
+
+
+def randomize(model: Any) -> None:
+    """Every weight becomes random, and is scaled so that each block and each attention score matters."""
+    random = torch.Generator().manual_seed(0)
+    scales = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, weight in (*model.named_parameters(), *scales):
+        noise = torch.randn(weight.shape, generator=random)
+        if weight.ndim > 1:
+            weight.data = noise / weight.shape[-1] ** 0.5
+        elif name.endswith("A_log"):
+            weight.data = noise - 3  # so that some heads remember for long
+        else:
+            weight.data = 0.3 * noise + bool((weight == 1).all())
+        if "gemma4" in model.config.model_type and name.endswith("q_norm.weight"):
+            weight.data /= len(weight) ** 0.5  # its scores have no other scale
 
 
 def edit_json(path: Path, remove: Sequence[str] = (), **changes: Any) -> None:

@@ -36,7 +36,7 @@ def edit_tensors(folder, changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gemma3"}, '"gemma3" is not a supported architecture; supported: llama, mistral, qwen2, qwen3'),
+        ({"model_type": "gemma2"}, '"gemma2" is not a supported architecture; supported: gemma3, gemma3_text,'),
         ({"model_type": None}, "model_type is missing"),
         ({"quantization_config": {"quant_method": "awq"}}, 'quantization_config ("awq") is not supported'),
         ({"mlp_bias": True}, "mlp_bias is true"),
@@ -71,7 +71,10 @@ def test_a_config_that_cannot_run_is_refused(driver, folder, changes, message):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        ({"general.architecture": "mamba"}, '"mamba" is not a supported architecture; supported: llama, qwen2, qwen3'),
+        (
+            {"general.architecture": "mamba"},
+            '"mamba" is not a supported architecture; supported: gemma3, gemma4, llama,',
+        ),
         ({"llama.expert_count": 8}, "llama.expert_count is 8"),
         ({"llama.attention.head_count": 0}, "llama.attention.head_count must be a whole number"),
         ({"llama.attention.head_count_kv": [2, 2]}, "head_count_kv must be a whole number from 1 to 1024, not [2,2]"),

@@ -49,6 +49,8 @@ Result<BenchTrial> BenchTrial::prepare(const BenchCase& bench_case, const BenchC
   const int most_streams = std::min(limits.step_outputs, limits.step_tokens);
   if (bench_case.streams > most_streams)
     return too_large("sequences", bench_case.streams, most_streams, "--max-sequences");
+  if (limits.states > 0 && bench_case.streams > limits.states)
+    return too_large("recurrent states", bench_case.streams, limits.states, "--kv-memory");
   for (const api::PageGroup& group : limits.page_groups) {
     if (pages * bench_case.streams > group.pages)
       return too_large("KV pages", pages * bench_case.streams, group.pages, "--kv-memory");
@@ -97,6 +99,7 @@ void BenchTrial::plan(int stream, int from, int to, bool sample) {
           .outputs = sample ? 1 : 0,
           .sampling = &sampling_};
   step.pages.fill(pages_[stream]);
+  step.state.slot = stream;
 }
 
 }  // namespace miser::cli

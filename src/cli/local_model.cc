@@ -54,6 +54,15 @@ constexpr Setting kKvMemory{
         "The most memory for the KV cache, which takes it only as needed. Without it, half of what is available "
         "once the weights are loaded, divided among the models.",
 };
+constexpr Setting kSnapshotMemory{
+    .name = "snapshot-memory",
+    .kind = Kind::bytes,
+    .unit = "BYTES",
+    .min = 0,
+    .help =
+        "For a model with recurrent layers, the part of the KV memory for the snapshots from which a cached prefix "
+        "goes on. Without it, up to a quarter.",
+};
 constexpr Setting kMaxSequences{
     .name = "max-sequences",
     .kind = Kind::integer,
@@ -143,6 +152,7 @@ model::Options model_options(const Settings& settings) {
   options.kv = compute::kv_type_named(settings.text(kKv));
   if (settings.has(kContext)) options.context = count(settings, kContext);
   if (settings.has(kKvMemory)) options.kv_memory = settings.integer(kKvMemory);
+  if (settings.has(kSnapshotMemory)) options.snapshot_memory = settings.integer(kSnapshotMemory);
   options.step_tokens = count(settings, kStepTokens);
   options.max_sequences = std::min(count(settings, kMaxSequences), options.step_tokens);
   options.step_outputs = options.max_sequences;
@@ -181,12 +191,10 @@ Result<Source> open_source(std::string_view model, const Settings& settings, boo
 void log_loaded(const Source& source, const model::Model& model, const Settings& settings) {
   const model::Description& description = model.description();
   const base::CpuAllowance cpu = chosen_threads(settings);
-  // Exact for one group of layers, and a bound for two.
-  const int64_t kv_pages = std::ranges::max(model.limits().page_groups, {}, &api::PageGroup::pages).pages;
+
   base::log("loaded {} in {:.2f} s: {}, {} thread{} ({}), context {}, up to {} of KV memory", source.name,
             base::to_seconds(base::Clock::now() - source.found), description.numerics, cpu.threads,
-            cpu.threads == 1 ? "" : "s", cpu.reason, model.limits().context,
-            base::format_bytes(kv_pages * api::kPageTokens * description.kv_bytes_per_position));
+            cpu.threads == 1 ? "" : "s", cpu.reason, model.limits().context, base::format_bytes(description.kv_bytes));
   for (const std::string& note : description.notes) base::log_line(note);
 }
 
@@ -205,6 +213,7 @@ Result<Source> open_draft(const text::Tokenizer& tokenizer, const Settings& sett
 // Its context may be shorter than the model's, and then it guesses only that far.
 Result<std::unique_ptr<model::Model>> load_draft(Source source, model::Options options, const Settings& settings) {
   options.context.reset();
+  options.snapshot_memory.reset();
   options.kv_share *= kDraftKvShare;
   if (options.kv_memory)
     options.kv_memory = static_cast<int64_t>(static_cast<double>(*options.kv_memory) * kDraftKvShare);
@@ -217,7 +226,7 @@ Result<std::unique_ptr<model::Model>> load_draft(Source source, model::Options o
 }  // namespace
 
 std::vector<const Setting*> model_settings() {
-  return {&kQuant, &kKv, &kContext, &kKvMemory, &kMaxSequences, &kStepTokens, &kThreads, &kIsa};
+  return {&kQuant, &kKv, &kContext, &kKvMemory, &kSnapshotMemory, &kMaxSequences, &kStepTokens, &kThreads, &kIsa};
 }
 
 std::vector<const Setting*> engine_settings() {

@@ -34,6 +34,24 @@ struct Sampling {
 // Bit t % 64 of word t / 64 says whether token t may be sampled. It acts with the bans. nullptr allows all.
 using TokenMask = const uint64_t*;
 
+inline constexpr int kMaxGuesses = 16;
+
+// A copy of the recurrent layers' state after `position` tokens, which is a page's end. Its ids are apart from pages'.
+struct Snapshot {
+  PageId id = PageId::none;
+  int position = 0;
+};
+
+// A recurrent state cannot be taken back, so it takes in only tokens that are certain. Its slot keeps the inputs of the
+// guesses that follow, and a later step replays those that proved right.
+struct StateUse {
+  int slot = 0;                   // the sequence's own. It is cleared when nothing is computed yet
+  PageId origin = PageId::none;   // a snapshot at `computed`, with which the slot starts
+  int replayed = 0;               // the last so many computed tokens are not in the state yet
+  int guesses = 0;                // the last so many of all tokens, up to kMaxGuesses, are to stay out of it
+  std::array<Snapshot, 3> saves;  // to be written, at positions that the state takes in during this step
+};
+
 // One sequence's part of a step. The spans stay valid until the step is committed.
 struct SequenceStep {
   SequenceId id{};
@@ -45,6 +63,7 @@ struct SequenceStep {
   // For each group of layers, entry i holds positions from i * kPageTokens. Pages behind a window may be `none`.
   std::array<std::span<const PageId>, kMaxPageGroups> pages;
   std::span<const TokenMask> masks;  // for each output, or empty
+  StateUse state;                    // if the model has recurrent layers
 
   int rows() const { return static_cast<int>(tokens.size()) - computed; }
 };
@@ -82,6 +101,9 @@ struct ExecutorLimits {
   int step_tokens = 0;   // rows in one step
   int step_outputs = 0;  // sampled tokens in one step
   std::vector<PageGroup> page_groups;
+  int states = 0;  // slots for recurrent state; 0 if the model has none
+  int snapshots = 0;
+  double expert_share = 0;  // of a layer's experts that one token uses; 0 if the model has none
 };
 
 // Runs steps, on one thread at a time.

@@ -11,20 +11,38 @@
 #include "core/api/step.h"
 #include "core/base/result.h"
 #include "core/base/time.h"
+#include "engine/compute/activation.h"
 #include "engine/weights/tensor.h"
 
 namespace miser::compute {
 
 // Handles to things that a back end owns.
-enum class Matrix : int {};   // weights, [outputs, inputs]
-enum class Vector : int {};   // constant floats
-enum class Buffer : int {};   // activations, a row for each token of the step
-enum class KvLayer : int {};  // one layer's pages of keys and values
+enum class Matrix : int {};      // weights, [outputs, inputs]
+enum class Vector : int {};      // constant floats
+enum class KvLayer : int {};     // one layer's pages of keys and values
+enum class StateLayer : int {};  // one recurrent layer's slots and snapshots
+enum class Experts : int {};     // gated feed-forward blocks of one shape
+
+// Activations, a row for each token of the step: some or all columns of what create_buffer() made.
+struct Buffer {
+  int id = 0;
+  int offset = 0;
+  int width = 0;
+
+  Buffer columns(int from, int count) const { return {id, offset + from, count}; }
+  Buffer first(int count) const { return columns(0, count); }
+};
 
 // The back end converts `tensor` to `type`, which is the tensor's own or one that weights::quantize writes.
 struct WeightSource {
   weights::Tensor tensor;
   weights::TensorType type = weights::TensorType::f32;
+};
+
+struct GatedSource {
+  WeightSource gate;
+  WeightSource up;
+  WeightSource down;
 };
 
 enum class KvType { f16, q16, q8 };
@@ -56,7 +74,7 @@ struct Norm {
 struct Rope {
   enum class Pairs { halves, adjacent };  // dimension i turns with i + size / 2, or 2i with 2i + 1
 
-  Vector frequencies{};  // radians per position, one for each pair of a head
+  Vector frequencies{};  // radians per position, one for each pair. Dimensions after the pairs are left alone
   float magnitude = 1;   // multiplies cosine and sine
   Pairs pairs = Pairs::halves;
 
@@ -72,8 +90,58 @@ struct Attention {
   Rope rope;
   std::optional<Norm> query_norm;  // over each head, before the rotation
   std::optional<Norm> key_norm;
-  bool bidirectional =
-      false;  // an encoder's: a step has whole sequences, nothing is rotated, and a token sees them all
+  std::optional<Norm> value_norm;
+  bool borrows = false;  // an earlier layer's cache, so the buffer has only the query heads
+  // An encoder's: a step has whole sequences, nothing is rotated, and a token sees them all.
+  bool bidirectional = false;
+};
+
+// A token goes to the `active` experts with the highest scores, and weighs them by the softmax of the scores.
+struct Mixture {
+  Experts experts{};
+  int active = 0;
+  bool renormalizes = true;      // the softmax is over the active experts only
+  std::optional<Vector> scales;  // one for each expert's weight
+  Activation activation = Activation::silu;
+};
+
+struct StateShape {
+  int key_heads = 0;
+  int value_heads = 0;  // a multiple of them
+  int key_size = 0;
+  int value_size = 0;
+  int taps = 0;        // of the convolution
+  bool tiled = false;  // value head h has key head h % key_heads. Else neighbours share one
+
+  int key_width() const { return key_heads * key_size; }
+  int value_width() const { return value_heads * value_size; }
+  int convolved_width() const { return 2 * key_width() + value_width(); }
+  int input_width() const { return convolved_width() + value_width() + 2 * value_heads; }
+  int group() const { return value_heads / key_heads; }
+  int value_head(int key_head, int member) const {
+    return tiled ? member * key_heads + key_head : key_head * group() + member;
+  }
+};
+
+struct StateBytes {
+  int64_t slot = 0;
+  int64_t snapshot = 0;
+};
+
+// A gated delta net, on rows of [queries | keys | values | z | b | a]. The first three pass a causal convolution and
+// SiLU, and queries and keys get length 1. Then, for the matrix S of each value head,
+//
+//   S *= exp(rate * softplus(a + bias))
+//   S += sigmoid(b) * key * (value - S^T key)^T
+//   out = norm(S^T query / sqrt(key_size)) * silu(z)
+struct Recurrence {
+  static constexpr float kLengthEpsilon = 1e-6F;
+
+  StateLayer states{};
+  Vector convolution{};  // [tap][column], the current token's last
+  Vector rates{};
+  Vector biases{};
+  Norm norm;
 };
 
 // Which row of a table a token gets. Its segment is 1 from its sequence's `prompt_tokens` on.
@@ -100,6 +168,8 @@ class Backend {
   virtual Result<Matrix> load_matrix(std::span<const WeightSource> parts) = 0;
   // For gated_linear(). Both have one shape.
   virtual Result<Matrix> load_gated(const WeightSource& gate, const WeightSource& up) = 0;
+  // All have the types of the first.
+  virtual Result<Experts> load_experts(std::span<const GatedSource> experts) = 0;
   virtual Vector load_vector(std::span<const float> values) = 0;
   virtual Result<Buffer> create_buffer(int max_rows, int width) = 0;
   // Memory is committed as pages are first written.
@@ -107,13 +177,21 @@ class Backend {
   // The fastest type of 16 bits.
   virtual KvType default_kv() const = 0;
   virtual int64_t kv_page_bytes(const KvShape& shape) const = 0;
+  virtual Result<StateLayer> create_states(const StateShape& shape, int slots, int snapshots) = 0;
+  virtual StateBytes state_bytes(const StateShape& shape) const = 0;
 
   // `plan` must outlive the step.
   virtual void begin(const api::StepPlan& plan) = 0;
 
   // out = the table's row for each token. The table is a matrix of one part.
   virtual void embed(Matrix table, Buffer out) = 0;
+  // Over each run of as many columns as the norm has weights. It may work in place.
   virtual void rms_norm(Buffer in, Norm norm, Buffer out) = 0;
+  // sum += in, or its norm, which then replaces `in`
+  virtual void add(Buffer in, std::optional<Norm> norm, Buffer sum) = 0;
+  virtual void scale(Buffer values, float factor) = 0;
+  // out = activation(gates) * in. One column of gates serves all of `in`. It may work in place.
+  virtual void gate(Buffer gates, Activation activation, Buffer in, Buffer out) = 0;
   // sum += the table's row for each token. The table is [row][width].
   virtual void add_rows(Vector table, RowKey key, Buffer sum) = 0;
   // In place, and takes out the mean too. `spread` gets the result after spread_blocks().
@@ -124,17 +202,22 @@ class Backend {
   virtual void add_linear(Buffer in, Matrix weights, std::optional<Vector> bias, Buffer sum) = 0;
   // out = gelu(in * weights^T + bias)
   virtual void gelu_linear(Buffer in, Matrix weights, Vector bias, Buffer out) = 0;
-  // out = silu(in * gate^T) * (in * up^T)
-  virtual void gated_linear(Buffer in, Matrix gate_and_up, Buffer out) = 0;
+  // out = activation(in * gate^T) * (in * up^T), with SiLU or GELU
+  virtual void gated_linear(Buffer in, Matrix gate_and_up, Activation activation, Buffer out) = 0;
+  // out = the weighted sum of the chosen experts' results. Among equal scores the first is chosen.
+  virtual void mix(Buffer in, Buffer scores, const Mixture& mixture, Buffer out) = 0;
+  // As each sequence's api::StateUse says. out is [value heads]. Before keep_output_rows().
+  virtual void recur(Buffer in, const Recurrence& recurrence, Buffer out) = 0;
   // Normalises and rotates queries and keys, then stores keys and values in their pages.
   virtual void rotate_and_store(Buffer qkv, const Attention& attention) = 0;
   // Attention of the queries over their sequence's pages. out is [query heads].
   virtual void attend(Buffer qkv, const Attention& attention, Buffer out) = 0;
   // From here on the step has only the rows that the plan samples from, if any. `buffers` keep those rows' values.
-  // Called once the last layer has stored its keys and values, since nothing else needs the other rows.
+  // Called once the last keys, values and states are stored, since nothing else needs the other rows.
   virtual void keep_output_rows(std::initializer_list<Buffer> buffers) = 0;
   // After keep_output_rows(). Only the first `tokens` logits of a row count: a head may be padded.
-  virtual void sample(Buffer logits, int tokens) = 0;
+  // With a `cap` above 0, each logit x first becomes cap * tanh(x / cap).
+  virtual void sample(Buffer logits, int tokens, float cap) = 0;
 
   virtual void finish(api::StepResult& result) = 0;
 

@@ -59,8 +59,9 @@ class Linear : public OpTest {
     const Buffer in = buffer_of(backend, inputs);
     const Buffer out = buffer_of(backend, std::vector(inputs.size(), Floats(width, NAN)));
     const std::vector<api::TokenId> tokens(inputs.size());
-    step(backend, {.tokens = tokens},
-         [&] { gated ? backend.gated_linear(in, weights, out) : backend.linear(in, weights, std::nullopt, out); });
+    step(backend, {.tokens = tokens}, [&] {
+      gated ? backend.gated_linear(in, weights, Activation::silu, out) : backend.linear(in, weights, std::nullopt, out);
+    });
     return rows_of(backend, out, inputs.size(), width);
   }
 
@@ -202,7 +203,7 @@ TEST_P(Linear, TheBestLogitIsFreeOfActivationRounding) {
   const api::StepResult result = step(*backend, {.tokens = std::array{0}, .outputs = 1, .sampling = &greedy}, [&] {
     backend->keep_output_rows({in});
     backend->linear(in, head, std::nullopt, logits);
-    backend->sample(logits, 300);
+    backend->sample(logits, 300, 0);
   });
   const Floats exact = multiply(*make_reference_backend(), parts, inputs)[0];
   const auto best = std::ranges::max_element(exact) - exact.begin();

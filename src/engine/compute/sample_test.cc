@@ -24,7 +24,7 @@ class Sample : public OpTest {
                                         .masks = masks};
     const api::StepResult result = step(backend, sequence, [&] {
       backend.keep_output_rows({});
-      backend.sample(buffer, vocabulary);
+      backend.sample(buffer, vocabulary, 0);
     });
     logits.pop_back();
     if (!std::isnan(logits[0])) {

@@ -10,24 +10,31 @@
 namespace miser::model {
 namespace {
 
-constexpr std::array kFamilies = {&kLlama, &kMistral, &kQwen2, &kQwen3};
+constexpr std::array kFamilies = {&kGemma3, &kGemma4, &kGemma4Unified, &kLlama,  &kMistral,   &kPhi3,
+                                  &kQwen2,  &kQwen3,  &kQwen3Moe,      &kQwen35, &kQwen35Moe, &kSmolLm3};
 
-// The family whose `label` is the text at `key`.
-Result<const Family*> find_family(Fields& fields, std::string_view key, std::string_view Family::* label) {
+// The family that has the text at `key` as one of its `labels`.
+template <class Labels>
+Result<const Family*> find_family(Fields& fields, std::string_view key, const Labels& labels) {
   const std::string name = fields.text(key);
   std::vector<std::string_view> supported;
   for (const Family* family : kFamilies) {
-    if (label == &Family::gguf_architecture && family->from_gguf == nullptr) continue;
-    if (family->*label == name) return family;
-    supported.push_back(family->*label);
+    for (const std::string_view label : labels(*family)) {
+      if (label.empty()) continue;
+      if (label == name) return family;
+      supported.push_back(label);
+    }
   }
   fields.refuse(key, fmt::format("{} is not a supported architecture; supported: {}", weights::in_quotes(name),
                                  fmt::join(supported, ", ")));
   return fields.status().error();
 }
 
+auto model_types(const Family& family) { return std::array{family.multimodal_type, family.model_type}; }
+auto architectures(const Family& family) { return std::array{family.from_gguf ? family.gguf_architecture : ""}; }
+
 Result<Config> from_json(Fields& json) {
-  MISER_ASSIGN(const Family* family, find_family(json, "model_type", &Family::model_type));
+  MISER_ASSIGN(const Family* family, find_family(json, "model_type", model_types));
   if (json.has("quantization_config")) {
     const std::string method = json.section("quantization_config").text("quant_method", "unnamed");
     json.refuse("quantization_config",
@@ -35,15 +42,22 @@ Result<Config> from_json(Fields& json) {
                             weights::in_quotes(method)));
   }
   Config config{family->model_type};
-  family->from_json(json, config);
+  config.multimodal = json.text("model_type") == family->multimodal_type;
+  Fields text = config.multimodal ? json.section("text_config") : json;
+  family->from_json(text, config);
+  if (config.multimodal) {
+    config.may_tie_head |= json.flag("tie_word_embeddings", false);
+    config.notes.emplace_back(
+        "only the text part of this model is loaded, so requests with images or audio are refused");
+  }
   return config;
 }
 
 Result<Config> from_gguf(Fields& metadata) {
-  MISER_ASSIGN(const Family* family, find_family(metadata, "general.architecture", &Family::gguf_architecture));
+  MISER_ASSIGN(const Family* family, find_family(metadata, "general.architecture", architectures));
   Config config{family->model_type};
   Fields own = metadata.section(family->gguf_architecture);
-  config.rope.pairs = family->gguf_pairs;
+  config.pairs = family->gguf_pairs;
   family->from_gguf(own, config);
   return config;
 }

@@ -1,14 +1,15 @@
 #pragma once
 
 #include <optional>
-#include <span>
+#include <variant>
 #include <vector>
 
 #include "core/api/step.h"
 #include "core/base/result.h"
 #include "engine/compute/backend.h"
 #include "engine/model/config.h"
-#include "engine/model/layer.h"
+#include "engine/model/experts.h"
+#include "engine/model/layer_inputs.h"
 #include "engine/model/parameters.h"
 
 namespace miser::model {
@@ -29,16 +30,24 @@ class Decoder {
 
  private:
   struct Layer {
-    AttentionHalf attention;
-    FeedForwardHalf feed_forward;
+    std::variant<AttentionHalf, RecurrentHalf> first;
+    std::variant<FeedForwardHalf, ExpertsHalf, SideBySideHalf> second;
+    std::optional<LayerInput> input;
+    float scale = 1;
   };
+
+  Status load_layer(const Loader& loader, int index, const LayerParameters& parameters);
 
   compute::Backend& backend_;
   compute::Matrix embedding_{};
+  float embedding_scale_ = 1;
+  std::optional<LayerInputs> layer_inputs_;
   std::vector<Layer> layers_;
+  size_t last_storing_ = 0;  // the layers after it work only on rows that are sampled
   compute::Norm final_norm_;
   compute::Matrix head_{};
   int head_rows_ = 0;
+  float logit_cap_ = 0;
 
   LayerBuffers buffers_;
   compute::Buffer logits_{};  // [head rows], for output rows only

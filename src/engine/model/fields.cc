@@ -69,6 +69,16 @@ bool Fields::is_null(std::string_view key) const { return !has(key) && find("").
 
 bool Fields::is_empty() const { return find("").json.empty(); }
 
+bool Fields::is_list(std::string_view key) const { return find(key).json.is_array(); }
+
+std::vector<std::string> Fields::keys() const {
+  const Json section = find("").json;
+  std::vector<std::string> names;
+  for (auto member = section.begin(); section.is_object() && member != section.end(); ++member)
+    names.push_back(member.key());
+  return names;
+}
+
 bool Fields::flag(std::string_view key, bool absent) {
   const Json value = find(key).json;
   if (value.is_boolean()) return value.get<bool>();
@@ -107,6 +117,15 @@ std::vector<std::string> Fields::texts(std::string_view key) {
     return value.get<std::vector<std::string>>();
   }
   mismatch(key, "a list of strings");
+  return {};
+}
+
+std::vector<float> Fields::numbers(std::string_view key, size_t count, double low, double high) {
+  const Json value = find(key).json;
+  const auto fits = [&](const Json& item) { return item.is_number() && item >= low && item <= high; };
+  if (value.is_array() && value.size() == count && std::all_of(value.begin(), value.end(), fits))
+    return value.get<std::vector<float>>();
+  mismatch(key, fmt::format("a list of {} numbers from {} to {}", count, low, high));
   return {};
 }
 

@@ -25,12 +25,15 @@ class Fields {
   bool has(std::string_view key) const;  // null does not count
   bool is_null(std::string_view key) const;
   bool is_empty() const;  // a JSON section without members
+  bool is_list(std::string_view key) const;
+  std::vector<std::string> keys() const;  // of a JSON section
 
   bool flag(std::string_view key, bool absent);
   int integer(std::string_view key, int low, int high, std::optional<int> absent = {});
   double number(std::string_view key, double low, double high, std::optional<double> absent = {});
   std::string text(std::string_view key, std::optional<std::string_view> absent = {});
   std::vector<std::string> texts(std::string_view key);
+  std::vector<float> numbers(std::string_view key, size_t count, double low, double high);
   std::vector<int64_t> integers(std::string_view key);  // of one or of a list; empty if absent
 
   // Records a problem. `reason` reads on from the key's name.

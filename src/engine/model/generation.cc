@@ -41,6 +41,7 @@ Status read_generation(const weights::Checkpoint& checkpoint, Fields& config, in
     }
   } else {
     add_stops(config, "eos_token_id");
+    add_stops(config.section("text_config"), "eos_token_id");
   }
   if (const std::string path = checkpoint.file("generation_config.json"); !path.empty()) {
     MISER_ASSIGN(const Fields json, Fields::from_json_file(path));

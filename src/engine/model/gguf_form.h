@@ -20,6 +20,9 @@ struct GgufTensor {
 // How a model is written as GGUF: the inverse of read_config() and find_parameters().
 class GgufForm {
  public:
+  // Only models whose layers are all alike, each of attention and a feed-forward block, are.
+  static Status check_writable(const Config& config);
+
   // A GGUF source keeps its keys, and must outlive this. The tokenizer of a folder is left to the caller.
   static Result<GgufForm> describe(const weights::Checkpoint& source, const Config& config,
                                    const Generation& generation, const std::string& name);

@@ -10,6 +10,12 @@ constexpr int64_t kMaxPages = 1 << 24;
 
 constexpr int kCachedContexts = 8;
 
+// Of the KV memory, the most that recurrent states take, and that snapshots of them take unless told otherwise.
+constexpr double kStateShare = 0.375;
+constexpr double kSnapshotShare = 0.25;
+constexpr int kSnapshotsPerSequence = 2;
+constexpr int64_t kMaxSnapshots = 1 << 20;
+
 int64_t pages_for(int64_t tokens) { return (tokens + api::kPageTokens - 1) / api::kPageTokens; }
 
 // The most that one sequence holds at once. A window spans a step's tokens too, and may start anywhere in a page.
@@ -51,13 +57,44 @@ Result<int> choose_context(const std::vector<GroupCost>& groups, int model_conte
   return options.context.value_or(static_cast<int>(held));
 }
 
+Status budget_states(compute::StateBytes state, int64_t memory, const Options& options, KvBudget& budget) {
+  const auto share = [&](double part) { return static_cast<int64_t>(part * static_cast<double>(memory)); };
+  budget.states = static_cast<int>(std::clamp<int64_t>(share(kStateShare) / state.slot, 1, options.max_sequences));
+  const int64_t usual = std::min<int64_t>(share(kSnapshotShare) / state.snapshot,
+                                          int64_t{kSnapshotsPerSequence} * options.max_sequences + kCachedContexts);
+  budget.snapshots = static_cast<int>(
+      options.snapshot_memory ? std::min(*options.snapshot_memory / state.snapshot, kMaxSnapshots) : usual);
+  budget.bytes = budget.states * state.slot + budget.snapshots * state.snapshot;
+  if (budget.bytes >= memory) {
+    return failure(ErrorKind::usage,
+                   "recurrent state and its snapshots need {} MiB, but the KV memory is {} MiB: raise --kv-memory or "
+                   "lower --snapshot-memory",
+                   mebibytes(budget.bytes), memory >> 20);
+  }
+  if (budget.states < options.max_sequences) {
+    budget.notes.push_back(
+        fmt::format("at most {} sequences run at once, since each has {} MiB of recurrent state; see --kv-memory",
+                    budget.states, mebibytes(state.slot)));
+  }
+  if (budget.snapshots == 0) {
+    budget.notes.push_back(fmt::format("no prefix can be cached, since a snapshot needs {} MiB; see --snapshot-memory",
+                                       mebibytes(state.snapshot)));
+  }
+  return {};
+}
+
 }  // namespace
 
-Result<KvBudget> budget_kv(const std::vector<GroupCost>& groups, int model_context, const Options& options,
-                           int64_t available) {
-  const int64_t memory =
-      options.kv_memory.value_or(static_cast<int64_t>(static_cast<double>(available) * options.kv_share));
+Result<KvBudget> budget_kv(const std::vector<GroupCost>& groups, compute::StateBytes state, int model_context,
+                           const Options& options, int64_t available) {
+  int64_t memory = options.kv_memory.value_or(static_cast<int64_t>(static_cast<double>(available) * options.kv_share));
   KvBudget budget;
+  if (state.slot > 0) {
+    MISER_TRY(budget_states(state, memory, options, budget));
+    memory -= budget.bytes;
+  } else if (options.snapshot_memory) {
+    budget.notes.emplace_back("this model has no recurrent layers, so --snapshot-memory does not apply");
+  }
   MISER_ASSIGN(budget.context, choose_context(groups, model_context, options, memory));
   if (!options.context && budget.context < model_context) {
     budget.notes.push_back(fmt::format("the context is {} of the model's {} tokens: {} MiB of KV memory hold no more",
@@ -76,9 +113,10 @@ Result<KvBudget> budget_kv(const std::vector<GroupCost>& groups, int model_conte
     return total;
   };
   const int64_t equal = largest(kMaxPages, [&](int64_t count) { return bytes(count) <= memory; });
-  if (bytes(equal) > available) {
+  budget.bytes += bytes(equal);
+  if (budget.bytes > available) {
     return failure(ErrorKind::usage, "--kv-memory would let the cache grow to {} MiB, but only {} MiB are available",
-                   mebibytes(bytes(equal)), available >> 20);
+                   mebibytes(budget.bytes), available >> 20);
   }
   for (const GroupCost& group : groups) budget.groups.push_back({static_cast<int>(pages(group, equal)), group.window});
   return budget;

@@ -19,13 +19,16 @@ struct GroupCost {
 struct KvBudget {
   int context = 0;
   std::vector<api::PageGroup> groups;
+  int states = 0;
+  int snapshots = 0;
+  int64_t bytes = 0;  // when all is in use
   std::vector<std::string> notes;
 };
 
 // Settles the context and each group's pages, so that one sequence can always reach the end of the context.
-// `available` is the machine's free memory in bytes.
-Result<KvBudget> budget_kv(const std::vector<GroupCost>& groups, int model_context, const Options& options,
-                           int64_t available);
+// `state` is over all recurrent layers, and `available` is the machine's free memory in bytes.
+Result<KvBudget> budget_kv(const std::vector<GroupCost>& groups, compute::StateBytes state, int model_context,
+                           const Options& options, int64_t available);
 
 // In MiB, rounded up, for a message.
 inline int64_t mebibytes(int64_t bytes) { return (bytes + (1 << 20) - 1) >> 20; }

@@ -9,6 +9,7 @@
 #include "engine/model/kv_budget.h"
 #include "engine/model/parameters.h"
 #include "engine/model/precision.h"
+#include "engine/model/rope.h"
 
 namespace miser::model {
 namespace {
@@ -49,15 +50,23 @@ Status check_weights_fit(Parameters& parameters) {
                  mebibytes(bytes), available >> 20);
 }
 
-std::vector<GroupCost> group_layers(const Config& config, int64_t layer_page_bytes) {
+std::vector<GroupCost> group_layers(const Config& config, const compute::Backend& backend, compute::KvType kv) {
   std::vector<GroupCost> groups;
   for (const LayerConfig& layer : config.layers) {
+    if (!layer.stores_kv()) continue;
     auto group = std::ranges::find(groups, layer.window, &GroupCost::window);
     if (group == groups.end()) group = groups.insert(group, {layer.window});
-    group->page_bytes += layer_page_bytes;
+    group->page_bytes += backend.kv_page_bytes({layer.kv_heads, layer.head_size, kv});
   }
   MISER_CHECK(groups.size() <= api::kMaxPageGroups);
   return groups;
+}
+
+compute::StateBytes recurrent_bytes(const Config& config, const compute::Backend& backend) {
+  const int64_t layers = std::ranges::count(config.layers, true, &LayerConfig::recurrent);
+  if (layers == 0) return {};
+  const compute::StateBytes one = backend.state_bytes(*config.recurrence);
+  return {layers * one.slot, layers * one.snapshot};
 }
 
 }  // namespace
@@ -77,8 +86,9 @@ Result<std::unique_ptr<Model>> Model::load(const weights::Checkpoint& checkpoint
 Status Model::build(const weights::Checkpoint& checkpoint, const Options& options) {
   // Whatever can be refused is refused before the weights are read.
   MISER_ASSIGN(Fields fields, open_config(checkpoint));
-  MISER_ASSIGN(const Config config, read_config(checkpoint, fields));
+  MISER_ASSIGN(Config config, read_config(checkpoint, fields));
   MISER_TRY(check_context(config.context, options));
+  settle_long_rope(options.context, config);
   MISER_ASSIGN(const weights::TensorSet tensors, checkpoint.tensors());
   auto parameters = find_parameters(config, tensors, checkpoint.gguf() ? Naming::gguf : Naming::transformers);
   if (!parameters.ok()) return parameters.error().within(checkpoint.path());
@@ -91,18 +101,21 @@ Status Model::build(const weights::Checkpoint& checkpoint, const Options& option
   decoder_ = std::make_unique<Decoder>(*backend_);
   MISER_TRY(decoder_->load(config, *parameters));
   const compute::KvType kv = options.kv.value_or(backend_->default_kv());
-  const int64_t page_bytes = backend_->kv_page_bytes({config.kv_heads, config.head_size, kv});
-  MISER_ASSIGN(const KvBudget budget,
-               budget_kv(group_layers(config, page_bytes), config.context, options, base::available_memory()));
-  limits_ = {*vocabulary, budget.context, options.step_tokens, std::min(options.step_outputs, options.step_tokens),
-             budget.groups};
+  const std::vector<GroupCost> groups = group_layers(config, *backend_, kv);
+  MISER_ASSIGN(const KvBudget budget, budget_kv(groups, recurrent_bytes(config, *backend_), config.context, options,
+                                                base::available_memory()));
+  limits_ = {*vocabulary,   budget.context, options.step_tokens, std::min(options.step_outputs, options.step_tokens),
+             budget.groups, budget.states,  budget.snapshots};
+  if (config.experts.count > 0)
+    limits_.expert_share = static_cast<double>(config.experts.active) / config.experts.count;
   MISER_TRY(decoder_->create_state(config, limits_, kv));
 
   description_.family = config.family;
   description_.numerics =
       fmt::format("{} weights, {} KV, {}", list_types(parameters->matrices()), compute::name_of(kv), backend_->name());
   description_.parameters = parameters->count;
-  description_.kv_bytes_per_position = page_bytes * std::ssize(config.layers) / api::kPageTokens;
+  for (const GroupCost& group : groups) description_.kv_bytes_per_position += group.page_bytes / api::kPageTokens;
+  description_.kv_bytes = budget.bytes;
   for (const auto& notes : {config.notes, parameters->notes, budget.notes}) {
     description_.notes.insert(description_.notes.end(), notes.begin(), notes.end());
   }

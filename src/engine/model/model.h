@@ -20,6 +20,7 @@ struct Options {
   std::optional<int> context;                // without it, the model's own or as much as the KV memory holds
   std::optional<int64_t> kv_memory;  // bytes; without it, `kv_share` of what is available once the weights are loaded
   double kv_share = 0.5;
+  std::optional<int64_t> snapshot_memory;  // the part of it for snapshots of recurrent state; without it, a share
   int max_sequences = 64;  // no more pages are set aside than this many full contexts use, and a few for the cache
   int step_tokens = 512;
   int step_outputs = 64;
@@ -39,6 +40,7 @@ struct Description {
   std::vector<std::string> notes;  // lines for the log: where the model does not run quite as asked, and why
   Generation generation;
   int64_t kv_bytes_per_position = 0;  // over all layers
+  int64_t kv_bytes = 0;               // the most that pages and recurrent state take
 };
 
 class Decoder;

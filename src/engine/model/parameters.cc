@@ -1,11 +1,8 @@
 #include "engine/model/parameters.h"
 
 #include <algorithm>
-#include <cmath>
+#include <charconv>
 #include <cstring>
-#include <set>
-
-#include "engine/weights/blocks.h"
 
 namespace miser::model {
 namespace {
@@ -13,98 +10,37 @@ namespace {
 using compute::WeightSource;
 using weights::Tensor;
 
-// Hands out tensors of the expected shapes, and keeps the first problem.
-class Inventory {
- public:
-  explicit Inventory(const weights::TensorSet& tensors) : tensors_(tensors.by_name) {}
+// Where a checkpoint keeps the text model.
+struct Places {
+  Naming naming;
+  std::string prefix;
+  std::string head_prefix;
 
-  const Tensor* find(const std::string& name) const {
-    const auto found = tensors_.find(name);
-    return found == tensors_.end() ? nullptr : &found->second;
-  }
-
-  bool wants(Presence presence, const std::string& name) const {
-    return presence == Presence::as_in_file ? find(name) != nullptr : presence == Presence::yes;
-  }
-
-  WeightSource matrix(const std::string& name, int64_t rows, int64_t cols) {
-    const Tensor* tensor = take(name, rows, cols);
-    return tensor ? WeightSource{*tensor, tensor->type} : WeightSource{};
-  }
-
-  std::vector<float> vector(const std::string& name, int64_t size) {
-    const Tensor* tensor = take(name, 1, size);
-    if (!tensor) return {};
-    std::vector<float> values(size);
-    weights::dequantize(tensor->type, tensor->bytes.data(), values);
-    if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
-      fail(invalid("tensor {} has values that are not finite", name));
-    }
-    return values;
-  }
-
-  void fail(Error error) {
-    if (status_.ok()) status_ = std::move(error);
-  }
-
-  int64_t weights_taken() const { return weights_taken_; }
-
-  Status close() {
-    for (const auto& [name, tensor] : tensors_) {
-      // Older checkpoints saved the frequencies, which follow from the config.
-      if (taken_.contains(&tensor) || name.ends_with("rotary_emb.inv_freq")) continue;
-      fail(invalid("tensor {} has no place in the model that the config describes", weights::in_quotes(name)));
-    }
-    return status_;
-  }
-
- private:
-  const Tensor* take(const std::string& name, int64_t rows, int64_t cols) {
-    const Tensor* tensor = find(name);
-    if (!tensor) {
-      fail(invalid("tensor {} is missing", name));
-    } else if (tensor->rows != rows || tensor->cols != cols) {
-      fail(invalid("tensor {} is {} x {}, but the config makes it {} x {}", name, tensor->rows, tensor->cols, rows,
-                   cols));
-    } else {
-      taken_.insert(tensor);
-      weights_taken_ += rows * cols;
-      return tensor;
-    }
-    return nullptr;
-  }
-
-  const decltype(weights::TensorSet::by_name)& tensors_;
-  std::set<const Tensor*> taken_;
-  int64_t weights_taken_ = 0;
-  Status status_;
+  std::string of(Name name) const { return prefix + std::string(name.in(naming)); }
+  std::string head() const { return head_prefix + std::string(names::kHead.in(naming)); }
 };
 
-LayerParameters find_layer(const Config& config, const Names& names, size_t index, Inventory& inventory) {
-  const auto weight = [&](const std::string& role) { return fmt::format("{}.{}.{}.weight", names.layer, index, role); };
-  const auto bias = [&](const std::string& role) { return fmt::format("{}.{}.{}.bias", names.layer, index, role); };
-  LayerParameters layer;
-  layer.attention_norm = inventory.vector(weight(names.attention_norm), config.width);
-  const std::array roles = {names.query, names.key, names.value};
-  for (size_t i = 0; i < roles.size(); ++i) {
-    const int rows = i == 0 ? config.query_width() : config.kv_width();
-    layer.qkv[i] = inventory.matrix(weight(roles[i]), rows, config.width);
-    if (!inventory.wants(config.qkv_bias, bias(names.query))) continue;
-    std::ranges::copy(inventory.vector(bias(roles[i]), rows), std::back_inserter(layer.qkv_bias));
+Places places_in(const Inventory& inventory, Naming naming) {
+  if (naming == Naming::gguf) return {naming};
+  for (const Places& nested :
+       {Places{naming, "model.language_model."}, Places{naming, "language_model.model.", "language_model."}}) {
+    if (inventory.find(nested.of(names::kFinalNorm)) != nullptr) return nested;
   }
-  if (config.head_norms) {
-    layer.query_norm = inventory.vector(weight(names.query_norm), config.head_size);
-    layer.key_norm = inventory.vector(weight(names.key_norm), config.head_size);
+  return {naming, "model."};
+}
+
+// What sees images or hears audio, what guesses further tokens, and frequencies that follow from the config.
+bool is_unused(const Config& config, std::string_view name) {
+  if (name.ends_with("rotary_emb.inv_freq") || name.starts_with("mtp.")) return true;
+  if (size_t layer = 0; name.starts_with("blk.")) {
+    std::from_chars(name.data() + name.find('.') + 1, name.data() + name.size(), layer);
+    return layer >= config.layers.size() && layer < config.layers.size() + config.drafter_layers;
   }
-  layer.attention_output = inventory.matrix(weight(names.attention_output), config.width, config.query_width());
-  if (inventory.wants(config.attention_output_bias, bias(names.attention_output))) {
-    layer.attention_output_bias = inventory.vector(bias(names.attention_output), config.width);
-  }
-  layer.feed_forward_norm = inventory.vector(weight(names.feed_forward_norm), config.width);
-  layer.gate = inventory.matrix(weight(names.gate), config.inner_width, config.width);
-  layer.up = inventory.matrix(weight(names.up), config.inner_width, config.width);
-  layer.down = inventory.matrix(weight(names.down), config.width, config.inner_width);
-  return layer;
+  if (name.starts_with("model.")) name.remove_prefix(name.find('.') + 1);
+  const auto is_in = [part = name.substr(0, name.find('.'))](std::string_view word) {
+    return part.find(word) != std::string_view::npos;
+  };
+  return config.multimodal && std::ranges::any_of(std::array{"vision", "visual", "audio", "multi_modal"}, is_in);
 }
 
 // Compares a slice at a time, so that a copy which is then dropped never stays in memory.
@@ -120,9 +56,9 @@ bool is_copy(const Tensor& copy, const Tensor& original) {
 }
 
 // A tied matrix may be saved under either name or both. Two that differ are both used, as transformers does.
-void find_embedding_and_head(const Config& config, const Names& names, Inventory& inventory, Parameters& parameters) {
-  const std::string head = names.head + ".weight";
-  std::string embedding = names.embedding + ".weight";
+void find_embedding_and_head(const Config& config, const Places& places, Inventory& inventory, Parameters& parameters) {
+  const std::string head = places.head();
+  std::string embedding = places.of(names::kEmbedding);
   const bool saved_as_head =
       config.may_tie_head && config.vocabulary && !inventory.find(embedding) && inventory.find(head);
   if (saved_as_head) embedding = head;
@@ -140,58 +76,69 @@ void find_embedding_and_head(const Config& config, const Names& names, Inventory
   }
 }
 
-// GGUF carries Llama 3's scaling as a divisor for each frequency.
-std::vector<float> find_frequencies(const Config& config, Inventory& inventory) {
-  const std::string name = "rope_freqs.weight";
+LayerInputParameters find_layer_inputs(const Config& config, const Places& places, int64_t tokens,
+                                       Inventory& inventory) {
+  const int64_t width = std::ssize(config.layers) * config.layer_input_width;
+  return {inventory.matrix(places.of(names::kLayerInputTable), tokens, width),
+          inventory.matrix(places.of(names::kLayerInputProjection), width, config.width),
+          inventory.vector(places.of(names::kLayerInputNorm), config.layer_input_width)};
+}
+
+// GGUF carries the scalings that it has no keys for as a divisor for each frequency.
+std::vector<float> find_divisors(const Config& config, Naming naming, Inventory& inventory) {
+  const auto read = [&](const std::string& name) {
+    std::vector<float> divisors = inventory.vector(name, std::ssize(config.rope.frequencies));
+    for (const float divisor : divisors) {
+      if (divisor <= 0) inventory.fail(invalid("tensor {} holds {}, which is not positive", name, divisor));
+    }
+    return divisors;
+  };
+  if (!config.rope.long_rope)
+    return inventory.find("rope_freqs.weight") ? read("rope_freqs.weight") : std::vector<float>();
+  LongRope both = *config.rope.long_rope;
+  if (naming == Naming::gguf)
+    both = {both.short_context, read("rope_factors_short.weight"), read("rope_factors_long.weight")};
+  return config.context > both.short_context ? both.long_divisors : both.short_divisors;
+}
+
+std::vector<float> find_frequencies(const Config& config, Naming naming, Inventory& inventory) {
+  constexpr float kStandingStill = 1e20F;
   std::vector<float> frequencies = config.rope.frequencies;
-  if (!inventory.find(name)) return frequencies;
-  const std::vector<float> divisors = inventory.vector(name, std::ssize(frequencies));
-  for (size_t i = 0; i < divisors.size(); ++i) {
-    if (divisors[i] <= 0) inventory.fail(invalid("tensor {} holds {}, which is not positive", name, divisors[i]));
-    frequencies[i] /= divisors[i];
+  for (size_t i = 0; const float divisor : find_divisors(config, naming, inventory)) {
+    frequencies[i] = divisor >= kStandingStill ? 0 : frequencies[i] / divisor;
+    ++i;
   }
   return frequencies;
 }
 
 }  // namespace
 
-Names names_in(Naming naming) {
-  if (naming == Naming::gguf) {
-    return {"token_embd",  "output_norm", "output",      "blk",      "attn_norm", "attn_q", "attn_k",  "attn_v",
-            "attn_q_norm", "attn_k_norm", "attn_output", "ffn_norm", "ffn_gate",  "ffn_up", "ffn_down"};
-  }
-  return {"model.embed_tokens", "model.norm",       "lm_head",          "model.layers",
-          "input_layernorm",    "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj",
-          "self_attn.q_norm",   "self_attn.k_norm", "self_attn.o_proj", "post_attention_layernorm",
-          "mlp.gate_proj",      "mlp.up_proj",      "mlp.down_proj"};
-}
-
-std::vector<WeightSource*> LayerParameters::matrices(Half half) {
-  if (half == Half::attention) return {&qkv[0], &qkv[1], &qkv[2], &attention_output};
-  return {&gate, &up, &down};
-}
-
 std::vector<WeightSource*> Parameters::matrices() {
   std::vector<WeightSource*> all;
   for (LayerParameters& layer : layers) {
     for (const Half half : kHalves) std::ranges::copy(layer.matrices(half), std::back_inserter(all));
   }
+  if (layer_inputs) all.insert(all.end(), {&layer_inputs->table, &layer_inputs->projection});
   all.push_back(&embedding);
   if (own_head) all.push_back(&*own_head);
   return all;
 }
 
 Result<Parameters> find_parameters(const Config& config, const weights::TensorSet& tensors, Naming naming) {
-  const Names names = names_in(naming);
   Inventory inventory(tensors);
+  const Places places = places_in(inventory, naming);
   Parameters parameters;
-  find_embedding_and_head(config, names, inventory, parameters);
-  for (size_t i = 0; i < config.layers.size(); ++i)
-    parameters.layers.push_back(find_layer(config, names, i, inventory));
-  parameters.final_norm = inventory.vector(names.final_norm + ".weight", config.width);
+  find_embedding_and_head(config, places, inventory, parameters);
+  if (config.layer_input_width > 0)
+    parameters.layer_inputs = find_layer_inputs(config, places, parameters.embedding.tensor.rows, inventory);
+  for (size_t i = 0; i < config.layers.size(); ++i) {
+    parameters.layers.push_back(
+        find_layer(config, config.layers[i], naming, fmt::format("{}.{}.", places.of(names::kLayers), i), inventory));
+  }
+  parameters.final_norm = find_norm(config, places.of(names::kFinalNorm), config.width, inventory);
   parameters.count += inventory.weights_taken();
-  parameters.rope_frequencies = find_frequencies(config, inventory);
-  MISER_TRY(inventory.close());
+  parameters.rope_frequencies = find_frequencies(config, naming, inventory);
+  MISER_TRY(inventory.close([&](std::string_view name) { return is_unused(config, name); }));
   if (naming == Naming::transformers && config.may_tie_head && parameters.own_head) {
     parameters.notes.emplace_back(
         "the config ties the head to the embedding, but the file's two differ: both are used");

@@ -22,7 +22,7 @@ TensorType head_type(TensorType wanted) {
 
 // "q_proj" of "model.layers.0.self_attn.q_proj.weight".
 std::string_view role(std::string_view name) {
-  name = name.substr(0, name.rfind('.'));
+  if (name.ends_with(".weight")) name = name.substr(0, name.rfind('.'));
   return name.substr(name.rfind('.') + 1);
 }
 

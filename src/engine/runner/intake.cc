@@ -141,8 +141,8 @@ Result<Intake::Prompt> Intake::encode(const api::Prompt& prompt) const {
 }
 
 Result<Intake::Prompt> Intake::encode(const api::Chat& chat) const {
-  const bool rewrites = dialect().tools == text::Dialect::Tools::generic && has_tools_or_calls(chat);
-  MISER_ASSIGN(text::MarkedText rendered, rewrites ? render(text::with_generic_tools(chat, dialect())) : render(chat));
+  const bool rewrites = dialect().needs_tools_as_text() && has_tools_or_calls(chat);
+  MISER_ASSIGN(text::MarkedText rendered, rewrites ? render(text::with_tools_as_text(chat, dialect())) : render(chat));
   MISER_ASSIGN(std::vector<api::TokenId> tokens,
                options_.parse_control_tokens ? tokenizer_.encode(rendered.text) : tokenizer_.encode(rendered));
   return Prompt{std::move(tokens), std::move(rendered.text)};

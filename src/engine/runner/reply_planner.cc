@@ -10,9 +10,10 @@ namespace {
 using Thinking = text::ReplyOutline::Thinking;
 
 std::vector<api::TokenId> marker_tokens(const text::Tokenizer& tokenizer, const text::Dialect& dialect) {
-  const auto& [open, middle, between, close] = dialect.calls;
+  const auto& [open, middle, between, close, notation] = dialect.calls;
   const std::string markers =
-      fmt::format("{} {} {} {} {} {}", open, middle, between, close, text::kThinkOpen, text::kThinkClose);
+      fmt::format("{} {} {} {} {} {} {}", open, middle, between, close, dialect.thinking.open, dialect.thinking.close,
+                  notation == text::grammar::Notation::bare ? text::grammar::kBareQuote : "");
   std::vector<api::TokenId> tokens;
   for (api::TokenId token = 0; token < tokenizer.size(); ++token) {
     if (tokenizer.is_control(token) && markers.find(tokenizer.bytes(token)) != std::string::npos)
@@ -49,13 +50,13 @@ ReplyPlanner::ReplyPlanner(const text::Tokenizer& tokenizer, text::Dialect diale
 
 text::ReplyOutline ReplyPlanner::outline_for(const api::Request& request, std::string_view prompt,
                                              ReplyPlan& plan) const {
-  text::ReplyOutline outline;
+  text::ReplyOutline outline = {.marks = dialect_.thinking};
   const auto* const chat = std::get_if<api::Chat>(&request.prompt);
   if (chat == nullptr) return outline;
   const api::OutputRules& rules = request.output;
   const std::string_view ending = base::trimmed(prompt);
-  if (dialect_.thinks && chat->add_generation_prompt && !chat->prefill && !ending.ends_with(text::kThinkClose)) {
-    outline.thinking = ending.ends_with(text::kThinkOpen) ? Thinking::open : Thinking::possible;
+  if (dialect_.thinks && chat->add_generation_prompt && !chat->prefill && !ending.ends_with(dialect_.thinking.close)) {
+    outline.thinking = ending.ends_with(dialect_.thinking.open) ? Thinking::open : Thinking::possible;
     plan.reasoning_budget = budget_for(*chat, rules);
   }
   const bool wants_reasoning =
@@ -80,7 +81,7 @@ Result<ReplyPlan> ReplyPlanner::plan(const api::Request& request, std::string_vi
   const auto* const chat = std::get_if<api::Chat>(&request.prompt);
   const api::OutputRules& rules = request.output;
   ReplyPlan plan = {.index = &index_};
-  const auto outline = std::make_shared<const text::ReplyOutline>(outline_for(request, prompt, plan));
+  const auto outline = std::make_shared<text::ReplyOutline>(outline_for(request, prompt, plan));
   plan.outline = outline;
   // A leading space that the rules ask for must not be taken for the tokenizer's.
   const bool may_need_space = rules.pattern || std::ranges::any_of(rules.choices, [](const std::string& each) {
@@ -96,6 +97,7 @@ Result<ReplyPlan> ReplyPlanner::plan(const api::Request& request, std::string_vi
                                            is_message && index_.tokenizer().strips_leading_space()},
                                           request.tenant));
   plan.grammar = {reply, &reply->grammar};
+  if (outline->calls.notation == text::grammar::Notation::tags) outline->parameter_types = reply->parameter_types;
   plan.warnings.insert(plan.warnings.end(), reply->warnings.begin(), reply->warnings.end());
   return plan;
 }

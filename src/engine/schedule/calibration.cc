@@ -1,6 +1,7 @@
 #include "engine/schedule/calibration.h"
 
 #include <algorithm>
+#include <random>
 #include <vector>
 
 #include "engine/schedule/page_pool.h"
@@ -23,11 +24,14 @@ constexpr Trial kTrials[] = {{0, 1, 1}, {0, 1, 1}, {0, 32, 1}, {0, 1, 1},    {0,
 std::optional<StepCost> warm_up(api::Executor& executor, WarmUp depth, const std::function<base::TimePoint()>& clock) {
   const api::ExecutorLimits& limits = executor.limits();
   const std::span trials = std::span(kTrials).first(depth == WarmUp::calibrate ? std::size(kTrials) : 1);
-  const std::vector<api::TokenId> tokens(trials.back().depth + api::kPageTokens);
+  std::vector<api::TokenId> tokens(trials.back().depth + api::kPageTokens);
+  // Equal tokens would all go to the same experts.
+  if (limits.expert_share > 0)
+    std::ranges::generate(tokens, [&, random = std::minstd_rand()]() mutable { return random() % limits.vocabulary; });
   const std::vector<api::PageId> pages(pages_for(std::ssize(tokens)));
   const api::Sampling sampling;
   api::StepResult result;
-  StepCost cost;
+  StepCost cost(limits.expert_share);
   int written = 0;
   for (const Trial& trial : trials) {
     const int rows = std::min({trial.rows, limits.step_tokens, limits.context});

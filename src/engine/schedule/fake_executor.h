@@ -11,11 +11,14 @@
 namespace miser::schedule {
 
 // A stand-in for a model, for tests only. Its pages hold token ids, and it samples from a hash of the context as read
-// back through the page tables, so a wrong, shared or freed page changes the output. A plan past its limits aborts.
+// back through the page tables, so a wrong, shared or freed page changes the output. Its recurrent state is the
+// list of tokens that it has taken in. A plan past its limits aborts.
 class FakeExecutor : public api::Executor {
  public:
   explicit FakeExecutor(api::ExecutorLimits limits) : limits_(std::move(limits)) {
     for (const api::PageGroup& group : limits_.page_groups) slots_.emplace_back(group.pages * api::kPageTokens, -1);
+    states_.resize(limits_.states);
+    snapshots_.resize(limits_.snapshots);
   }
 
   const api::ExecutorLimits& limits() const override { return limits_; }
@@ -31,7 +34,10 @@ class FakeExecutor : public api::Executor {
     result.outputs.clear();
     for (const api::SequenceStep& step : plan.sequences) {
       const int end = static_cast<int>(step.tokens.size());
-      const auto stored = [&](int group, int position) { return slot(step, group, position); };
+      const std::vector<api::TokenId> recalled = recur(step);
+      const auto stored = [&](int group, int position) {
+        return group == groups() ? recalled[position] : slot(step, group, position);
+      };
       for (int known = end - step.outputs + 1; known <= end; ++known) {
         result.outputs.push_back(sample(known, *step.sampling, stored));
       }
@@ -49,7 +55,7 @@ class FakeExecutor : public api::Executor {
   int groups() const { return static_cast<int>(slots_.size()); }
 
   int first_attended(int group, int position) const {
-    const int window = limits_.page_groups[group].window;
+    const int window = group == groups() ? 0 : limits_.page_groups[group].window;
     return window == 0 ? 0 : std::max(0, position + 1 - window);
   }
 
@@ -71,11 +77,34 @@ class FakeExecutor : public api::Executor {
     }
   }
 
+  // The tokens as the recurrent layers see them. They count as one more group.
+  std::vector<api::TokenId> recur(const api::SequenceStep& step) {
+    if (states_.empty()) return {};
+    const auto& [index, origin, replayed, guesses, saves] = step.state;
+    MISER_CHECK(guesses <= api::kMaxGuesses);
+    auto& [taken, waiting] = states_.at(index);
+    if (origin != api::PageId::none) taken = snapshots_.at(static_cast<size_t>(origin));
+    if (step.computed == 0) taken.clear();
+    waiting.resize(replayed, -1);
+    std::vector<api::TokenId> seen = taken;
+    seen.insert(seen.end(), waiting.begin(), waiting.end());
+    seen.insert(seen.end(), step.tokens.begin() + step.computed, step.tokens.end());
+    seen.resize(step.tokens.size(), -1);
+    for (const auto [id, position] : saves) {
+      if (id == api::PageId::none) continue;
+      MISER_CHECK(position > step.computed - replayed && position <= std::ssize(seen) - guesses);
+      snapshots_.at(static_cast<size_t>(id)).assign(seen.begin(), seen.begin() + position);
+    }
+    taken.assign(seen.begin(), seen.end() - guesses);
+    waiting.assign(seen.end() - guesses, seen.end());
+    return seen;
+  }
+
   template <class Read>
   api::Sampled sample(int known, const api::Sampling& sampling, const Read& read) const {
     constexpr uint64_t kOddMultiplier = 0x9e3779b97f4a7c15;
     uint64_t hash = (sampling.temperature > 0 ? sampling.seed : 0) * kOddMultiplier + known;
-    for (int group = 0; group < groups(); ++group) {
+    for (int group = 0; group < groups() + (states_.empty() ? 0 : 1); ++group) {
       for (int position = first_attended(group, known - 1); position < known; ++position) {
         hash = (hash ^ (hash >> 29) ^ static_cast<uint64_t>(read(group, position))) * kOddMultiplier;
       }
@@ -92,7 +121,9 @@ class FakeExecutor : public api::Executor {
   }
 
   api::ExecutorLimits limits_;
-  std::vector<std::vector<api::TokenId>> slots_;  // [group][page * kPageTokens + offset]
+  std::vector<std::vector<api::TokenId>> slots_;                  // [group][page * kPageTokens + offset]
+  std::vector<std::array<std::vector<api::TokenId>, 2>> states_;  // what is taken in, and the guesses after it
+  std::vector<std::vector<api::TokenId>> snapshots_;
 };
 
 }  // namespace miser::schedule

@@ -15,7 +15,8 @@ int full_pages(std::span<const api::TokenId> tokens) { return static_cast<int>(t
 
 }  // namespace
 
-PageLease::PageLease(PagePool& pool, int max_tokens, std::string_view scope) : pool_(&pool), scope_(scope) {
+PageLease::PageLease(PagePool& pool, int max_tokens, std::string_view scope)
+    : pool_(&pool), scope_(scope), state_(pool) {
   for (int group = 0; group < pool.groups(); ++group) tables_[group].pages.reserve(pages_for(max_tokens));
 }
 
@@ -27,12 +28,14 @@ PageLease& PageLease::operator=(PageLease&& other) noexcept {
   std::swap(scope_, other.scope_);
   std::swap(node_, other.node_);
   std::swap(published_, other.published_);
+  std::swap(state_, other.state_);
   return *this;
 }
 
 PageLease::~PageLease() {
   if (pool_ == nullptr) return;
   truncate(0);
+  state_.give_back();
   pool_->tree_.release(node_);
 }
 
@@ -57,14 +60,15 @@ int PageLease::first_needed(int group, int position) const {
 }
 
 // In pages. A window needs only the last few, so a match may run on past pages that are gone.
-int PageLease::longest_match(std::span<const api::TokenId> tokens) const {
+int PageLease::longest_match(std::span<const api::TokenId> tokens) {
   std::array<int, api::kMaxPageGroups> unbroken_from{};
   int longest = published_;
   const PrefixTree::Node* node = node_;
   for (int end = published_ + 1; end <= full_pages(tokens); ++end) {
     node = pool_->tree_.find(node, scope_, page_of(tokens, end - 1));
     if (node == nullptr) break;
-    bool usable = true;
+    expect_branch(end * api::kPageTokens);
+    bool usable = !pool_->recurrent() || node->pages[kSnapshots] != api::PageId::none;
     for (int group = 0; group < pool_->groups(); ++group) {
       if (node->pages[group] == api::PageId::none) unbroken_from[group] = end;
       usable = usable && unbroken_from[group] <= first_needed(group, end * api::kPageTokens);
@@ -87,6 +91,7 @@ int PageLease::adopt(std::span<const api::TokenId> tokens, int computed) {
       tables_[group].pages.push_back(needed ? node_->pages[group] : api::PageId::none);
     }
   }
+  if (pool_->recurrent()) state_.resume({node_->pages[kSnapshots], end});
   slide_to(end);
   return end;
 }
@@ -100,9 +105,11 @@ void PageLease::publish(std::span<const api::TokenId> tokens) {
       if (node_->pages[group] == api::PageId::none && page != api::PageId::none) pool_->attach(group, page, node_);
     }
   }
+  state_.publish(node_, published_ * api::kPageTokens);
 }
 
 int PageLease::reach() const {
+  if (!state_.has_room()) return 0;
   int64_t tokens = std::numeric_limits<int>::max();
   for (int group = 0; group < pool_->groups(); ++group) {
     tokens = std::min<int64_t>(tokens, (std::ssize(tables_[group].pages) + pool_->available(group)) * api::kPageTokens);
@@ -111,13 +118,25 @@ int PageLease::reach() const {
 }
 
 void PageLease::cover(int tokens) {
+  state_.take_slot();
   for (int group = 0; group < pool_->groups(); ++group) {
     std::vector<api::PageId>& pages = tables_[group].pages;
     while (std::ssize(pages) < pages_for(tokens)) pages.push_back(pool_->take(group));
   }
 }
 
+void PageLease::stage(api::SequenceStep& step, int sure, std::optional<int> known) {
+  for (int group = 0; group < pool_->groups(); ++group) step.pages[group] = table(group);
+  if (!pool_->recurrent()) return;
+  state_.stage(step, sure);
+  if (scope_.empty()) return;
+  scope_ == PrefixTree::kPinned ? state_.save_pinned(step, known.value_or(0))
+  : known                       ? state_.save_in_prompt(step, *known)
+                                : state_.save_in_reply(step);
+}
+
 void PageLease::slide_to(int position) {
+  state_.pass(position);
   for (int group = 0; group < pool_->groups(); ++group) {
     for (Table& table = tables_[group]; table.first_held < first_needed(group, position); ++table.first_held) {
       const api::PageId page = std::exchange(table.pages[table.first_held], api::PageId::none);

@@ -6,11 +6,13 @@
 #include <vector>
 
 #include "engine/schedule/page_pool.h"
+#include "engine/schedule/state_lease.h"
 
 namespace miser::schedule {
 
 // One sequence's pages, with a page table for each group. They go back to the pool with the lease.
-// Only full, computed pages are shared, and nothing writes to those, so no page is ever copied.
+// Only full, computed pages are shared, and nothing writes to those, so no page is ever copied. With recurrent layers,
+// a prefix is of use only up to a snapshot.
 class PageLease {
  public:
   PageLease() = default;
@@ -37,6 +39,15 @@ class PageLease {
   // Gives up the pages that no token from `position` on attends to.
   void slide_to(int position);
 
+  // Gives a step its tables and its recurrent state, once its tokens are covered. The first `sure` tokens will never be
+  // taken back. `known` is the length of the prompt, while that is being read.
+  void stage(api::SequenceStep& step, int sure, std::optional<int> known);
+
+  // Another sequence will want to go on from this position.
+  void expect_branch(int position) { state_.expect_branch(position); }
+
+  std::vector<api::PageId> snapshots() const { return state_.held(); }
+
   std::span<const api::PageId> table(int group) const { return tables_[group].pages; }
   int held(int group) const { return static_cast<int>(tables_[group].pages.size()) - tables_[group].first_held; }
 
@@ -47,7 +58,7 @@ class PageLease {
   };
 
   int first_needed(int group, int position) const;
-  int longest_match(std::span<const api::TokenId> tokens) const;
+  int longest_match(std::span<const api::TokenId> tokens);
   void truncate(int pages);
   void advance(const PrefixTree::Node* node);
 
@@ -56,6 +67,7 @@ class PageLease {
   std::string_view scope_;
   const PrefixTree::Node* node_ = nullptr;  // where its first `published_` pages lead
   int published_ = 0;
+  StateLease state_;
 };
 
 }  // namespace miser::schedule

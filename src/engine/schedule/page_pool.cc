@@ -15,14 +15,16 @@ int pages_in_window(int window) { return 1 + pages_for(window - 1); }
 
 }  // namespace
 
-PagePool::PagePool(std::span<const api::PageGroup> groups) {
+PagePool::PagePool(std::span<const api::PageGroup> groups, int states, int snapshots)
+    : kv_groups_(static_cast<int>(groups.size())), states_(states) {
   MISER_CHECK(!groups.empty() && groups.size() <= api::kMaxPageGroups);
-  for (const api::PageGroup& shape : groups) {
-    Group& group = groups_.emplace_back();
-    group.shape = shape;
-    group.pages.reserve(shape.pages);
-    group.freed.reserve(shape.pages);
+  for (int index = 0; index < kv_groups_; ++index) groups_[index].shape = groups[index];
+  groups_[kSnapshots].shape.pages = snapshots;
+  for (Group& group : groups_) {
+    group.pages.reserve(group.shape.pages);
+    group.freed.reserve(group.shape.pages);
   }
+  while (states > 0) free_states_.push_back(--states);
 }
 
 void PagePool::Group::unlink(int page) {
@@ -79,19 +81,19 @@ void PagePool::attach(int group, api::PageId id, const PrefixTree::Node* node) {
 
 int64_t PagePool::total_pages() const {
   int64_t total = 0;
-  for (const Group& group : groups_) total += group.shape.pages;
+  for (const Group& group : kv_groups()) total += group.shape.pages;
   return total;
 }
 
 int64_t PagePool::used_pages() const {
   int64_t used = 0;
-  for (const Group& group : groups_) used += group.held;
+  for (const Group& group : kv_groups()) used += group.held;
   return used;
 }
 
 int64_t PagePool::cached_pages() const {
   int64_t cached = 0;
-  for (const Group& group : groups_) cached += group.cached();
+  for (const Group& group : kv_groups()) cached += group.cached();
   return cached;
 }
 
@@ -102,7 +104,7 @@ int PagePool::pages_needed(int group, int tokens) const {
 
 int PagePool::capacity() const {
   int64_t tokens = std::numeric_limits<int>::max();
-  for (const Group& group : groups_) {
+  for (const Group& group : kv_groups()) {
     const bool slides = group.shape.window > 0 && group.shape.pages >= pages_in_window(group.shape.window);
     if (!slides) tokens = std::min(tokens, int64_t{group.shape.pages} * api::kPageTokens);
   }
@@ -110,11 +112,12 @@ int PagePool::capacity() const {
 }
 
 bool PagePool::audit(std::span<const PageLease* const> leases) const {
-  for (int index = 0; index < groups(); ++index) {
+  for (int index = 0; index <= kSnapshots; ++index) {
     const Group& group = groups_[index];
     std::vector<int> holders(group.pages.size());
     for (const PageLease* lease : leases) {
-      for (const api::PageId page : lease->table(index)) {
+      const std::vector<api::PageId> snapshots = lease->snapshots();
+      for (const api::PageId page : index == kSnapshots ? std::span(snapshots) : lease->table(index)) {
         if (page != api::PageId::none) ++holders.at(static_cast<int>(page));
       }
     }
@@ -129,7 +132,9 @@ bool PagePool::audit(std::span<const PageLease* const> leases) const {
     }
     if (std::ranges::count(listed, 0) != group.held) return false;
   }
-  return used_pages() + cached_pages() > 0 || !leases.empty() || tree_.size() == 0;
+  if (!leases.empty()) return true;
+  const bool keeps_any = used_pages() + cached_pages() + groups_[kSnapshots].held + groups_[kSnapshots].cached() > 0;
+  return std::ssize(free_states_) == states_ && (keeps_any || tree_.size() == 0);
 }
 
 }  // namespace miser::schedule

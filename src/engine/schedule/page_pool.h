@@ -18,11 +18,14 @@ inline int pages_for(int64_t tokens) { return static_cast<int>((tokens + api::kP
 // first, then fresh ids in ascending order, and only then the page that has been cached longest.
 class PagePool {
  public:
-  explicit PagePool(std::span<const api::PageGroup> groups);
+  explicit PagePool(std::span<const api::PageGroup> groups, int states = 0, int snapshots = 0);
+  explicit PagePool(const api::ExecutorLimits& limits)
+      : PagePool(limits.page_groups, limits.states, limits.snapshots) {}
   PagePool(const PagePool&) = delete;
   PagePool& operator=(const PagePool&) = delete;
 
-  int groups() const { return static_cast<int>(groups_.size()); }
+  int groups() const { return kv_groups_; }  // without kSnapshots
+  bool recurrent() const { return states_ > 0; }
   int pages(int group) const { return groups_[group].shape.pages; }
   int available(int group) const { return pages(group) - groups_[group].held; }  // free or cached
   int64_t total_pages() const;
@@ -40,6 +43,7 @@ class PagePool {
 
  private:
   friend class PageLease;
+  friend class StateLease;
   static constexpr int kNone = static_cast<int>(api::PageId::none);
 
   struct Page {
@@ -66,7 +70,12 @@ class PagePool {
   void release(int group, api::PageId id);
   void attach(int group, api::PageId id, const PrefixTree::Node* node);
 
-  std::vector<Group> groups_;
+  std::span<const Group> kv_groups() const { return std::span(groups_).first(kv_groups_); }
+
+  std::array<Group, kSnapshots + 1> groups_;
+  int kv_groups_;
+  int states_;
+  std::vector<int> free_states_;  // the next one last
   PrefixTree tree_;
 };
 

@@ -12,6 +12,9 @@
 
 namespace miser::schedule {
 
+// Snapshots of recurrent state are kept as one more group of pages.
+inline constexpr int kSnapshots = api::kMaxPageGroups;
+
 // The prefixes whose keys and values are known, as a tree with a page of tokens on every edge. Tokens are compared
 // whole, so no collision of hashes can hand a request another's pages.
 //
@@ -28,8 +31,8 @@ class PrefixTree {
     std::string scope;  // empty where the parent implies it
     std::array<api::TokenId, api::kPageTokens> tokens{};
 
-    mutable std::array<api::PageId, api::kMaxPageGroups> pages{};  // `none` where it was evicted
-    mutable int holders = 0;                                       // its children, its pages, and leases that end here
+    mutable std::array<api::PageId, kSnapshots + 1> pages{};  // `none` where it was evicted
+    mutable int holders = 0;                                  // its children, its pages, and leases that end here
 
     bool pinned() const { return scope == kPinned; }
   };

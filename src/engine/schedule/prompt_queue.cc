@@ -74,6 +74,8 @@ size_t PromptQueue::after_its_prefix(Sequence& sequence) const {
     sequence.shared = common;
     not_before = i + 1;
   }
+  if (not_before > 0 && order_[not_before - 1]->shared < sequence.shared)
+    order_[not_before - 1]->branch = sequence.shared;
   return not_before;
 }
 

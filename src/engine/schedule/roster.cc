@@ -16,9 +16,10 @@ auto importance(const Sequence* sequence) { return std::pair(sequence->job.tier,
 }  // namespace
 
 Roster::Roster(const api::ExecutorLimits& limits, const Options& options)
-    : pool_(limits.page_groups),
+    : pool_(limits),
       // So every running sequence can have a row and an output in every step.
-      max_running_(std::min({options.max_sequences, limits.step_tokens, limits.step_outputs})),
+      max_running_(std::min({options.max_sequences, limits.step_tokens, limits.step_outputs,
+                             limits.states > 0 ? limits.states : options.max_sequences})),
       max_open_(max_running_ + options.max_queue),
       reserved_(options.reserved),
       has_tenants_(options.tenants > 1) {

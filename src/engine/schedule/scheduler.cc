@@ -47,7 +47,7 @@ bool Scheduler::leaves_a_context(const Sequence& pinned) const {
   for (int group = 0; group < pool().groups(); ++group) {
     if (pool().available(group) - pages < pool().pages_needed(group, context_)) return false;
   }
-  return true;
+  return !pool().recurrent() || pool().available(kSnapshots) > 0;
 }
 
 Outlook Scheduler::outlook(api::Tier tier, base::TimePoint now) const {
@@ -108,7 +108,8 @@ const api::StepPlan& Scheduler::plan(base::TimePoint now) {
     step.outputs = std::max(0, sequence->planned + 1 - sequence->known);
     step.prompt_tokens = sequence->prompt_tokens;
     step.sampling = &sequence->job.sampling;
-    for (int group = 0; group < pool().groups(); ++group) step.pages[group] = sequence->lease.table(group);
+    sequence->lease.expect_branch(sequence->branch);
+    sequence->lease.stage(step, sequence->known, sequence->unread ? std::optional(sequence->known) : std::nullopt);
   }
   return plan_;
 }

@@ -162,6 +162,7 @@ class RandomSchedule {
     api::ExecutorLimits made{200, between(100, 260), between(1, 150), between(1, 12)};
     if (kind % 3 != 0) made.page_groups.push_back({.pages = between(2, 14)});
     if (kind % 3 != 1) made.page_groups.push_back({.pages = between(2, 10), .window = between(1, 140)});
+    if (kind % 5 < 2) std::tie(made.states, made.snapshots) = std::pair(between(1, 8), between(0, 6));
     return made;
   }
 
@@ -198,7 +199,7 @@ TEST(Scheduler, RandomSchedulesGiveEachSequenceItsOwnTokensOnceAndLeakNoPage) {
   int64_t preemptions = 0;
   int64_t cached = 0;
   int64_t drafts = 0;
-  for (unsigned seed = 0; seed < 300 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 400 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RandomSchedule schedule(seed);
     const Rig& rig = schedule.run();

@@ -28,7 +28,7 @@ struct Job {
   bool further_choice = false;        // of the job added just before, whose admission covers this one
 };
 
-inline constexpr int kMaxDraft = 16;
+inline constexpr int kMaxDraft = api::kMaxGuesses;
 
 // Tokens that may come next. A step checks as many of them as are worth their rows.
 struct Guess {
@@ -53,6 +53,7 @@ struct Sequence {
   PageLease lease;
   int cached = 0;  // prompt tokens that it took from the cache
   int shared = 0;  // prompt tokens that it expects to take from there, once the prompts before it are read
+  int branch = 0;  // prompt tokens that a later prompt expects to take from this one
   Guess guess;
 
   base::Seconds gap = kNoLimit;                        // the longest that it should wait for each further token

@@ -34,9 +34,10 @@ StepShape StepShape::of(const api::StepPlan& plan) {
   return shape;
 }
 
-StepCost::Terms StepCost::terms_of(const StepShape& shape) {
+StepCost::Terms StepCost::terms_of(const StepShape& shape) const {
   Terms terms = {1, static_cast<double>(shape.attended), static_cast<double>(shape.context),
-                 static_cast<double>(std::max(0, shape.outputs - kFreeOutputs))};
+                 static_cast<double>(std::max(0, shape.outputs - kFreeOutputs)),
+                 expert_share_ > 0 ? 1 - std::pow(1 - expert_share_, shape.rows) : 0};
   std::ranges::transform(kKnees, terms.end() - kKnees.size(), [&](int knee) { return std::max(0, shape.rows - knee); });
   return terms;
 }
@@ -74,10 +75,10 @@ void StepCost::blend(Kind& kind, const Terms& terms, double seconds, double leas
   kind.last_step = ++steps_;
 }
 
-StepCost StepCost::fitted(std::span<const TimedStep> steps) {
-  StepCost cost;
+StepCost StepCost::fitted(std::span<const TimedStep> steps, double expert_share) {
+  StepCost cost(expert_share);
   for (const auto& [shape, time] : steps)
-    cost.blend(cost.kind_of(shape), terms_of(shape), std::max(time.count(), 1e-9), 0);
+    cost.blend(cost.kind_of(shape), cost.terms_of(shape), std::max(time.count(), 1e-9), 0);
   cost.fit(kSweepsFromAfar, false);
   return cost;
 }

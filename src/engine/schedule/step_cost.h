@@ -41,11 +41,15 @@ struct TimedStep {
 // The first few rows are nearly free, since the weights must be read anyway, and later ones cost their arithmetic. So
 // time is a convex, piecewise linear function of the rows, plus terms for outputs and attention. No weight is negative:
 // more work never takes less time. Steps are averaged by kind before the fit, so that a million decode steps cannot
-// drown what a few prompts showed.
+// drown what a few prompts showed. With experts, early rows cost most instead, as each brings in weights that no other
+// has read, so there is a term for the share of them that a step is likely to read.
 class StepCost {
  public:
+  StepCost() = default;
+  explicit StepCost(double expert_share) : expert_share_(expert_share) {}
+
   // For steps that are all in the past: the latest count no more than the earliest.
-  static StepCost fitted(std::span<const TimedStep> steps);
+  static StepCost fitted(std::span<const TimedStep> steps, double expert_share = 0);
 
   void observe(const StepShape& shape, Seconds time);
 
@@ -59,7 +63,7 @@ class StepCost {
 
  private:
   static constexpr std::array kKnees = {1, 2, 4, 8, 16, 64};
-  static constexpr int kTerms = kKnees.size() + 4;
+  static constexpr int kTerms = kKnees.size() + 5;
   static constexpr size_t kKinds = size_t{12} * 8 * 2;  // by rows, depth and outputs
   using Terms = std::array<double, kTerms>;
 
@@ -70,12 +74,13 @@ class StepCost {
     int64_t last_step = 0;
   };
 
-  static Terms terms_of(const StepShape& shape);
+  Terms terms_of(const StepShape& shape) const;
   double predict(const Terms& terms) const;
   Kind& kind_of(const StepShape& shape);
   void blend(Kind& kind, const Terms& terms, double seconds, double least_share);
   void fit(int sweeps, bool by_age);
 
+  double expert_share_ = 0;  // as in api::ExecutorLimits
   std::array<Kind, kKinds> kinds_{};
   Terms weights_{};
   int64_t steps_ = 0;

@@ -30,5 +30,13 @@ TEST(StepCost, ManyDecodeStepsDoNotDrownWhatPromptsShowed) {
   EXPECT_LT(error_of(cost, StepShape().with(0, 32)), 0.15);
 }
 
+TEST(StepCost, WithExpertsTheFirstRowsCostMost) {
+  const auto time = [](int rows) { return Seconds(0.01 + 0.2 * (1 - std::pow(15.0 / 16, rows)) + 0.002 * rows); };
+  std::vector<TimedStep> steps;
+  for (const int rows : {1, 2, 4, 8, 16, 32}) steps.push_back({StepShape().with(0, rows), time(rows)});
+  const StepCost cost = StepCost::fitted(steps, 1.0 / 16);
+  for (const int rows : {3, 24, 100}) EXPECT_NEAR(cost(StepShape().with(0, rows)) / time(rows), 1, 0.15) << rows;
+}
+
 }  // namespace
 }  // namespace miser::schedule

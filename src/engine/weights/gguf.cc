@@ -192,7 +192,7 @@ Result<std::string_view> GgufMetadata::text(std::string_view key) const {
 }
 
 Result<std::vector<int64_t>> GgufMetadata::integers(std::string_view key) const {
-  MISER_ASSIGN(const Value value, find(key, true, kIntegers, "an array of integers"));
+  MISER_ASSIGN(const Value value, find(key, true, kIntegers | 1 << boolean, "an array of integers"));
   std::vector<int64_t> items(value.count);
   for (size_t i = 0; i < items.size(); ++i) items[i] = integer_at(value, i);
   return items;

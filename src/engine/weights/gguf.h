@@ -23,7 +23,7 @@ class GgufMetadata {
   Result<int64_t> integer(std::string_view key) const;
   Result<double> number(std::string_view key) const;
   Result<std::string_view> text(std::string_view key) const;
-  Result<std::vector<int64_t>> integers(std::string_view key) const;
+  Result<std::vector<int64_t>> integers(std::string_view key) const;  // or flags, as 0 and 1
   Result<std::vector<float>> numbers(std::string_view key) const;
   Result<std::vector<std::string_view>> texts(std::string_view key) const;
 

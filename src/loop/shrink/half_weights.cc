@@ -59,9 +59,8 @@ void HalfWeights::balance_writer(std::span<const float> energies, const model::C
   Matrix& writer = exact.back();
   Matrix& producer = exact[exact.size() - 2];
   const int64_t sharers = writer.cols() / producer.rows();
-  const auto producer_of = [&](int64_t col) {
-    return col / config.head_size / sharers * config.head_size + col % config.head_size;
-  };
+  const int head_size = config.layers.front().head_size;
+  const auto producer_of = [&](int64_t col) { return col / head_size / sharers * head_size + col % head_size; };
   const std::vector<float> sizes = column_sizes({&writer, 1});
   std::vector<float> pooled_energies(producer.rows());
   std::vector<float> pooled_sizes(producer.rows());

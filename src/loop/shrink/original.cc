@@ -49,6 +49,7 @@ Result<Original> Original::open(const std::string& path, const std::string& name
   MISER_ASSIGN(const weights::Checkpoint checkpoint, weights::Checkpoint::open(path));
   MISER_ASSIGN(model::Fields fields, model::open_config(checkpoint));
   MISER_ASSIGN(model::Config config, model::read_config(checkpoint, fields));
+  if (const Status plain = model::GgufForm::check_writable(config); !plain.ok()) return plain.error().within(path);
   MISER_ASSIGN(text::Tokenizer tokenizer, text::Tokenizer::load(checkpoint));
   MISER_ASSIGN(weights::TensorSet tensors, checkpoint.tensors());
   Original original = {checkpoint, std::move(tokenizer), std::move(config), std::move(tensors)};

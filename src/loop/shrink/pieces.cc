@@ -52,17 +52,17 @@ Result<LoadedHalf> LoadedHalf::load(const Original& original, Place place, const
   loaded.go_on_ = workshop.go_on;
   MISER_ASSIGN(loaded.backend_, workshop.make_backend());
   compute::Backend& backend = *loaded.backend_;
+  const model::Loader loader = model::Loader::of(backend, config, original.parameters);
+  const model::LayerConfig& layer = config.layers[place.layer];
   if (place.half == model::Half::attention) {
-    const compute::Rope rope = {backend.load_vector(original.parameters.rope_frequencies), config.rope.magnitude,
-                                config.rope.pairs};
-    MISER_ASSIGN(auto half, model::AttentionHalf::load(backend, config, config.layers[place.layer], rope, parameters));
+    MISER_ASSIGN(auto half, model::AttentionHalf::load(loader, layer, parameters));
     MISER_ASSIGN(half.attention.cache,
-                 backend.create_kv({config.kv_heads, config.head_size, backend.default_kv(), 0, kStepPages}));
+                 backend.create_kv({layer.kv_heads, layer.head_size, backend.default_kv(), 0, kStepPages}));
     loaded.half_ = half;
-    loaded.inner_width_ = config.query_width();
+    loaded.inner_width_ = half.query_width;
   } else {
-    MISER_ASSIGN(loaded.half_, model::FeedForwardHalf::load(backend, config, parameters));
-    loaded.inner_width_ = config.inner_width;
+    MISER_ASSIGN(loaded.half_, model::FeedForwardHalf::load(loader, parameters, {}));
+    loaded.inner_width_ = layer.inner_width;
   }
   MISER_ASSIGN(loaded.buffers_, model::LayerBuffers::create(backend, config, kMaxSampleTokens));
   return loaded;

@@ -46,7 +46,7 @@ Types smallest_types(const Original& original) {
 
 // Floats: the samples' residuals twice; a half's matrices; the writer's moments, their factor and its correction.
 int64_t working_bytes(const model::Config& config, int64_t tokens) {
-  const int64_t inner = std::max(config.inner_width, config.query_width());
+  const int64_t inner = std::max(config.layers.front().inner_width, config.query_width(config.layers.front()));
   return 4 * (2 * tokens * config.width + 8 * inner * config.width + 2 * inner * inner);
 }
 

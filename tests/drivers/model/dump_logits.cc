@@ -7,6 +7,7 @@
 //   threads=1                                        others=0   unrelated sequences that share its steps
 //   quant=none, kv=auto                              shuffle=0  a seed for the order of page ids
 //   ctx, kv-memory, max-sequences, vocabulary        skip=0     tokens at the start whose logits are not asked for
+//   snapshot-memory                                  guesses=0  in each step, of which only some are right
 
 #include <algorithm>
 #include <cstdio>
@@ -48,11 +49,13 @@ class Stepper {
     }
   }
 
-  void add(int id, std::span<const api::TokenId> tokens, int outputs) {
+  // The last `guesses` of the tokens may be taken back.
+  void add(int id, std::span<const api::TokenId> tokens, int outputs, int guesses = 0) {
     Sequence& sequence = sequences_[id];
     const auto computed = static_cast<int>(sequence.tokens.size());
     sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
     api::SequenceStep step{static_cast<api::SequenceId>(id), sequence.tokens, computed, outputs, 0, &sampling_};
+    step.state = {.slot = id, .replayed = std::exchange(sequence.guesses, guesses), .guesses = guesses};
     for (size_t g = 0; g < free_.size(); ++g) {
       auto& table = sequence.pages[g];
       const int window = model_.limits().page_groups[g].window;
@@ -67,6 +70,12 @@ class Stepper {
     }
     plan_.sequences.push_back(step);
     outputs_ += outputs;
+  }
+
+  void take_back(int id, int count) {
+    Sequence& sequence = sequences_[id];
+    sequence.tokens.resize(sequence.tokens.size() - count);
+    sequence.guesses -= count;
   }
 
   int outputs() const { return outputs_; }
@@ -85,6 +94,7 @@ class Stepper {
   struct Sequence {
     std::vector<api::TokenId> tokens;
     std::array<std::vector<api::PageId>, api::kMaxPageGroups> pages;
+    int guesses = 0;
   };
 
   model::Model& model_;
@@ -116,15 +126,21 @@ std::vector<float> compute_logits(model::Model& model, const Arguments& argument
     }
   };
   std::vector<float> logits;
-  for (int at = 0; at < std::ssize(tokens); at += chunk) {
-    const int rows = std::min(chunk, static_cast<int>(tokens.size()) - at);
-    const int outputs = std::clamp(at + rows - skip, 0, rows);
+  for (int at = 0, right = 0; at < std::ssize(tokens); at += right) {
+    const int left = static_cast<int>(tokens.size()) - at;
+    const int guesses = std::clamp(left - chunk, 0, arguments.count("guesses").value_or(0));
+    const int wrong = guesses == 0 ? 0 : static_cast<int>(random() % (guesses + 1));
+    std::vector<api::TokenId> rows(tokens.begin() + at, tokens.begin() + at + std::min(chunk, left) + guesses);
+    for (api::TokenId& token : std::span(rows).last(wrong)) token = static_cast<api::TokenId>((token + 1) % vocabulary);
+    right = static_cast<int>(rows.size()) - wrong;
+    const int outputs = std::clamp(at + right - skip, 0, right);
     const auto before = static_cast<int>(random() % (others + 1));
     add_others(0, before);
     const int first_output = stepper.outputs();
-    stepper.add(others, std::span(tokens).subspan(at, rows), outputs);
+    stepper.add(others, rows, outputs + wrong, guesses);
     add_others(before, others);
     allocated_by_step.push_back(stepper.run());
+    stepper.take_back(others, wrong);
     for (int i = 0; i < outputs; ++i) {
       logits.resize(logits.size() + vocabulary);
       model.read_logits(first_output + i, std::span(logits).last(vocabulary));
@@ -151,6 +167,9 @@ Json describe(const model::Model& model) {
             {"min_p", sampling.min_p},
             {"repetition_penalty", sampling.repetition_penalty}}},
           {"kv_bytes_per_position", about.kv_bytes_per_position},
+          {"kv_bytes", about.kv_bytes},
+          {"states", model.limits().states},
+          {"snapshots", model.limits().snapshots},
           {"vocabulary", model.limits().vocabulary},
           {"context", model.limits().context},
           {"page_groups", groups},
@@ -165,10 +184,12 @@ Status run(const std::string& path, const Arguments& arguments) {
   MISER_CHECK(options.kv || arguments.text("kv", "auto") == "auto");
   options.context = arguments.count("ctx");
   options.kv_memory = arguments.count("kv-memory");
+  options.snapshot_memory = arguments.count("snapshot-memory");
   options.vocabulary = arguments.count("vocabulary");
   const int others = arguments.count("others").value_or(0);
   options.max_sequences = arguments.count("max-sequences").value_or(others + 1);
-  options.step_outputs = options.step_tokens = arguments.count("chunk").value_or(64) + others * kMostOtherRows;
+  options.step_outputs = options.step_tokens =
+      arguments.count("chunk").value_or(64) + arguments.count("guesses").value_or(0) + others * kMostOtherRows;
 
   const std::string name = arguments.text("backend", "reference");
   MISER_ASSIGN(auto backend, name == "reference"

@@ -5,6 +5,9 @@
 //
 // A walk takes random tokens from the masks, and is left out if it does not end. With "audit", every mask is compared
 // with asking the grammar about each token.
+//
+// With a chat "template", the schema is that of a tool f, which must be called. The answer then has the arguments of a
+// walk's calls in its place, and under "read" those of each text. "closer" is a text that ends a string.
 
 #include <iostream>
 #include <random>
@@ -12,6 +15,7 @@
 #include "core/base/time.h"
 #include "engine/text/grammar/guide.h"
 #include "engine/text/reply/reply_grammar.h"
+
 #include "engine/weights/checkpoint.h"
 
 namespace miser {
@@ -43,10 +47,50 @@ Result<std::vector<api::TokenId>> allowed_tokens(Guide& guide, const TokenIndex&
   return tokens;
 }
 
-Result<std::optional<std::string>> walk(Guide guide, const TokenIndex& index, std::mt19937& random, bool audit) {
+bool accept_all(Guide& guide, const std::vector<api::TokenId>& tokens) {
+  std::optional<Guide::Cursor> at = guide.cursor();
+  for (const api::TokenId token : tokens) at = at ? guide.after(*at, token) : at;
+  return at && std::ranges::all_of(tokens, [&](api::TokenId token) { return guide.accept(token); });
+}
+
+// A character at a time.
+Json arguments_in(std::string_view reply, const text::ReplyOutline& outline) {
+  text::ReplyParser parser(std::make_shared<text::ReplyOutline>(outline));
+  api::Delta all;
+  for (size_t at = 0, end = 1; at < reply.size(); at = end++) {
+    while (end < reply.size() && (reply[end] & 0xC0) == 0x80) ++end;
+    parser.push(reply.substr(at, end - at), all);
+  }
+  Json arguments = Json::array();
+  for (const api::CallDelta& call : all.calls) arguments.push_back(call.arguments);
+  return arguments;
+}
+
+Result<text::ReplyGrammar> compile(const Json& request, text::ReplyOutline& outline) {
+  if (!request.contains("template"))
+    return text::compile_reply({outline, {.schema = request["schema"], .field = "schema"}, {}});
+  MISER_ASSIGN(const auto chat_template, text::ChatTemplate::parse(request["template"].get<std::string>()));
+  outline.calls = text::Dialect::of(chat_template, false).calls;
+  outline.tools = {"f"};
+  const Json tools =
+      Json::array({{{"function", {{"name", "f"}, {"parameters", request["schema"]}, {"strict", true}}}}});
+  MISER_ASSIGN(text::ReplyGrammar reply, text::compile_reply({outline, {.must_call = true}, tools}));
+  outline.parameter_types = reply.parameter_types;
+  return reply;
+}
+
+Result<std::optional<std::string>> walk(Guide guide, const TokenIndex& index, std::mt19937& random,
+                                        const Json& request) {
+  const bool audit = request.value("audit", false);
+  const std::string closer = request.value("closer", "");
+  MISER_ASSIGN(const std::vector<api::TokenId> closing, index.tokenizer().encode(closer));
   std::string text;
   for (int step = 0; step < kLongestWalk; ++step) {
     if (guide.done(guide.cursor())) return text;
+    if (!closer.empty() && random() % 3 == 0 && accept_all(guide, closing)) {
+      text += closer;
+      continue;
+    }
     Result<std::vector<api::TokenId>> tokens = allowed_tokens(guide, index, audit);
     if (!tokens.ok()) return tokens.error().within(text);
     // Escapes, single bytes and closing marks would otherwise be drowned by words.
@@ -64,19 +108,23 @@ Result<std::optional<std::string>> walk(Guide guide, const TokenIndex& index, st
 
 Result<Json> answer(const TokenIndex& index, const Json& request) {
   const base::TimePoint start = base::Clock::now();
-  Result<text::ReplyGrammar> compiled = text::compile_reply({{}, {.schema = request["schema"], .field = "schema"}, {}});
+  text::ReplyOutline outline;
+  Result<text::ReplyGrammar> compiled = compile(request, outline);
   if (!compiled.ok()) return Json{{"error", compiled.error().message}};
-  Json reply = {
-      {"accepts", Json::array()}, {"walks", Json::array()}, {"compile_ms", base::to_ms(base::Clock::now() - start)}};
+  Json reply = {{"accepts", Json::array()},
+                {"read", Json::array()},
+                {"walks", Json::array()},
+                {"compile_ms", base::to_ms(base::Clock::now() - start)}};
   const auto grammar = std::make_shared<const Grammar>(std::move(compiled->grammar));
   text::grammar::Automaton automaton(*grammar);
   for (const Json& text : request.value("texts", Json::array())) {
     reply["accepts"].push_back(automaton.may_end(automaton.next(automaton.start(), text.get<std::string>())));
+    reply["read"].push_back(arguments_in(text.get<std::string>(), outline));
   }
   std::mt19937 random(base::to_text(request).size());
   for (int i = 0; i < request.value("walks", 0); ++i) {
-    MISER_ASSIGN(const auto text, walk(Guide(grammar, index), index, random, request.value("audit", false)));
-    if (text) reply["walks"].push_back(*text);
+    MISER_ASSIGN(const auto text, walk(Guide(grammar, index), index, random, request));
+    if (text) reply["walks"].push_back(outline.tools.empty() ? Json(*text) : arguments_in(*text, outline));
   }
   reply["mask_ms"] = base::to_ms(std::exchange(mask_time, {})) / std::max(std::exchange(masks, 0), 1);
   return reply;

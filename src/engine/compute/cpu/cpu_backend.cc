@@ -20,6 +20,8 @@ class CpuBackend final : public Backend {
       : isa_(isa),
         pool_(std::move(pool)),
         attention_(*isa.kernels, pool_->threads()),
+        mixer_(*isa.kernels),
+        delta_nets_(pool_->threads(), DeltaNet(*isa.kernels)),
         samplers_(pool_->threads(), Sampler(*isa.kernels)) {}
 
   std::string name() const override { return fmt::format("cpu {}", isa_.name); }
@@ -31,8 +33,16 @@ class CpuBackend final : public Backend {
     return pack(std::array{gate, up}, true);
   }
 
+  Result<Experts> load_experts(std::span<const GatedSource> sources) override {
+    MISER_ASSIGN(PackedExperts experts, PackedExperts::pack(sources, *isa_.kernels, weight_memory_, *pool_));
+    most_experts_ = std::max(most_experts_, static_cast<int>(sources.size()));
+    MISER_TRY(mixer_.reserve_for(work_memory_, experts));
+    MISER_TRY(reserve_scratch());
+    return keep<Experts>(experts_, std::move(experts));
+  }
+
   Vector load_vector(std::span<const float> values) override {
-    return add<Vector>(vectors_, std::vector(values.begin(), values.end()));
+    return keep<Vector>(vectors_, std::vector(values.begin(), values.end()));
   }
 
   Result<Buffer> create_buffer(int max_rows, int width) override {
@@ -41,7 +51,7 @@ class CpuBackend final : public Backend {
     MISER_ASSIGN(buffer.data, work_memory_.allocate<float>(buffer.stride * max_rows));
     most_rows_ = std::max(most_rows_, max_rows);
     MISER_TRY(reserve_scratch());
-    return add<Buffer>(buffers_, buffer);
+    return Buffer{keep<int>(buffers_, buffer), 0, width};
   }
 
   Result<KvLayer> create_kv(const KvShape& shape) override {
@@ -57,7 +67,7 @@ class CpuBackend final : public Backend {
     cache.data += stagger;
     if (cache.head.head_size > widest_head_.head_size) widest_head_ = cache.head;
     MISER_TRY(reserve_scratch());
-    return add<KvLayer>(caches_, cache);
+    return keep<KvLayer>(caches_, cache);
   }
 
   KvType default_kv() const override { return isa_.kernels->fast_words ? KvType::q16 : KvType::f16; }
@@ -66,29 +76,47 @@ class CpuBackend final : public Backend {
     return KvCache::head_page(shape).bytes * shape.kv_heads;
   }
 
+  Result<StateLayer> create_states(const StateShape& shape, int slots, int snapshots) override {
+    MISER_ASSIGN(const StateStore store, StateStore::create(shape, slots, snapshots, kv_memory_));
+    for (DeltaNet& delta_net : delta_nets_) MISER_TRY(delta_net.reserve(work_memory_, store));
+    return keep<StateLayer>(states_, store);
+  }
+
+  StateBytes state_bytes(const StateShape& shape) const override { return StateStore{shape}.bytes(); }
+
   void begin(const api::StepPlan& plan) override {
     list_rows(plan, all_rows_);
     rows_ = all_rows_;
+    plan_ = &plan;
     ops_.clear();
-    turned_by_.reset();
+    turned_by_ = {};
     output_count_ = 0;
   }
 
   void embed(Matrix table, Buffer out) override { enqueue(EmbedOp{rows_, &at(table), at(out, at(table).inputs())}); }
 
   void rms_norm(Buffer in, Norm norm, Buffer out) override {
-    const auto width = static_cast<int>(at(norm.weight).size());
-    enqueue(NormOp{row_count(), at(in, width), at(norm.weight).data(), norm.epsilon, at(out, width)});
+    MISER_CHECK(in.width % at(norm.weight).size() == 0);
+    enqueue(NormOp{row_count(), at(in), at(norm.weight), norm.epsilon, at(out, in.width)});
   }
 
-  void add_rows(Vector table, RowKey key, Buffer sum) override {
-    const FloatRows& rows = buffers_[static_cast<size_t>(sum)];
-    enqueue(AddRowsOp{rows_, at(table), key, at(sum, rows.width)});
+  void add(Buffer in, std::optional<Norm> norm, Buffer sum) override {
+    MISER_CHECK(!norm || std::ssize(at(norm->weight)) == in.width);
+    enqueue(AddOp{row_count(), at(in), norm ? at(norm->weight).data() : nullptr, norm ? norm->epsilon : 0,
+                  at(sum, in.width)});
   }
+
+  void scale(Buffer values, float factor) override { enqueue(ScaleOp{row_count(), at(values), factor}); }
+
+  void gate(Buffer gates, Activation activation, Buffer in, Buffer out) override {
+    enqueue(GateOp{row_count(), at(gates, gates.width == 1 ? 1 : in.width), activation, at(in), at(out, in.width)});
+  }
+
+  void add_rows(Vector table, RowKey key, Buffer sum) override { enqueue(AddRowsOp{rows_, at(table), key, at(sum)}); }
 
   void layer_norm(Buffer values, Norm norm, Vector bias, Buffer spread) override {
     const FloatRows rows = at(values, static_cast<int>(at(norm.weight).size()));
-    enqueue(NormOp{row_count(), rows, at(norm.weight).data(), norm.epsilon, at(spread, rows.width), at(bias).data()});
+    enqueue(NormOp{row_count(), rows, at(norm.weight), norm.epsilon, at(spread, rows.width), at(bias).data()});
   }
 
   void gelu_linear(Buffer in, Matrix weights, Vector bias, Buffer out) override {
@@ -103,23 +131,39 @@ class CpuBackend final : public Backend {
     multiply(in, weights, bias, PanelStore::Mode::add, sum);
   }
 
-  void gated_linear(Buffer in, Matrix gate_and_up, Buffer out) override {
-    multiply(in, gate_and_up, std::nullopt, PanelStore::Mode::gate, out);
+  void gated_linear(Buffer in, Matrix gate_and_up, Activation activation, Buffer out) override {
+    multiply(in, gate_and_up, std::nullopt, PanelStore::Mode::gate, out, activation);
+  }
+
+  void mix(Buffer in, Buffer scores, const Mixture& mixture, Buffer out) override {
+    PackedExperts& experts = experts_[static_cast<size_t>(mixture.experts)];
+    const int width = experts.all.front().down.outputs();
+    MISER_CHECK(mixture.active > 0 && mixture.active <= scores.width);
+    enqueue(MixOp{row_count(), at(in, width), at(scores, static_cast<int>(experts.all.size())), &experts,
+                  mixture.active, mixture.renormalizes, mixture.scales ? at(*mixture.scales).data() : nullptr,
+                  mixture.activation, at(out, width)});
+  }
+
+  void recur(Buffer in, const Recurrence& recurrence, Buffer out) override {
+    const StateStore& states = states_[static_cast<size_t>(recurrence.states)];
+    MISER_CHECK(rows_.size() == all_rows_.size());
+    enqueue(RecurOp{plan_, row_count(), at(in, states.shape.input_width()), &states, at(recurrence.convolution).data(),
+                    at(recurrence.rates).data(), at(recurrence.biases).data(), at(recurrence.norm.weight).data(),
+                    recurrence.norm.epsilon, at(out, states.shape.value_width())});
   }
 
   void rotate_and_store(Buffer qkv, const Attention& attention) override {
     const KvCache& cache = at(attention.cache);
     const Rope& rope = attention.rope;
-    MISER_CHECK(attention.bidirectional || 2 * std::ssize(at(rope.frequencies)) == cache.shape.head_size);
-    const bool adjacent = rope.pairs == Rope::Pairs::adjacent;
-    if (!attention.bidirectional && std::exchange(turned_by_, rope) != rope) {
-      enqueue(TurnsOp{rows_, at(rope.frequencies), rope.magnitude, adjacent, turns_.data()});
-    }
+    const int turned_size = attention.bidirectional ? 0 : 2 * static_cast<int>(at(rope.frequencies).size());
+    MISER_CHECK(turned_size <= cache.shape.head_size);
     const auto head_norm = [&](const std::optional<Norm>& norm) {
       return norm ? KvWrite::HeadNorm{at(norm->weight).data(), norm->epsilon} : KvWrite::HeadNorm{};
     };
+    const float* const turns = turned_size == 0 ? nullptr : turns_for(rope);
     enqueue(KvWrite{rows_, qkv_rows(qkv, attention), &cache, attention.query_heads, head_norm(attention.query_norm),
-                    head_norm(attention.key_norm), adjacent, attention.bidirectional ? nullptr : turns_.data()});
+                    head_norm(attention.key_norm), head_norm(attention.value_norm), !attention.borrows, turned_size,
+                    rope.pairs == Rope::Pairs::adjacent, turns});
   }
 
   void attend(Buffer qkv, const Attention& attention, Buffer out) override {
@@ -133,16 +177,16 @@ class CpuBackend final : public Backend {
     output_rows_.clear();
     std::ranges::copy_if(all_rows_, std::back_inserter(output_rows_), &Row::is_output);
     if (output_rows_.size() == rows_.size()) return;
-    for (const Buffer buffer : buffers) enqueue(KeepRowsOp{rows_, buffers_[static_cast<size_t>(buffer)]});
+    for (const Buffer buffer : buffers) enqueue(KeepRowsOp{rows_, at(buffer)});
     rows_ = output_rows_;
-    turned_by_.reset();
+    turned_by_ = {};
   }
 
-  void sample(Buffer logits, int tokens) override {
-    const FloatRows& buffer = buffers_[static_cast<size_t>(logits)];
-    MISER_CHECK(tokens <= buffer.width && row_count() <= buffer.capacity);
+  void sample(Buffer logits, int tokens, float cap) override {
+    const FloatRows buffer = at(logits);
+    MISER_CHECK(tokens <= buffer.width && logits.offset == 0);
     for (Sampler& sampler : samplers_) sampler.reserve(tokens);
-    SampleOp op = {rows_, buffer, tokens};
+    SampleOp op = {rows_, buffer, tokens, cap};
     auto* const head = ops_.empty() ? nullptr : std::get_if<LinearOp>(&ops_.back());
     if (head != nullptr && head->product.out.data == buffer.data) {
       head->is_head = true;
@@ -162,6 +206,8 @@ class CpuBackend final : public Backend {
                                member,
                                {codes_.data(), terms_.data()},
                                attention_,
+                               mixer_,
+                               delta_nets_[member.index()],
                                samplers_[member.index()],
                                head_rows_.data() + int64_t{member.index()} * most_inputs_,
                                result.outputs.data()};
@@ -188,7 +234,7 @@ class CpuBackend final : public Backend {
 
  private:
   template <class Handle, class Things>
-  static Handle add(Things& things, typename Things::value_type thing) {
+  static Handle keep(Things& things, typename Things::value_type thing) {
     things.push_back(std::move(thing));
     return static_cast<Handle>(things.size() - 1);
   }
@@ -197,21 +243,38 @@ class CpuBackend final : public Backend {
   const std::vector<float>& at(Vector vector) const { return vectors_[static_cast<size_t>(vector)]; }
   const KvCache& at(KvLayer layer) const { return caches_[static_cast<size_t>(layer)]; }
 
+  FloatRows columns_of(Buffer buffer) const {
+    const FloatRows& rows = buffers_[buffer.id];
+    MISER_CHECK(buffer.offset + buffer.width <= rows.width);
+    return {rows.data + buffer.offset, buffer.width, rows.stride, rows.capacity};
+  }
+
+  FloatRows at(Buffer buffer) const { return at(buffer, buffer.width); }
   FloatRows at(Buffer buffer, int width) const {
-    const FloatRows& rows = buffers_[static_cast<size_t>(buffer)];
+    const FloatRows rows = columns_of(buffer);
     MISER_CHECK(rows.width == width && row_count() <= rows.capacity);
     return rows;
   }
 
   FloatRows qkv_rows(Buffer qkv, const Attention& attention) const {
     const KvShape& shape = at(attention.cache).shape;
-    return at(qkv, (attention.query_heads + 2 * shape.kv_heads) * shape.head_size);
+    return at(qkv, (attention.query_heads + (attention.borrows ? 0 : 2 * shape.kv_heads)) * shape.head_size);
   }
 
   std::span<float> whole_row(Buffer buffer, int row, size_t size) const {
-    const FloatRows& rows = buffers_[static_cast<size_t>(buffer)];
+    const FloatRows rows = columns_of(buffer);
     MISER_CHECK(row < rows.capacity && size <= static_cast<size_t>(rows.width));
     return {rows.row(row), size};
+  }
+
+  // There are two tables, since local and global layers take turns.
+  const float* turns_for(const Rope& rope) {
+    const int table = !turned_by_[0] || turned_by_[0] == rope ? 0 : 1;
+    float* const turns = turns_.data() + table * turns_.size() / 2;
+    if (std::exchange(turned_by_[table], rope) != rope) {
+      enqueue(TurnsOp{rows_, at(rope.frequencies), rope.magnitude, rope.pairs == Rope::Pairs::adjacent, turns});
+    }
+    return turns;
   }
 
   int row_count() const { return static_cast<int>(rows_.size()); }
@@ -224,7 +287,7 @@ class CpuBackend final : public Backend {
     MISER_ASSIGN(PackedMatrix matrix, PackedMatrix::pack(parts, gated, *isa_.kernels, weight_memory_, *pool_));
     most_inputs_ = std::max(most_inputs_, matrix.inputs());
     MISER_TRY(reserve_scratch());
-    return add<Matrix>(matrices_, std::move(matrix));
+    return keep<Matrix>(matrices_, std::move(matrix));
   }
 
   Status reserve_scratch() {
@@ -234,17 +297,19 @@ class CpuBackend final : public Backend {
     MISER_TRY(codes_.reserve(work_memory_, blocks * isa_.kernels->code_bytes));
     MISER_TRY(terms_.reserve(work_memory_, blocks));
     MISER_TRY(head_rows_.reserve(work_memory_, int64_t{pool_->threads()} * most_inputs_));
-    MISER_TRY(turns_.reserve(work_memory_, int64_t{most_rows_} * 2 * widest_head_.head_size));
+    MISER_TRY(turns_.reserve(work_memory_, int64_t{most_rows_} * 4 * widest_head_.head_size));
+    MISER_TRY(mixer_.reserve_routes(work_memory_, most_rows_, most_experts_));
     return attention_.reserve(work_memory_, widest_head_, most_rows_);
   }
 
-  void multiply(Buffer in, Matrix weights, std::optional<Vector> bias, PanelStore::Mode mode, Buffer out) {
+  void multiply(Buffer in, Matrix weights, std::optional<Vector> bias, PanelStore::Mode mode, Buffer out,
+                Activation activation = Activation::silu) {
     const PackedMatrix& matrix = at(weights);
-    MISER_CHECK(matrix.gated() == (mode == PanelStore::Mode::gate) && in != out);
+    MISER_CHECK(matrix.gated() == (mode == PanelStore::Mode::gate) && in.id != out.id);
     MISER_CHECK(!bias || std::ssize(at(*bias)) == matrix.outputs());
-    enqueue(LinearOp{
-        &matrix,
-        {at(in, matrix.inputs()), row_count(), bias ? at(*bias).data() : nullptr, mode, at(out, matrix.outputs())}});
+    enqueue(LinearOp{&matrix,
+                     {at(in, matrix.inputs()), row_count(), bias ? at(*bias).data() : nullptr, mode,
+                      at(out, matrix.outputs()), activation}});
   }
 
   void add_costs(base::TimePoint start) {
@@ -266,24 +331,30 @@ class CpuBackend final : public Backend {
 
   std::deque<PackedMatrix> matrices_;
   std::deque<KvCache> caches_;
+  std::deque<PackedExperts> experts_;
+  std::deque<StateStore> states_;
   std::vector<std::vector<float>> vectors_;
   std::vector<FloatRows> buffers_;
 
   int most_rows_ = 0;
   int most_inputs_ = 0;
+  int most_experts_ = 0;
   HeadPage widest_head_ = {};
   Scratch<int8_t> codes_;
   Scratch<BlockTerms> terms_;
   Scratch<float> turns_;
   Scratch<float> head_rows_;  // [thread][input]
   PagedAttention attention_;
+  ExpertMixer mixer_;
+  std::vector<DeltaNet> delta_nets_;
   std::vector<Sampler> samplers_;
 
+  const api::StepPlan* plan_ = nullptr;
   std::vector<Row> all_rows_;
   std::vector<Row> output_rows_;
   std::span<const Row> rows_;  // one of the two
   std::vector<Op> ops_;
-  std::optional<Rope> turned_by_;  // what turns_ will hold
+  std::array<std::optional<Rope>, 2> turned_by_;  // what turns_ will hold
   size_t output_count_ = 0;
 
   std::vector<OpCost>* costs_ = nullptr;

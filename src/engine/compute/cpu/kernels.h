@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/api/step.h"
+#include "engine/compute/activation.h"
 #include "engine/compute/cpu/layout.h"
 
 // What an instruction set provides: a table of functions that allocate nothing and know nothing of threads.
@@ -61,8 +62,8 @@ struct PanelStore {
     assign,
     add,
     gelu,
-    gate,         // the panel's second vector times the SiLU of its first
-    gate_by_out,  // the sums times the SiLU of what `out` holds
+    gate,         // the panel's second vector times the activation of its first
+    gate_by_out,  // the sums times the activation of what `out` holds
   };
 
   Mode mode;
@@ -72,6 +73,7 @@ struct PanelStore {
   const float* bias;  // [width], or nullptr
   float* out;         // [token][stride]
   int64_t stride;
+  Activation activation;  // of a gate
 };
 
 // One head's part of a KV page holds keys as [dimension][position], then values as [32 dimensions][position][32]. So in
@@ -128,6 +130,29 @@ struct KvKernels {
   void (*attend)(const SegmentAttention& job);
 };
 
+// A recurrent head's matrix lies as [strip of values][key dimension][kStateStrip], so that a strip stays in the
+// first-level cache while tokens pass by.
+inline constexpr int kStateStrip = 32;
+
+struct DeltaTerms {
+  float decay;
+  float strength;
+  float overlap;  // of the key with the query
+};
+
+// Takes some tokens into one head's matrix, in order.
+struct DeltaRun {
+  float* state;
+  int key_size;
+  int value_size;
+  int tokens;
+  const float* queries;  // these three: [token][stride]
+  const float* keys;
+  float* values;  // become the results
+  int64_t stride;
+  const DeltaTerms* terms;
+};
+
 // The sampler sees a vocabulary through a summary of each run of this many logits.
 inline constexpr int kLogitRun = 128;
 
@@ -143,6 +168,12 @@ struct Kernels {
   float (*dot)(const float* a, const float* b, int size);
   void (*rms_norm)(const float* in, const float* weight, int size, float epsilon, float* out);
   void (*layer_norm)(float* values, const float* weight, const float* bias, int size, float epsilon, float* spread);
+  void (*gate)(const float* gates, Activation activation, const float* in, int size, float* out);
+  void (*soft_cap)(float* values, int size, float cap);
+  // out = silu(the sum over taps of inputs[tap] * weights[tap]). Both have a stride from one tap to the next.
+  void (*convolve)(const float* inputs, int64_t stride, const float* weights, int64_t weight_stride, int taps, int size,
+                   float* out);
+  void (*delta)(const DeltaRun& run);
   // cosines and sines are [size]. The first dimension of a pair has its sine negated.
   void (*rotate)(float* head, int size, bool adjacent, const float* cosines, const float* sines);
   // An orthogonal transform that spreads a head's outliers over its dimensions.

@@ -16,9 +16,12 @@ void KvWrite::run(const Kernels& kernels, Member& member) const {
   const int64_t size = cache->shape.head_size;
   const int kv_heads = cache->shape.kv_heads;
   const int group = query_heads / kv_heads;
-  const auto prepare = [&](float* head, HeadNorm norm, const float* cosines) {
+  const auto normalize = [&](float* head, HeadNorm norm) {
     if (norm.weight != nullptr) kernels.rms_norm(head, norm.weight, cache->shape.head_size, norm.epsilon, head);
-    if (cosines != nullptr) kernels.rotate(head, cache->shape.head_size, adjacent_pairs, cosines, cosines + size);
+  };
+  const auto prepare = [&](float* head, HeadNorm norm, const float* cosines) {
+    normalize(head, norm);
+    kernels.rotate(head, turned_size, adjacent_pairs, cosines, cosines + turned_size);
     // Keys have outliers that 8 bits cannot span. Turning queries and keys alike leaves their products as they were.
     if (cache->shape.type == KvType::q8) kernels.spread(head, cache->shape.head_size);
   };
@@ -29,15 +32,18 @@ void KvWrite::run(const Kernels& kernels, Member& member) const {
     const int64_t head = item / chunks;
     const int64_t first = item % chunks * api::kPageTokens;
     for (int64_t r = first; r < std::min<int64_t>(first + api::kPageTokens, std::ssize(rows)); ++r) {
-      const float* const cosines = turns == nullptr ? nullptr : turns + 2 * r * size;
-      float* const key = qkv.row(r) + (query_heads + head) * size;
+      const float* const cosines = turns + 2 * r * turned_size;
       for (int i = 0; i < group; ++i) prepare(qkv.row(r) + (head * group + i) * size, query_norm, cosines);
+      if (!stores) continue;
+      float* const key = qkv.row(r) + (query_heads + head) * size;
+      float* const value = key + kv_heads * size;
       prepare(key, key_norm, cosines);
+      normalize(value, value_norm);
 
       const auto page =
           static_cast<int>(rows[r].sequence->pages[cache->shape.group][rows[r].position / api::kPageTokens]);
       MISER_CHECK(page >= 0 && page < cache->shape.pages);
-      cache->kernels->store(cache->head, key, key + kv_heads * size, rows[r].position % api::kPageTokens,
+      cache->kernels->store(cache->head, key, value, rows[r].position % api::kPageTokens,
                             cache->data + page * cache->page_bytes() + head * cache->head.bytes);
     }
   });

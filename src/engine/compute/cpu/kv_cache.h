@@ -33,8 +33,11 @@ struct KvWrite {
   int query_heads = 0;
   HeadNorm query_norm;
   HeadNorm key_norm;
+  HeadNorm value_norm;
+  bool stores = true;   // else the rows have only queries
+  int turned_size = 0;  // the first dimensions of a head
   bool adjacent_pairs = false;
-  const float* turns = nullptr;  // [row][cosines, sines][head_size], as Kernels::rotate takes them; or nullptr
+  const float* turns = nullptr;  // [row][cosines, sines][turned_size], as Kernels::rotate takes them
 
   void run(const Kernels& kernels, Member& member) const;
 };

@@ -13,6 +13,9 @@ struct Costing {
   OpCost operator()(const EmbedOp& /*op*/) const { return {"embedding"}; }
   OpCost operator()(const AddRowsOp& /*op*/) const { return {"embedding"}; }
   OpCost operator()(const NormOp& /*op*/) const { return {"norm"}; }
+  OpCost operator()(const AddOp& /*op*/) const { return {"add and gate"}; }
+  OpCost operator()(const ScaleOp& /*op*/) const { return {"add and gate"}; }
+  OpCost operator()(const GateOp& /*op*/) const { return {"add and gate"}; }
   OpCost operator()(const TurnsOp& /*op*/) const { return {"rotate and store"}; }
   OpCost operator()(const KvWrite& /*op*/) const { return {"rotate and store"}; }
   OpCost operator()(const KeepRowsOp& /*op*/) const { return {"keep output rows"}; }
@@ -26,6 +29,18 @@ struct Costing {
                                                                              : "linear";
     const int64_t weights = int64_t{matrix.inputs()} * matrix.outputs() * (matrix.gated() ? 2 : 1);
     return {name, {}, matrix.bytes(), weights * op.product.rows};
+  }
+
+  OpCost operator()(const MixOp& op) const {
+    const auto& [gate_and_up, down] = op.experts->all.front();
+    const int64_t weights = int64_t{3} * down.inputs() * down.outputs();
+    return {"experts", {}, op.experts->last_used * (gate_and_up.bytes() + down.bytes()), weights * op.rows * op.active};
+  }
+
+  OpCost operator()(const RecurOp& op) const {
+    const StateShape& shape = op.states->shape;
+    const int64_t entries = int64_t{shape.key_size} * shape.value_width();
+    return {"recurrence", {}, entries * int64_t{sizeof(float)} * std::ssize(op.plan->sequences), 3 * entries * op.rows};
   }
 
   OpCost operator()(const AttentionOp& op) const {
@@ -53,9 +68,38 @@ void OpRunner::operator()(const EmbedOp& op) const {
 
 void OpRunner::operator()(const NormOp& op) const {
   for_own_rows(member, op.rows, [&](int r) {
+    const auto size = static_cast<int>(op.weight.size());
     if (op.bias != nullptr)
-      return kernels.layer_norm(op.in.row(r), op.weight, op.bias, op.in.width, op.epsilon, op.out.row(r));
-    kernels.rms_norm(op.in.row(r), op.weight, op.in.width, op.epsilon, op.out.row(r));
+      return kernels.layer_norm(op.in.row(r), op.weight.data(), op.bias, size, op.epsilon, op.out.row(r));
+    for (int first = 0; first < op.in.width; first += size) {
+      kernels.rms_norm(op.in.row(r) + first, op.weight.data(), size, op.epsilon, op.out.row(r) + first);
+    }
+  });
+  member.barrier();
+}
+
+void OpRunner::operator()(const AddOp& op) const {
+  for_own_rows(member, op.rows, [&](int r) {
+    float* const in = op.in.row(r);
+    if (op.weight != nullptr) kernels.rms_norm(in, op.weight, op.in.width, op.epsilon, in);
+    std::transform(in, in + op.in.width, op.sum.row(r), op.sum.row(r), std::plus());
+  });
+  member.barrier();
+}
+
+void OpRunner::operator()(const ScaleOp& op) const {
+  for_own_rows(member, op.rows,
+               [&](int r) { scale_row(op.values.row(r), op.values.width, op.factor, op.values.row(r)); });
+  member.barrier();
+}
+
+void OpRunner::operator()(const GateOp& op) const {
+  for_own_rows(member, op.rows, [&](int r) {
+    if (op.gates.width > 1)
+      return kernels.gate(op.gates.row(r), op.activation, op.in.row(r), op.in.width, op.out.row(r));
+    float factor = 1;
+    kernels.gate(op.gates.row(r), op.activation, &factor, 1, &factor);
+    scale_row(op.in.row(r), op.in.width, factor, op.out.row(r));
   });
   member.barrier();
 }
@@ -101,6 +145,7 @@ void OpRunner::operator()(const KeepRowsOp& op) const {
 
 void OpRunner::operator()(const SampleOp& op) const {
   member.share(std::ssize(op.rows), [&](int64_t r) {
+    if (op.cap > 0) kernels.soft_cap(op.logits.row(r), op.tokens, op.cap);
     if (!sampler.open(op.logits.row(r), op.tokens)) {
       outputs[r] = {.chosen = {api::Sampled::kFailed}};
       return;
@@ -108,7 +153,9 @@ void OpRunner::operator()(const SampleOp& op) const {
     if (op.head != nullptr) {
       sampler.rescore_best(kRescoredTokens, [&](api::TokenId token) {
         op.head->read_row(token, head_row);
-        return kernels.dot(head_row, op.head_input.row(r), op.head->inputs());
+        float logit = kernels.dot(head_row, op.head_input.row(r), op.head->inputs());
+        if (op.cap > 0) kernels.soft_cap(&logit, 1, op.cap);
+        return logit;
       });
     }
     outputs[r] = sampler.sample(op.rows[r]);

@@ -3,6 +3,8 @@
 #include <span>
 #include <variant>
 
+#include "engine/compute/cpu/delta_net.h"
+#include "engine/compute/cpu/expert_mixer.h"
 #include "engine/compute/cpu/kv_cache.h"
 #include "engine/compute/cpu/packed_matrix.h"
 #include "engine/compute/cpu/paged_attention.h"
@@ -21,10 +23,32 @@ struct EmbedOp {
 struct NormOp {
   int rows;
   FloatRows in;
-  const float* weight;
+  std::span<const float> weight;
   float epsilon;
   FloatRows out;
   const float* bias = nullptr;  // makes it Backend::layer_norm
+};
+
+struct AddOp {
+  int rows;
+  FloatRows in;
+  const float* weight;  // of the norm, or nullptr
+  float epsilon;
+  FloatRows sum;
+};
+
+struct ScaleOp {
+  int rows;
+  FloatRows values;
+  float factor;
+};
+
+struct GateOp {
+  int rows;
+  FloatRows gates;
+  Activation activation;
+  FloatRows in;
+  FloatRows out;
 };
 
 struct AddRowsOp {
@@ -58,11 +82,13 @@ struct SampleOp {
   std::span<const Row> rows;
   FloatRows logits;
   int tokens;
+  float cap;
   const PackedMatrix* head;  // if the logits come from rounded activations; else nullptr
   FloatRows head_input;
 };
 
-using Op = std::variant<EmbedOp, AddRowsOp, NormOp, LinearOp, TurnsOp, KvWrite, AttentionOp, KeepRowsOp, SampleOp>;
+using Op = std::variant<EmbedOp, AddRowsOp, NormOp, AddOp, ScaleOp, GateOp, LinearOp, MixOp, RecurOp, TurnsOp, KvWrite,
+                        AttentionOp, KeepRowsOp, SampleOp>;
 
 // What a thread needs to run an op.
 struct OpRunner {
@@ -70,6 +96,8 @@ struct OpRunner {
   Member& member;
   Activations blocks;
   PagedAttention& attention;
+  ExpertMixer& mixer;
+  DeltaNet& delta_net;  // this thread's
   Sampler& sampler;
   float* head_row;  // this thread's
   api::Sampled* outputs;
@@ -77,6 +105,11 @@ struct OpRunner {
   void operator()(const EmbedOp& op) const;
   void operator()(const AddRowsOp& op) const;
   void operator()(const NormOp& op) const;
+  void operator()(const AddOp& op) const;
+  void operator()(const ScaleOp& op) const;
+  void operator()(const GateOp& op) const;
+  void operator()(const MixOp& op) const { mixer.run(op, member); }
+  void operator()(const RecurOp& op) const { delta_net.run(op, member); }
   void operator()(const LinearOp& op) const { op.matrix->multiply(op.product, blocks, member); }
   void operator()(const TurnsOp& op) const;
   void operator()(const KvWrite& op) const { op.run(kernels, member); }

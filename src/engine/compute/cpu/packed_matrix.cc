@@ -8,8 +8,6 @@
 namespace miser::compute {
 namespace {
 
-// A panel's sums for this many tokens stay in the first-level cache, and its weights are read once for all of them.
-constexpr int kChunkTokens = 128;
 constexpr int kMostPanelRows = 32;
 constexpr int64_t kLargestSide = int64_t{1} << 24;
 
@@ -119,45 +117,56 @@ void PackedMatrix::read_row(int row, float* out) const {
 }
 
 void PackedMatrix::multiply(const Product& product, Activations blocks, Member& member) const {
-  Product part = product;
-  for (const Run& run : runs_) {
-    // Gate and up rows of two types cannot share panels.
-    if (gated_ && runs_.size() == 2)
-      part.mode = &run == runs_.data() ? PanelStore::Mode::assign : PanelStore::Mode::gate_by_out;
-    multiply_run(run, part, blocks, member);
+  const int64_t chunks = divide_up(product.rows, kChunkTokens);
+  const auto chunk_size = static_cast<int>(divide_up(product.rows, chunks));
+  const auto chunk_from = [&](int first) {
+    return Product{product.in.from(first),
+                   std::min(chunk_size, product.rows - first),
+                   product.bias,
+                   product.mode,
+                   product.out.from(first),
+                   product.activation};
+  };
+  for (int run = 0; run < runs(); ++run) {
+    if (runs_[run].type->quantize != nullptr) {
+      for_own_rows(member, product.rows, [&](int row) {
+        const int first = row - row % chunk_size;
+        round_row(run, chunk_from(first), row - first, blocks_from(blocks, first));
+      });
+      member.barrier();
+    }
+    const int64_t count = panels(run);
+    member.share(chunks * count, [&](int64_t item) {
+      const int first = static_cast<int>(item / count) * chunk_size;
+      multiply_panel(run, item % count, chunk_from(first), blocks_from(blocks, first));
+    });
   }
 }
 
-void PackedMatrix::multiply_run(const Run& run, const Product& product, Activations blocks, Member& member) const {
-  const int64_t chunks = divide_up(product.rows, kChunkTokens);
-  const auto chunk_size = static_cast<int>(divide_up(product.rows, chunks));
-  const auto tokens_from = [&](int first) { return std::min(chunk_size, product.rows - first); };
-  const auto blocks_from = [&](int first, int token) {
-    const int64_t index = int64_t{first} * (inputs_ / kBlock) + token;
-    return Activations{blocks.codes + index * kernels_->code_bytes, blocks.terms + index};
-  };
+Activations PackedMatrix::blocks_from(Activations blocks, int64_t row) const {
+  const int64_t index = row * (inputs_ / kBlock);
+  return {blocks.codes + index * kernels_->code_bytes, blocks.terms + index};
+}
 
-  if (run.type->quantize != nullptr) {
-    for_own_rows(member, product.rows, [&](int row) {
-      const int first = row - row % chunk_size;
-      run.type->quantize(product.in.row(row), inputs_, blocks_from(first, row - first), tokens_from(first));
-    });
-    member.barrier();
-  }
+void PackedMatrix::round_row(int run, const Product& chunk, int row, Activations blocks) const {
+  const auto quantize = runs_[run].type->quantize;
+  if (quantize == nullptr) return;
+  quantize(chunk.in.row(row), inputs_, {blocks.codes + int64_t{row} * kernels_->code_bytes, blocks.terms + row},
+           chunk.rows);
+}
 
-  const auto panels = static_cast<int64_t>(run.panels.size());
-  member.share(chunks * panels, [&](int64_t item) {
-    const int64_t index = item % panels;
-    const int first = static_cast<int>(item / panels) * chunk_size;
-    const int tokens = tokens_from(first);
-    const Place place = run.panels[index];
-    alignas(64) float sums[kChunkTokens * kMostPanelRows];
-    run.type->multiply(
-        {panel(run, index), tokens, blocks_from(first, 0), product.in.row(first), product.in.stride, sums});
-    kernels_->store_panel({product.mode, sums, tokens, place.width,
-                           product.bias == nullptr ? nullptr : product.bias + place.first_output,
-                           product.out.row(first) + place.first_output, product.out.stride});
-  });
+void PackedMatrix::multiply_panel(int run, int64_t index, const Product& chunk, Activations blocks) const {
+  // Gate and up rows of two types cannot share panels.
+  const bool apart = gated_ && runs() == 2;
+  const PanelStore::Mode mode = !apart     ? chunk.mode
+                                : run == 0 ? PanelStore::Mode::assign
+                                           : PanelStore::Mode::gate_by_out;
+  const Place place = runs_[run].panels[index];
+  alignas(64) float sums[kChunkTokens * kMostPanelRows];
+  runs_[run].type->multiply({panel(runs_[run], index), chunk.rows, blocks, chunk.in.data, chunk.in.stride, sums});
+  kernels_->store_panel({mode, sums, chunk.rows, place.width,
+                         chunk.bias == nullptr ? nullptr : chunk.bias + place.first_output,
+                         chunk.out.data + place.first_output, chunk.out.stride, chunk.activation});
 }
 
 }  // namespace miser::compute

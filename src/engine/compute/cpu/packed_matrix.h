@@ -18,7 +18,11 @@ class PackedMatrix {
     const float* bias = nullptr;
     PanelStore::Mode mode = PanelStore::Mode::assign;
     FloatRows out;
+    Activation activation = Activation::silu;  // of a gated matrix
   };
+
+  // A panel's sums for this many tokens stay in the first-level cache, and its weights are read once for all of them.
+  static constexpr int kChunkTokens = 128;
 
   // A gated matrix has the two parts gate and up.
   static Result<PackedMatrix> pack(std::span<const WeightSource> parts, bool gated, const Kernels& kernels,
@@ -35,6 +39,14 @@ class PackedMatrix {
 
   // `blocks` has room for every row of the input.
   void multiply(const Product& product, Activations blocks, Member& member) const;
+
+  // The pieces of multiply(), for a chunk of at most kChunkTokens rows. Each run is of one type, and needs the one
+  // before it finished. Its rows are all rounded, into `blocks`, before any of its panels is multiplied.
+  int runs() const { return static_cast<int>(runs_.size()); }
+  int64_t panels(int run) const { return std::ssize(runs_[run].panels); }
+  Activations blocks_from(Activations blocks, int64_t row) const;
+  void round_row(int run, const Product& chunk, int row, Activations blocks) const;
+  void multiply_panel(int run, int64_t index, const Product& chunk, Activations blocks) const;
 
  private:
   // The outputs of a panel.
@@ -54,7 +66,6 @@ class PackedMatrix {
   Panel panel(const Run& run, int64_t index) const { return {run.data, std::ssize(run.panels), index, inputs_}; }
 
   Status add_run(std::span<const WeightSource> parts, base::Arena& arena, base::ThreadPool& pool);
-  void multiply_run(const Run& run, const Product& product, Activations blocks, Member& member) const;
 
   const Kernels* kernels_ = nullptr;
   int inputs_ = 0;

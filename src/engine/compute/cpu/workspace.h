@@ -23,7 +23,12 @@ struct FloatRows {
   int capacity = 0;
 
   float* row(int64_t index) const { return data + index * stride; }
+  FloatRows from(int index) const { return {row(index), width, stride, capacity - index}; }
 };
+
+inline void scale_row(const float* in, int size, float factor, float* out) {
+  std::transform(in, in + size, out, [factor](float value) { return value * factor; });
+}
 
 // Memory that is sized while a model loads. Growing abandons the old block, which no step has touched yet.
 template <class T>

@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "core/base/half.h"
+#include "engine/compute/reference/arithmetic.h"
+#include "engine/compute/reference/recurrence.h"
 #include "engine/compute/reference/sample.h"
 #include "engine/compute/rows.h"
 #include "engine/compute/spread.h"
@@ -14,16 +16,8 @@
 #include "engine/weights/quantize.h"
 
 namespace miser::compute {
+namespace reference {
 namespace {
-
-using Floats = std::vector<float>;
-using Table = std::vector<Floats>;  // [row][column]
-
-double dot(std::span<const float> a, std::span<const float> b) {
-  double sum = 0;
-  for (size_t i = 0; i < a.size(); ++i) sum += static_cast<double>(a[i]) * b[i];
-  return sum;
-}
 
 void append_rows(const WeightSource& source, Table& table) {
   const weights::Tensor& tensor = source.tensor;
@@ -51,6 +45,14 @@ class ReferenceBackend final : public Backend {
     return load_matrix(std::array{gate, up});
   }
 
+  Result<Experts> load_experts(std::span<const GatedSource> sources) override {
+    std::vector<Expert>& experts = experts_.emplace_back();
+    for (const GatedSource& source : sources) {
+      experts.push_back({*load_gated(source.gate, source.up), *load_matrix({&source.down, 1})});
+    }
+    return last<Experts>(experts_);
+  }
+
   Vector load_vector(std::span<const float> values) override {
     vectors_.emplace_back(values.begin(), values.end());
     return last<Vector>(vectors_);
@@ -58,7 +60,7 @@ class ReferenceBackend final : public Backend {
 
   Result<Buffer> create_buffer(int max_rows, int width) override {
     buffers_.emplace_back(max_rows, Floats(width));
-    return last<Buffer>(buffers_);
+    return Buffer{last<int>(buffers_), 0, width};
   }
 
   Result<KvLayer> create_kv(const KvShape& shape) override {
@@ -73,25 +75,53 @@ class ReferenceBackend final : public Backend {
     return int64_t{api::kPageTokens} * 2 * shape.kv_heads * shape.head_size * int64_t{sizeof(float)};
   }
 
+  Result<StateLayer> create_states(const StateShape& shape, int slots, int snapshots) override {
+    states_.emplace_back(shape, slots, snapshots);
+    return last<StateLayer>(states_);
+  }
+
+  StateBytes state_bytes(const StateShape& shape) const override { return States::bytes(shape); }
+
   void begin(const api::StepPlan& plan) override {
     list_rows(plan, rows_);
     outputs_.clear();
   }
 
   void embed(Matrix table, Buffer out) override {
-    for (size_t r = 0; r < rows_.size(); ++r) at(out)[r] = at(table)[rows_[r].token()];
+    for (size_t r = 0; r < rows_.size(); ++r) std::ranges::copy(at(table)[rows_[r].token()], at(out, r).begin());
   }
 
   void rms_norm(Buffer in, Norm norm, Buffer out) override {
+    const size_t size = at(norm.weight).size();
     for (size_t r = 0; r < rows_.size(); ++r) {
-      at(out)[r] = at(in)[r];
-      normalize(at(out)[r], norm);
+      std::ranges::transform(at(in, r), at(out, r).begin(), std::identity());
+      for (size_t first = 0; first < at(out, r).size(); first += size) normalize(at(out, r).subspan(first, size), norm);
+    }
+  }
+
+  void add(Buffer in, std::optional<Norm> norm, Buffer sum) override {
+    if (norm) rms_norm(in, *norm, in);
+    for (size_t r = 0; r < rows_.size(); ++r)
+      std::ranges::transform(at(in, r), at(sum, r), at(sum, r).begin(), std::plus());
+  }
+
+  void scale(Buffer values, float factor) override {
+    for (size_t r = 0; r < rows_.size(); ++r) {
+      for (float& value : at(values, r)) value *= factor;
+    }
+  }
+
+  void gate(Buffer gates, Activation activation, Buffer in, Buffer out) override {
+    for (size_t r = 0; r < rows_.size(); ++r) {
+      for (int i = 0; i < in.width; ++i) {
+        at(out, r)[i] = static_cast<float>(activate(activation, at(gates, r)[i % gates.width]) * at(in, r)[i]);
+      }
     }
   }
 
   void add_rows(Vector table, RowKey key, Buffer sum) override {
     for (size_t r = 0; r < rows_.size(); ++r) {
-      Floats& row = at(sum)[r];
+      const std::span<float> row = at(sum, r);
       const size_t index = key == RowKey::position ? rows_[r].position : rows_[r].segment();
       for (size_t i = 0; i < row.size(); ++i) row[i] += at(table).at(index * row.size() + i);
     }
@@ -99,41 +129,64 @@ class ReferenceBackend final : public Backend {
 
   void layer_norm(Buffer values, Norm norm, Vector bias, Buffer spread) override {
     for (size_t r = 0; r < rows_.size(); ++r) {
-      Floats& row = at(values)[r];
+      const std::span<float> row = at(values, r);
       const double mean = std::accumulate(row.begin(), row.end(), 0.0) / static_cast<double>(row.size());
       for (float& value : row) value = static_cast<float>(value - mean);
       normalize(row, norm);
       std::ranges::transform(row, at(bias), row.begin(), std::plus());
-      spread_blocks(at(spread)[r] = row);
+      std::ranges::copy(row, at(spread, r).begin());
+      spread_blocks(at(spread, r));
     }
   }
 
   void gelu_linear(Buffer in, Matrix weights, Vector bias, Buffer out) override {
     linear(in, weights, bias, out);
-    for (Floats& row : std::span(at(out)).first(rows_.size())) {
-      for (float& value : row) value = static_cast<float>(value * std::erfc(-value / std::sqrt(2.0)) / 2);
+    for (size_t r = 0; r < rows_.size(); ++r) {
+      for (float& value : at(out, r)) value = static_cast<float>(value * std::erfc(-value / std::sqrt(2.0)) / 2);
     }
   }
 
   void linear(Buffer in, Matrix weights, std::optional<Vector> bias, Buffer out) override {
-    for (size_t r = 0; r < rows_.size(); ++r) std::fill(at(out)[r].begin(), at(out)[r].end(), 0.0F);
+    for (size_t r = 0; r < rows_.size(); ++r) std::ranges::fill(at(out, r), 0.0F);
     add_linear(in, weights, bias, out);
   }
 
   void add_linear(Buffer in, Matrix weights, std::optional<Vector> bias, Buffer sum) override {
     for (size_t r = 0; r < rows_.size(); ++r) {
       for (size_t i = 0; i < at(weights).size(); ++i) {
-        at(sum)[r][i] += static_cast<float>(dot(at(in)[r], at(weights)[i]) + (bias ? at(*bias)[i] : 0));
+        at(sum, r)[i] += static_cast<float>(dot(at(in, r), at(weights)[i]) + (bias ? at(*bias)[i] : 0));
       }
     }
   }
 
-  void gated_linear(Buffer in, Matrix gate_and_up, Buffer out) override {
-    const size_t width = at(gate_and_up).size() / 2;
+  void gated_linear(Buffer in, Matrix gate_and_up, Activation activation, Buffer out) override {
     for (size_t r = 0; r < rows_.size(); ++r) {
-      for (size_t i = 0; i < width; ++i) {
-        const double gate = dot(at(in)[r], at(gate_and_up)[i]);
-        at(out)[r][i] = static_cast<float>(gate / (1 + std::exp(-gate)) * dot(at(in)[r], at(gate_and_up)[width + i]));
+      std::ranges::copy(gated_product(at(in, r), at(gate_and_up), activation), at(out, r).begin());
+    }
+  }
+
+  void mix(Buffer in, Buffer scores, const Mixture& mixture, Buffer out) override {
+    for (size_t r = 0; r < rows_.size(); ++r) {
+      std::ranges::fill(at(out, r), 0.0F);
+      for (auto [index, weight] : choose_experts(at(scores, r), mixture.active, mixture.renormalizes)) {
+        const Expert& expert = experts_[static_cast<size_t>(mixture.experts)][index];
+        const Floats inner = gated_product(at(in, r), at(expert.gate_and_up), mixture.activation);
+        if (mixture.scales) weight *= at(*mixture.scales)[index];
+        for (int i = 0; i < out.width; ++i)
+          at(out, r)[i] += static_cast<float>(weight * dot(inner, at(expert.down)[i]));
+      }
+    }
+  }
+
+  void recur(Buffer in, const Recurrence& recurrence, Buffer out) override {
+    const States::Weights weights = {at(recurrence.convolution), at(recurrence.rates), at(recurrence.biases),
+                                     at(recurrence.norm.weight), recurrence.norm.epsilon};
+    for (size_t r = 0; r < rows_.size();) {
+      const api::SequenceStep& sequence = *rows_[r].sequence;
+      Table inputs;
+      for (int i = 0; i < sequence.rows(); ++i) inputs.emplace_back(at(in, r + i).begin(), at(in, r + i).end());
+      for (const Floats& result : states_[static_cast<size_t>(recurrence.states)].run(sequence, weights, inputs)) {
+        std::ranges::copy(result, at(out, r++).begin());
       }
     }
   }
@@ -142,12 +195,17 @@ class ReferenceBackend final : public Backend {
     Cache& cache = caches_[static_cast<size_t>(attention.cache)];
     const size_t size = cache.shape.head_size;
     for (size_t r = 0; r < rows_.size(); ++r) {
-      const std::span<float> row = at(qkv)[r];
-      for (int head = 0; head < attention.query_heads + cache.shape.kv_heads; ++head) {
-        const std::optional<Norm>& norm = head < attention.query_heads ? attention.query_norm : attention.key_norm;
+      const std::span<float> row = at(qkv, r);
+      for (int head = 0; head * size < row.size(); ++head) {
+        const bool is_value = head >= attention.query_heads + cache.shape.kv_heads;
+        const std::optional<Norm>& norm = head < attention.query_heads ? attention.query_norm
+                                          : is_value                   ? attention.value_norm
+                                                                       : attention.key_norm;
         if (norm) normalize(row.subspan(head * size, size), *norm);
-        if (!attention.bidirectional) rotate(row.subspan(head * size, size), attention.rope, rows_[r].position);
+        if (!attention.bidirectional && !is_value)
+          rotate(row.subspan(head * size, size), attention.rope, rows_[r].position);
       }
+      if (attention.borrows) continue;
       Floats& stored = cache.slot(*rows_[r].sequence, rows_[r].position);
       stored.clear();
       for (const float value : row.subspan(attention.query_heads * size)) {
@@ -160,8 +218,8 @@ class ReferenceBackend final : public Backend {
     const size_t size = caches_[static_cast<size_t>(attention.cache)].shape.head_size;
     for (size_t r = 0; r < rows_.size(); ++r) {
       for (int head = 0; head < attention.query_heads; ++head) {
-        attend_head(rows_[r], attention, head, std::span(at(qkv)[r]).subspan(head * size, size),
-                    std::span(at(out)[r]).subspan(head * size, size));
+        attend_head(rows_[r], attention, head, at(qkv, r).subspan(head * size, size),
+                    at(out, r).subspan(head * size, size));
       }
     }
   }
@@ -170,15 +228,18 @@ class ReferenceBackend final : public Backend {
     size_t kept = 0;
     for (size_t r = 0; r < rows_.size(); ++r) {
       if (!rows_[r].is_output()) continue;
-      for (const Buffer buffer : buffers) at(buffer)[kept] = at(buffer)[r];
+      for (const Buffer buffer : buffers)
+        std::ranges::transform(at(buffer, r), at(buffer, kept).begin(), std::identity());
       rows_[kept++] = rows_[r];
     }
     rows_.resize(kept);
   }
 
-  void sample(Buffer logits, int tokens) override {
+  void sample(Buffer logits, int tokens, float cap) override {
     for (size_t r = 0; r < rows_.size(); ++r) {
-      outputs_.push_back(reference_sample(std::span(at(logits)[r]).first(tokens), rows_[r]));
+      const std::span<float> row = at(logits, r).first(tokens);
+      if (cap > 0) std::ranges::transform(row, row.begin(), [&](float logit) { return cap * std::tanh(logit / cap); });
+      outputs_.push_back(reference_sample(row, rows_[r]));
     }
   }
 
@@ -189,14 +250,19 @@ class ReferenceBackend final : public Backend {
   }
 
   void read_row(Buffer buffer, int row, std::span<float> out) const override {
-    std::copy_n(buffers_[static_cast<size_t>(buffer)][row].begin(), out.size(), out.begin());
+    std::copy_n(buffers_[buffer.id][row].begin() + buffer.offset, out.size(), out.begin());
   }
 
   void write_row(Buffer buffer, int row, std::span<const float> values) override {
-    std::copy(values.begin(), values.end(), at(buffer)[row].begin());
+    std::copy(values.begin(), values.end(), at(buffer, row).begin());
   }
 
  private:
+  struct Expert {
+    Matrix gate_and_up;
+    Matrix down;
+  };
+
   struct Cache {
     KvShape shape;
     std::map<std::pair<api::PageId, int>, Floats> slots;  // [key heads | value heads]
@@ -213,16 +279,15 @@ class ReferenceBackend final : public Backend {
     return static_cast<Handle>(things.size() - 1);
   }
   Table& at(Matrix matrix) { return matrices_[static_cast<size_t>(matrix)]; }
-  Table& at(Buffer buffer) { return buffers_[static_cast<size_t>(buffer)]; }
+  std::span<float> at(Buffer buffer, size_t row) {
+    return std::span(buffers_[buffer.id][row]).subspan(buffer.offset, buffer.width);
+  }
   Floats& at(Vector vector) { return vectors_[static_cast<size_t>(vector)]; }
 
-  void normalize(std::span<float> values, Norm norm) {
-    const double scale = 1 / std::sqrt(dot(values, values) / static_cast<double>(values.size()) + norm.epsilon);
-    for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(values[i] * scale * at(norm.weight)[i]);
-  }
+  void normalize(std::span<float> values, Norm norm) { reference::normalize(values, at(norm.weight), norm.epsilon); }
 
   void rotate(std::span<float> head, const Rope& rope, int position) {
-    const size_t pairs = head.size() / 2;
+    const size_t pairs = at(rope.frequencies).size();
     for (size_t i = 0; i < pairs; ++i) {
       // Models are trained with the angle rounded to a float.
       const double angle = static_cast<float>(position) * at(rope.frequencies)[i];
@@ -264,12 +329,15 @@ class ReferenceBackend final : public Backend {
   std::vector<Table> buffers_;
   std::vector<Floats> vectors_;
   std::vector<Cache> caches_;
+  std::vector<States> states_;
+  std::vector<std::vector<Expert>> experts_;
   std::vector<Row> rows_;
   std::vector<api::Sampled> outputs_;
 };
 
 }  // namespace
+}  // namespace reference
 
-std::unique_ptr<Backend> make_reference_backend() { return std::make_unique<ReferenceBackend>(); }
+std::unique_ptr<Backend> make_reference_backend() { return std::make_unique<reference::ReferenceBackend>(); }
 
 }  // namespace miser::compute

@@ -1,4 +1,5 @@
 #include "engine/model/family.h"
+#include "engine/model/rope.h"
 
 // Llama 1 to 3, and SmolLM2.
 namespace miser::model {
@@ -6,15 +7,16 @@ namespace {
 
 void llama_from_json(Fields& json, Config& config) {
   read_shared_json(json, {.context = 2048}, config);
+  read_rope_json(json, {}, config);
   config.qkv_bias = config.attention_output_bias = presence(json.flag("attention_bias", false));
-  if (json.flag("mlp_bias", false)) json.refuse("mlp_bias", "is true, which is not supported");
+  refuse_if_true(json, "mlp_bias");
 }
 
 // Mistral's files too.
 void llama_from_gguf(Fields& gguf, Config& config) {
-  read_shared_gguf(gguf, config);
-  const int window = gguf.integer("attention.sliding_window", 0, kMaxContext, 0);
-  for (LayerConfig& layer : config.layers) layer.window = window;
+  read_shared_gguf(gguf, {}, config);
+  read_rope_gguf(gguf, {}, config);
+  slide_all(gguf.integer("attention.sliding_window", 0, kMaxContext, 0), config);
 }
 
 }  // namespace

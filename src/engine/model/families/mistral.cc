@@ -1,4 +1,5 @@
 #include "engine/model/family.h"
+#include "engine/model/rope.h"
 
 // Llama with one sliding window on every layer.
 namespace miser::model {
@@ -6,9 +7,9 @@ namespace {
 
 void mistral_from_json(Fields& json, Config& config) {
   read_shared_json(json, {.context = 131072}, config);
+  read_rope_json(json, {}, config);
   if (json.has("layer_types")) json.refuse("layer_types", "is not supported for mistral");
-  const int window = read_window(json);
-  for (LayerConfig& layer : config.layers) layer.window = window;
+  slide_all(read_window(json), config);
 }
 
 }  // namespace

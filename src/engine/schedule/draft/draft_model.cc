@@ -25,7 +25,7 @@ DraftModel::DraftModel(api::Executor& executor, const StepCost& cost, Clock cloc
     : executor_(executor),
       cost_(cost),
       clock_(std::move(clock)),
-      pool_(executor.limits().page_groups),
+      pool_(executor.limits()),
       context_(std::min(executor.limits().context, pool_.capacity())) {}
 
 void DraftModel::guess(std::span<const Client> clients, StepShape step, Seconds gap, const Pace& pace) {
@@ -147,7 +147,9 @@ void DraftModel::plan(Track& track, int end, int outputs) {
           .outputs = outputs,
           .prompt_tokens = track.prompt_tokens,
           .sampling = &track.sampling};
-  for (int group = 0; group < pool_.groups(); ++group) step.pages[group] = track.lease.table(group);
+  // The stream's last token may be run again, if the stream sits a step out.
+  const bool reads_prompt = step.computed < track.prompt_tokens;
+  track.lease.stage(step, track.sure - 1, reads_prompt ? std::optional(track.prompt_tokens) : std::nullopt);
 }
 
 void DraftModel::run() {

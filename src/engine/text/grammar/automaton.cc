@@ -181,7 +181,7 @@ std::optional<uint8_t> Automaton::only_byte(State state) const {
   return only;
 }
 
-// No plain token leaves a string: a JSON string ends with a quote, and nothing follows a raw one.
+// No plain token has to leave a string: whatever ends one has a quote or a line break, or can begin a token.
 Automaton::Split Automaton::split(State state, int longest_run) {
   int longest = 0;
   std::vector<FrameId> others;

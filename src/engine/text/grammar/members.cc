@@ -10,12 +10,12 @@ class MemberReader {
   MemberReader(const Clause& clause, SchemaReader& reader, ScalarRules& scalars, Work& work)
       : clause_(clause), reader_(reader), scalars_(scalars), work_(work) {}
 
-  Members read() && {
+  Members read(const Dfa* free_names) && {
     members_.count = counts_in(clause_, "minProperties", "maxProperties");
     read_patterns();
     read_name_rule();
     list_names();
-    if (is_open()) add_unnamed();
+    if (is_open()) add_unnamed(free_names);
     const std::optional<StringRule> names = scalars_.string(name_clause_, listed_names_);
     std::erase_if(members_.named, [&](const Members::Named& member) {
       const bool is_allowed = names && names->accepts(member.name);
@@ -114,11 +114,11 @@ class MemberReader {
 
   bool is_open() const { return !patterns_.empty() || asks_for_others(); }
 
-  void add_unnamed() {
+  void add_unnamed(const Dfa* free_names) {
     std::vector<Symbols> taken;
     for (const Members::Named& member : members_.named) taken.push_back(characters_of(member.name));
-    const std::optional<Dfa> free =
-        listed_names_.value_or(Dfa::any_text()).without(Dfa::words(std::move(taken)), work_);
+    std::optional<Dfa> free = listed_names_.value_or(Dfa::any_text()).without(Dfa::words(std::move(taken)), work_);
+    if (free && free_names != nullptr) free = free->both(*free_names, work_);
     // A kind for the names that match one pattern alone, and one for those that match none.
     for (size_t kind = 0; kind < patterns_.size() + (asks_for_others() ? 1 : 0); ++kind) {
       std::optional<Dfa> names = free;
@@ -150,8 +150,9 @@ class MemberReader {
 
 }  // namespace
 
-Members members_of(const Clause& clause, SchemaReader& reader, ScalarRules& scalars, Work& work) {
-  return MemberReader(clause, reader, scalars, work).read();
+Members members_of(const Clause& clause, const Dfa* free_names, SchemaReader& reader, ScalarRules& scalars,
+                   Work& work) {
+  return MemberReader(clause, reader, scalars, work).read(free_names);
 }
 
 }  // namespace miser::text::grammar

@@ -26,7 +26,7 @@ struct Members {
   bool possible = true;
 };
 
-// A schema that lists properties gets no others unless it asks for them.
-Members members_of(const Clause& clause, SchemaReader& reader, ScalarRules& scalars, Work& work);
+// A schema that lists properties gets no others unless it asks for them. Their names are `free_names`, if given.
+Members members_of(const Clause& clause, const Dfa* free_names, SchemaReader& reader, ScalarRules& scalars, Work& work);
 
 }  // namespace miser::text::grammar

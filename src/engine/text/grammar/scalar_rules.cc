@@ -46,7 +46,8 @@ const Dfa* ScalarRules::pattern(const Subschema& schema, std::string_view keywor
   return nullptr;
 }
 
-std::optional<StringRule> ScalarRules::string(const Clause& clause, std::optional<Dfa> characters) {
+std::optional<StringRule> ScalarRules::string(const Clause& clause, std::optional<Dfa> characters,
+                                              StringRule::Spelling spelling) {
   const auto narrow = [&](const Dfa* other) {
     if (other != nullptr && !work_.used_up()) characters = characters ? characters->both(*other, work_) : *other;
     if (other != nullptr && !characters) work_.spend(Work::kSteps);
@@ -60,8 +61,7 @@ std::optional<StringRule> ScalarRules::string(const Clause& clause, std::optiona
       narrow(format);
     }
   }
-  return StringRule::make(std::move(characters), counts_in(clause, "minLength", "maxLength"),
-                          StringRule::Spelling::json, work_);
+  return StringRule::make(std::move(characters), counts_in(clause, "minLength", "maxLength"), spelling, work_);
 }
 
 }  // namespace miser::text::grammar

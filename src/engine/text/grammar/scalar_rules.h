@@ -19,7 +19,8 @@ class ScalarRules {
 
   NumberRule number(const Clause& clause);
   // Narrows `characters`, if given. Nothing if the work is used up.
-  std::optional<StringRule> string(const Clause& clause, std::optional<Dfa> characters = std::nullopt);
+  std::optional<StringRule> string(const Clause& clause, std::optional<Dfa> characters = std::nullopt,
+                                   StringRule::Spelling spelling = StringRule::Spelling::json);
   // nullptr after a complaint.
   const Dfa* pattern(const Subschema& schema, std::string_view keyword, const std::string& source);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/base/words.h"
 #include "engine/text/grammar/members.h"
 
 namespace miser::text::grammar {
@@ -15,35 +16,44 @@ unsigned hints_of(const Clause& clause) {
   return hints;
 }
 
-}  // namespace
-
-std::string laid_out(const Json& value) {
-  if (!value.is_structured()) return base::to_text(value);
-  std::string text;
-  for (const auto& [key, member] : value.items()) {
-    text += (text.empty() ? "" : ", ") + (value.is_object() ? base::to_text(key) + ": " : "") + laid_out(member);
-  }
-  return value.is_object() ? "{" + text + "}" : "[" + text + "]";
+// Whoever lists properties and no type wants an object, although any string would be valid.
+unsigned meant_types(const Clause& clause, unsigned wanted) {
+  const unsigned types = types_of(clause) & wanted;
+  return types == kAnyType && hints_of(clause) != 0 && !values_of(clause) ? hints_of(clause) : types;
 }
+
+bool has_bare_quote(const Json& value) {
+  if (value.is_string()) return value.get_ref<const std::string&>().find(kBareQuote) != std::string::npos;
+  if (!value.is_structured()) return false;
+  for (const auto& [key, member] : value.items()) {
+    if (has_bare_quote(key) || has_bare_quote(member)) return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 // One schema's. A conjunction gets its node when it is first met and is filled in later, so references may go round.
 class SchemaCompiler::Values {
  public:
-  Values(SchemaCompiler& compiler, const Json& schema, std::string path)
-      : grammar_(compiler.grammar_),
+  Values(SchemaCompiler& compiler, const Json& schema, std::string path, Notation notation)
+      : notation_(notation == Notation::tags ? Notation::json : notation),
+        in_tags_(notation == Notation::tags),
+        comma_(notation == Notation::bare ? "," : ", "),
+        grammar_(compiler.grammar_),
         work_(compiler.work_),
         shared_(compiler.shared_),
         reader_(schema, std::move(path), work_),
         scalars_(reader_, work_) {}
 
   Compiled compile(unsigned types) && {
-    const NodeId root = add(any_of({&reader_.root()}, types));
+    const NodeId root = add(in_tags_ ? parameters() : any_of({&reader_.root()}, types));
     while (!open_.empty() && !work_.used_up()) {
       const auto [node, all] = std::move(open_.back());
       open_.pop_back();
       grammar_.set(node, any_of(all, kAnyType));
     }
-    return {root, reader_.complaints()};
+    return {root, reader_.complaints(), std::move(parameter_types_)};
   }
 
  private:
@@ -79,25 +89,86 @@ class SchemaCompiler::Values {
   Choice any_of(const Conjunction& all, unsigned wanted) {
     Choice choice;
     for (const Clause& clause : reader_.alternatives(all)) {
-      if (work_.used_up()) break;
-      unsigned types = types_of(clause) & wanted;
-      if (const auto values = values_of(clause)) {
-        choice.parts.push_back(one_of(*values, clause, types));
-        continue;
-      }
-      // Whoever lists properties and no type wants an object, although any string would be valid.
-      if (types == kAnyType && hints_of(clause) != 0) types = hints_of(clause);
-      if ((types & kNull) != 0) choice.parts.push_back(mark("null"));
-      if ((types & kBoolean) != 0) choice.parts.insert(choice.parts.end(), {mark("true"), mark("false")});
-      if ((types & kNumber) != 0) choice.parts.push_back(number(scalars_.number(clause)));
-      if ((types & kString) != 0) choice.parts.push_back(string(clause));
-      if ((types & kArray) != 0) choice.parts.push_back(array(clause));
-      if ((types & kObject) != 0) choice.parts.push_back(object(members_of(clause, reader_, scalars_, work_)));
+      if (!work_.used_up()) add_values(clause, meant_types(clause, wanted), choice);
     }
     return choice;
   }
 
-  NodeId one_of(const std::vector<const Json*>& values, const Clause& clause, unsigned types) {
+  void add_values(const Clause& clause, unsigned types, Choice& choice) {
+    if (const auto values = values_of(clause)) {
+      const auto spell = [&](const Json& each) {
+        return notation_ == Notation::bare && has_bare_quote(each) ? std::nullopt
+                                                                   : std::optional(laid_out(each, notation_));
+      };
+      return choice.parts.push_back(one_of(*values, clause, types, spell));
+    }
+    if ((types & kNull) != 0) choice.parts.push_back(mark("null"));
+    if ((types & kBoolean) != 0) choice.parts.insert(choice.parts.end(), {mark("true"), mark("false")});
+    if ((types & kNumber) != 0) choice.parts.push_back(number(scalars_.number(clause)));
+    if ((types & kString) != 0) choice.parts.push_back(string(clause));
+    if ((types & kArray) != 0) choice.parts.push_back(array(clause));
+    if ((types & kObject) != 0) choice.parts.push_back(object(clause));
+  }
+
+  // Where there are alternatives, a name may have any type as far as the reader of the reply can tell.
+  Choice parameters() {
+    const std::vector<Clause> clauses = reader_.alternatives({&reader_.root()});
+    Choice choice;
+    for (const Clause& clause : clauses) {
+      if (work_.used_up() || (types_of(clause) & kObject) == 0) continue;
+      if (values_of(clause))
+        reader_.complain(reader_.root(), "",
+                         "cannot be enforced: this model writes no enum or const of whole arguments");
+      Members members = members_of(clause, free_names(Notation::tags), reader_, scalars_, work_);
+      if (clauses.size() == 1) note_types(members);
+      choice.parts.push_back(
+          listed(std::move(members), Notation::tags, "", [&](const std::string* name, const Conjunction& all) {
+            return parameter(all, name == nullptr ? parameter_types_.others : parameter_types_.of(*name));
+          }));
+    }
+    return choice;
+  }
+
+  void note_types(const Members& members) {
+    const auto types_in = [&](const Conjunction& all) {
+      unsigned types = 0;
+      for (const Clause& clause : reader_.alternatives(all)) {
+        const auto values = values_of(clause);
+        if (!values) types |= meant_types(clause, kAnyType);
+        for (const Json* each : values.value_or(std::vector<const Json*>())) types |= type_of(*each) & types_of(clause);
+      }
+      return types;
+    };
+    for (const Members::Named& member : members.named) parameter_types_.named[member.name] = types_in(member.value);
+    parameter_types_.others = 0;
+    for (const Members::Unnamed& kind : members.unnamed) parameter_types_.others |= types_in(kind.value);
+  }
+
+  NodeId parameter(const Conjunction& all, unsigned read_as) {
+    const Dfa& strings = parameter_strings(read_as);
+    const auto spell = [&](const Json& each) {
+      const auto& text = each.get_ref<const std::string&>();
+      return strings.accepts(characters_of(text)) ? std::optional(text) : std::nullopt;
+    };
+    Choice choice;
+    for (const Clause& clause : reader_.alternatives(all)) {
+      if (work_.used_up()) break;
+      const unsigned types = meant_types(clause, kAnyType);
+      add_values(clause, types & ~kString, choice);
+      if (const auto values = values_of(clause)) {
+        choice.parts.push_back(one_of(*values, clause, types & kString, spell));
+        continue;
+      }
+      if ((types & kNull) != 0) choice.parts.push_back(mark("None"));
+      if ((types & kBoolean) != 0) choice.parts.insert(choice.parts.end(), {mark("True"), mark("False")});
+      if ((types & kString) != 0)
+        choice.parts.push_back(characters(scalars_.string(clause, strings, StringRule::Spelling::raw)));
+    }
+    return add(Sequence{{add(std::move(choice)), mark(std::string(kParameterClose))}});
+  }
+
+  // spell(value) gives its text, if it has one.
+  NodeId one_of(const std::vector<const Json*>& values, const Clause& clause, unsigned types, const auto& spell) {
     unsigned present = 0;
     for (const Json* each : values) present |= type_of(*each) & types;
     const unsigned ruled = present & hints_of(clause);
@@ -116,7 +187,8 @@ class SchemaCompiler::Values {
       if (rules_numbers && each->is_number() &&
           !std::get<Bytes>(grammar_[numbers]).dfa.accepts(bytes_of(Decimal::of(*each).text())))
         continue;
-      work_.spend(2 * std::ssize(words.emplace_back(bytes_of(laid_out(*each)))));
+      if (const std::optional<std::string> text = spell(*each))
+        work_.spend(2 * std::ssize(words.emplace_back(bytes_of(*text))));
     }
     return add(Bytes{Dfa::words(std::move(words))});
   }
@@ -128,19 +200,28 @@ class SchemaCompiler::Values {
     });
   }
 
-  NodeId quoted(StringRule rule, const std::string& after) {
-    return add(Sequence{{mark("\""), add(Characters{std::move(rule)}), mark("\"" + after)}});
-  }
+  NodeId characters(std::optional<StringRule> rule) { return rule ? add(Characters{*std::move(rule)}) : add(Choice()); }
 
   NodeId string(const Clause& clause) {
-    std::optional<StringRule> rule = scalars_.string(clause);
-    return rule ? quoted(*std::move(rule), "") : add(Choice());
+    const bool bare = notation_ == Notation::bare;
+    const NodeId quote = mark(std::string(bare ? kBareQuote : "\""));
+    const NodeId text =
+        characters(bare ? scalars_.string(clause, bare_strings(), StringRule::Spelling::raw) : scalars_.string(clause));
+    return add(Sequence{{quote, text, quote}});
+  }
+
+  NodeId free_name(StringRule rule, Notation notation) {
+    using Marks = std::pair<std::string, std::string>;
+    const auto [before, after] = notation == Notation::json   ? Marks("\"", "\": ")
+                                 : notation == Notation::bare ? Marks("", ":")
+                                                              : Marks(kParameterOpen, kParameterNamed);
+    return add(Sequence{{mark(before), characters(std::move(rule)), mark(after)}});
   }
 
   // Goes on with `count.first` to `count.last` more of a list's items.
-  NodeId more(NodeId item, Range count, bool is_first) {
+  NodeId more(NodeId item, const std::string& comma, Range count, bool is_first) {
     count.first = std::max(count.first, 0);
-    const NodeId later = add(Sequence{{mark(", "), item}});
+    const NodeId later = add(Sequence{{mark(comma), item}});
     if (!is_first || count.last == 0) return add(Repeat{later, count});
     const Range rest = {std::max(count.first - 1, 0), count.last == kUnbounded ? kUnbounded : count.last - 1};
     const NodeId some = add(Sequence{{item, add(Repeat{later, rest})}});
@@ -161,24 +242,36 @@ class SchemaCompiler::Values {
 
   NodeId array(const Clause& clause) {
     const auto [least, most] = counts_in(clause, "minItems", "maxItems");
-    int listed = 0;
+    int given = 0;
     for (const Subschema* schema : clause) {
-      if (const Json* first = schema->get("prefixItems")) listed = std::max(listed, std::min<int>(first->size(), most));
+      if (const Json* first = schema->get("prefixItems")) given = std::max(given, std::min<int>(first->size(), most));
     }
-    NodeId rest = more(item(clause, listed), {least - listed, most == kUnbounded ? most : most - listed}, listed == 0);
-    for (int index = listed - 1; index >= 0 && !work_.used_up(); --index) {
-      rest = add(Sequence{{mark(index == 0 ? "" : ", "), item(clause, index), rest}});
+    NodeId rest =
+        more(item(clause, given), comma_, {least - given, most == kUnbounded ? most : most - given}, given == 0);
+    for (int index = given - 1; index >= 0 && !work_.used_up(); --index) {
+      rest = add(Sequence{{mark(index == 0 ? "" : comma_), item(clause, index), rest}});
       if (index >= least) rest = add(Choice{{rest, mark("")}});
     }
     return add(Sequence{{mark("["), rest, mark("]")}});
   }
 
-  NodeId object(Members members) {
+  NodeId object(const Clause& clause) {
+    Members members = members_of(clause, free_names(notation_), reader_, scalars_, work_);
+    if (notation_ == Notation::bare) {
+      std::ranges::stable_sort(members.named, {},
+                               [](const Members::Named& member) { return base::lower_case(member.name); });
+    }
+    const auto held = [&](const std::string*, const Conjunction& all) { return value(all); };
+    return add(Sequence{{mark("{"), listed(std::move(members), notation_, comma_, held), mark("}")}});
+  }
+
+  // value_of(name, conjunction) gives a member's value. The name is null for one that the schema does not list.
+  NodeId listed(Members members, Notation notation, const std::string& comma, const auto& value_of) {
     const auto [least, most] = members.count;
     if (!members.possible) return add(Choice());
     Choice kinds;
     for (Members::Unnamed& kind : members.unnamed) {
-      kinds.parts.push_back(add(Sequence{{quoted(std::move(kind.name), ": "), value(kind.value)}}));
+      kinds.parts.push_back(add(Sequence{{free_name(std::move(kind.name), notation), value_of(nullptr, kind.value)}}));
     }
     const NodeId unnamed = add(std::move(kinds));
     // rests[n] goes on after n members. Without a maximum, counting stops where it no longer matters.
@@ -187,22 +280,29 @@ class SchemaCompiler::Values {
     for (int n = 0; n <= counted; ++n) {
       // Two unnamed members might have one name, so only one counts towards a minimum.
       rests.push_back(least - n > 1 ? add(Choice())
-                                    : more(unnamed, {least - n, most == kUnbounded ? most : most - n}, n == 0));
+                                    : more(unnamed, comma, {least - n, most == kUnbounded ? most : most - n}, n == 0));
     }
     for (auto member = members.named.rbegin(); member != members.named.rend() && !work_.used_up(); ++member) {
-      const NodeId name = add(Literal{base::to_text(member->name) + ": "});
-      const NodeId held = value(member->value);
+      const bool has_spelling =
+          notation == Notation::json ||
+          member->name.find(notation == Notation::tags ? kParameterNamed : kBareQuote) == std::string::npos;
+      const NodeId name = has_spelling ? add(Literal{laid_out_name(member->name, notation)}) : add(Choice());
+      const NodeId held = value_of(&member->name, member->value);
       for (int n = 0; n <= counted; ++n) {
         Choice ways;
         if (n < most)
-          ways.parts.push_back(add(Sequence{{mark(n == 0 ? "" : ", "), name, held, rests[std::min(n + 1, counted)]}}));
+          ways.parts.push_back(add(Sequence{{mark(n == 0 ? "" : comma), name, held, rests[std::min(n + 1, counted)]}}));
         if (!member->required) ways.parts.push_back(rests[n]);
         rests[n] = add(std::move(ways));
       }
     }
-    return add(Sequence{{mark("{"), rests[0], mark("}")}});
+    return rests[0];
   }
 
+  Notation notation_;  // of values
+  bool in_tags_;       // the outermost object is
+  std::string comma_;
+  ParameterTypes parameter_types_;
   Grammar& grammar_;
   Work& work_;
   std::map<std::string, NodeId>& shared_;
@@ -212,8 +312,8 @@ class SchemaCompiler::Values {
   std::vector<std::pair<NodeId, Conjunction>> open_;
 };
 
-SchemaCompiler::Compiled SchemaCompiler::add(const Json& schema, std::string path, unsigned types) {
-  return Values(*this, schema, std::move(path)).compile(types);
+SchemaCompiler::Compiled SchemaCompiler::add(const Json& schema, std::string path, unsigned types, Notation notation) {
+  return Values(*this, schema, std::move(path), notation).compile(types);
 }
 
 }  // namespace miser::text::grammar

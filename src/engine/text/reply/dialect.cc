@@ -5,7 +5,6 @@
 
 #include "core/base/words.h"
 #include "engine/text/chat_variables.h"
-#include "engine/text/grammar/schema.h"
 
 namespace miser::text {
 namespace {
@@ -15,9 +14,29 @@ constexpr std::string_view kProbeArguments = R"({"probe_key": 1})";
 constexpr std::string_view kProbeId = "probe1234";
 constexpr std::string_view kProbeText = "probe text";
 
+constexpr std::pair<grammar::Notation, std::string_view> kProbeSpellings[] = {
+    {grammar::Notation::json, kProbeArguments},
+    {grammar::Notation::tags, "<parameter=probe_key>\n1\n</parameter>\n"},
+    {grammar::Notation::bare, "{probe_key:1}"}};
+
+// Gemma 4's turn does not end after its calls: it goes on with their results.
+constexpr std::string_view kResultsFollow = "<|tool_response>";
+constexpr ThinkFormat kChannels = {"<|channel>thought", "<channel|>", ""};
+
 // A list within one tag is what SmolLM2 was trained on, and other models follow it from the description.
 CallFormat generic_format() {
   return {R"(<tool_call>[{"name": ")", R"(", "arguments": )", R"(}, {"name": ")", "}]</tool_call>"};
+}
+
+// What SmolLM3's template asks for.
+CallFormat hermes_format() {
+  const std::string open = "<tool_call>\n{\"name\": \"";
+  const std::string close = "}\n</tool_call>";
+  return {open, R"(", "arguments": )", close + "\n" + open, close};
+}
+
+CallFormat phi_format() {
+  return {R"(<|tool_call|>[{"name": ")", R"(", "arguments": )", R"(}, {"name": ")", "}]<|/tool_call|>"};
 }
 
 std::optional<std::string> render_turn(const ChatTemplate& chat_template, int calls) {
@@ -38,12 +57,13 @@ std::optional<std::string> render_turn(const ChatTemplate& chat_template, int ca
 }
 
 // What stands around the names and arguments of a turn's calls. Empty if the turn is not of that form.
-std::vector<std::string> call_pieces(const ChatTemplate& chat_template, int calls) {
+std::vector<std::string> call_pieces(const ChatTemplate& chat_template, int calls, std::string_view arguments) {
   const std::optional<std::string> plain = render_turn(chat_template, 0);
   std::optional<std::string> text = render_turn(chat_template, calls);
   const size_t start = plain ? plain->find(kProbeText) : std::string::npos;
   if (!text || start == std::string::npos) return {};
-  const std::string ending = plain->substr(start + kProbeText.size());
+  const std::string ending =
+      text->ends_with(kResultsFollow) ? std::string(kResultsFollow) : plain->substr(start + kProbeText.size());
   if (!text->starts_with(plain->substr(0, start)) || !text->substr(start).ends_with(ending)) return {};
   *text = text->substr(start, text->size() - start - ending.size());
   // Mistral's templates repeat the id that the server gave a call.
@@ -53,15 +73,27 @@ std::vector<std::string> call_pieces(const ChatTemplate& chat_template, int call
   std::vector<std::string> pieces;
   std::string_view rest = base::trimmed(*text);
   for (int i = 0; i < 2 * calls; ++i) {
-    const std::string_view slot = i % 2 == 0 ? kProbeName : kProbeArguments;
+    const std::string_view slot = i % 2 == 0 ? kProbeName : arguments;
     const size_t at = rest.find(slot);
-    if (at == 0 || at == std::string_view::npos) return {};
+    if ((at == 0 && i % 2 == 0) || at == std::string_view::npos) return {};
     pieces.emplace_back(rest.substr(0, at));
     rest.remove_prefix(at + slot.size());
   }
   pieces.emplace_back(rest);
   const auto has_more = [](const std::string& piece) { return piece.find("probe") != std::string::npos; };
   return std::ranges::any_of(pieces, has_more) ? std::vector<std::string>() : pieces;
+}
+
+std::optional<CallFormat> learn_format(const ChatTemplate& chat_template) {
+  for (const auto& [notation, arguments] : kProbeSpellings) {
+    const std::vector<std::string> one = call_pieces(chat_template, 1, arguments);
+    if (one.empty()) continue;
+    const std::vector<std::string> two = call_pieces(chat_template, 2, arguments);
+    const bool repeats = !two.empty() && two[0] == one[0] && two[3] == one[1] && two[4] == one[2];
+    const CallFormat format = {one[0], one[1], repeats ? two[2] : "", one[2], notation};
+    if (!format.after_name().empty() && (notation != grammar::Notation::tags || !format.close.empty())) return format;
+  }
+  return std::nullopt;
 }
 
 std::string tool_instructions(const Json& tools, const CallFormat& format) {
@@ -78,6 +110,41 @@ std::string content_of(const Json& message) {
   return content != nullptr && content->is_string() ? content->get<std::string>() : "";
 }
 
+void write_calls_as_text(Json& message, const CallFormat& format) {
+  const Json* calls = base::member(message, "tool_calls");
+  if (calls == nullptr || calls->empty()) return;
+  std::string text = content_of(message);
+  for (const Json& call : *calls) {
+    text += (&call == &calls->front() ? format.open : format.between) + call["function"].value("name", "");
+    text += format.middle + grammar::laid_out(call["function"].value("arguments", Json::object()));
+  }
+  message["content"] = text + format.close;
+  message.erase("tool_calls");
+}
+
+Json with_results_from_the_user(Json given) {
+  Json messages = Json::array();
+  bool after_result = false;
+  for (Json& message : given) {
+    const bool is_result = message.value("role", "") == "tool";
+    if (is_result)
+      message = {{"role", "user"}, {"content", "<tool_response>\n" + content_of(message) + "\n</tool_response>"}};
+    if (std::exchange(after_result, is_result) && is_result) {
+      messages.back()["content"].get_ref<std::string&>() += "\n" + content_of(message);
+    } else {
+      messages.push_back(std::move(message));
+    }
+  }
+  return messages;
+}
+
+void list_in_system_message(const Json& tools, Json& messages) {
+  if (!is_instruction(messages[0])) messages.insert(messages.begin(), Json{{"role", "system"}, {"content", ""}});
+  Json functions = Json::array();
+  for (const Json& tool : tools) functions.push_back(tool["function"]);
+  messages[0]["tools"] = grammar::laid_out(functions);
+}
+
 }  // namespace
 
 std::string_view CallFormat::marker() const {
@@ -88,45 +155,37 @@ std::string_view CallFormat::marker() const {
 }
 
 Dialect Dialect::of(const ChatTemplate& chat_template, bool generic_tools) {
-  Dialect dialect = {.calls = generic_format(), .thinks = chat_template.mentions(kThinkClose)};
+  Dialect dialect = {.calls = generic_format()};
+  if (chat_template.mentions(kChannels.close)) dialect.thinking = kChannels;
+  dialect.thinks = chat_template.mentions(dialect.thinking.close);
   const Json instructed = Json::array({{{"role", "system"}, {"content", "s"}}, {{"role", "user"}, {"content", "q"}}});
   dialect.has_system_turn = chat_template.render({.messages = instructed}).ok();
-  if (generic_tools || !chat_template.uses_tools()) return dialect;
-  const std::vector<std::string> one = call_pieces(chat_template, 1);
-  dialect.tools = one.empty() ? Tools::unread : Tools::native;
-  if (one.empty()) return dialect;
-  const std::vector<std::string> two = call_pieces(chat_template, 2);
-  const bool repeats = !two.empty() && two[0] == one[0] && two[3] == one[1] && two[4] == one[2];
-  dialect.calls = {one[0], one[1], repeats ? two[2] : "", one[2]};
-  return dialect;
+  const auto with = [&](Tools tools, CallFormat calls) {
+    dialect.tools = tools;
+    dialect.calls = std::move(calls);
+    return dialect;
+  };
+  if (generic_tools) return dialect;
+  if (!chat_template.uses_tools())
+    return chat_template.mentions("<|/tool|>") ? with(Tools::in_message, phi_format()) : dialect;
+  if (const std::optional<CallFormat> learned = learn_format(chat_template)) return with(Tools::native, *learned);
+  const std::optional<std::string> turn = render_turn(chat_template, 1);
+  const bool drops_calls = turn && turn == render_turn(chat_template, 2);
+  if (drops_calls && turn->find("<tool_call>\n{") != std::string::npos) return with(Tools::described, hermes_format());
+  return with(Tools::unread, generic_format());
 }
 
-api::Chat with_generic_tools(api::Chat chat, const Dialect& dialect) {
+api::Chat with_tools_as_text(api::Chat chat, const Dialect& dialect) {
   const CallFormat& format = dialect.calls;
-  Json messages = Json::array();
-  bool after_result = false;
-  for (Json& message : chat.messages) {
-    if (const Json* calls = base::member(message, "tool_calls"); calls != nullptr && !calls->empty()) {
-      std::string text = content_of(message);
-      for (const Json& call : *calls) {
-        text += (&call == &calls->front() ? format.open : format.between) + call["function"].value("name", "");
-        text += format.middle + grammar::laid_out(call["function"].value("arguments", Json::object()));
-      }
-      message["content"] = text + format.close;
-      message.erase("tool_calls");
-    }
-    const bool is_result = message.value("role", "") == "tool";
-    if (is_result)
-      message = {{"role", "user"}, {"content", "<tool_response>\n" + content_of(message) + "\n</tool_response>"}};
-    if (std::exchange(after_result, is_result) && is_result) {
-      messages.back()["content"].get_ref<std::string&>() += "\n" + content_of(message);
-    } else {
-      messages.push_back(std::move(message));
-    }
-  }
-  chat.messages = std::move(messages);
+  for (Json& message : chat.messages) write_calls_as_text(message, format);
+  if (dialect.tools == Dialect::Tools::described) return chat;
+  if (dialect.tools == Dialect::Tools::generic) chat.messages = with_results_from_the_user(std::move(chat.messages));
   const Json tools = std::exchange(chat.tools, nullptr);
   if (tools.empty() || !chat.may_call_tools) return chat;
+  if (dialect.tools == Dialect::Tools::in_message) {
+    list_in_system_message(tools, chat.messages);
+    return chat;
+  }
   const std::string instructions = tool_instructions(tools, format);
   Json& first = chat.messages[0];
   if (is_instruction(first)) {

@@ -43,6 +43,7 @@ class ReplyCompiler {
     std::string field;
     NodeId node;
     bool strict;
+    std::string tool;  // whose it is, if any
   };
   struct Tool {
     std::string name;
@@ -53,7 +54,9 @@ class ReplyCompiler {
 
   NodeId any_object() {
     grammar::Work own;
-    if (!any_object_) any_object_ = grammar::SchemaCompiler(grammar_, own).add(true, "", grammar::kObject).node;
+    if (!any_object_)
+      any_object_ =
+          grammar::SchemaCompiler(grammar_, own).add(true, "", grammar::kObject, outline_.calls.notation).node;
     return *any_object_;
   }
 
@@ -63,10 +66,13 @@ class ReplyCompiler {
     return {};
   }
 
-  Result<NodeId> schema(const Json& json, const std::string& field, unsigned types, bool strict) {
-    const grammar::SchemaCompiler::Compiled compiled = schemas_.add(json, field, types);
+  // Of a tool's arguments, or without a tool of the text.
+  Result<NodeId> schema(const Json& json, const std::string& field, bool strict, const std::string& tool = "") {
+    const grammar::SchemaCompiler::Compiled compiled =
+        tool.empty() ? schemas_.add(json, field) : schemas_.add(json, field, grammar::kObject, outline_.calls.notation);
     for (const Error& complaint : compiled.complaints) MISER_TRY(give_up(complaint, strict));
-    if (!work_.used_up()) return held_.emplace_back(Held{field, grammar_.choice({compiled.node}), strict}).node;
+    result_.parameter_types[tool] = work_.used_up() ? grammar::ParameterTypes() : compiled.parameter_types;
+    if (!work_.used_up()) return held_.emplace_back(Held{field, grammar_.choice({compiled.node}), strict, tool}).node;
     MISER_TRY(give_up(unusable(field, "is too complex: compiling a request's schemas is limited to 5 million steps"),
                       strict));
     return any_object();
@@ -78,6 +84,7 @@ class ReplyCompiler {
       if (satisfiable[held.node]) continue;
       MISER_TRY(give_up(unusable(held.field, "admits no value that miser can write"), held.strict));
       grammar_.set(held.node, grammar::Choice{{any_object()}});
+      result_.parameter_types[held.tool] = {};
     }
     return {};
   }
@@ -91,7 +98,7 @@ class ReplyCompiler {
       const Json* const parameters = base::member(function, "parameters");
       MISER_ASSIGN(const NodeId arguments, schema(parameters != nullptr ? *parameters : kNoParameters,
                                                   fmt::format("tools[{}].{}", i, spec_.rules.parameters_field),
-                                                  grammar::kObject, function.value("strict", Json()) == true));
+                                                  function.value("strict", Json()) == true, name));
       tools_.push_back({name, arguments});
     }
     return {};
@@ -104,7 +111,11 @@ class ReplyCompiler {
       std::vector<NodeId> each;
       for (const auto& [name, arguments] : tools_) {
         const std::string head = before + name + format.middle;
-        each.push_back(grammar_.sequence({is_marker ? commit(head) : grammar_.literal(head), arguments}));
+        // With nothing after it, one name could be the start of another.
+        const size_t telling = !is_marker ? 0 : format.middle.empty() ? before.size() : head.size();
+        const NodeId rest = grammar_.literal(head.substr(telling));
+        each.push_back(telling == 0 ? grammar_.sequence({rest, arguments})
+                                    : grammar_.sequence({commit(head.substr(0, telling)), rest, arguments}));
       }
       return grammar_.choice(std::move(each));
     };
@@ -117,7 +128,7 @@ class ReplyCompiler {
 
   Result<NodeId> content() {
     const api::OutputRules& rules = spec_.rules;
-    if (rules.schema) return schema(*rules.schema, rules.field, grammar::kAnyType, true);
+    if (rules.schema) return schema(*rules.schema, rules.field, true);
     if (!rules.choices.empty()) {
       std::vector<grammar::Symbols> words(rules.choices.size());
       std::ranges::transform(rules.choices, words.begin(), grammar::bytes_of);
@@ -144,15 +155,15 @@ class ReplyCompiler {
                                 grammar_.sequence({commit(marker), calls(open.substr(marker.size()), false)})})});
   }
 
-  // The parser drops the space after the reasoning, so a blank line and no more stands there.
+  // The parser drops the space after the reasoning, so the format's gap and no more stands there.
   NodeId after_thinking(NodeId answer) {
-    const NodeId cut_short =
-        grammar_.sequence({grammar_.add(grammar::Interrupt()), grammar_.literal(fmt::format("\n{}", kThinkClose))});
-    const NodeId rest =
-        grammar_.sequence({grammar_.add(grammar::FreeText()), grammar_.choice({commit(kThinkClose), cut_short}),
-                           grammar_.literal("\n\n"), answer});
+    const NodeId cut_short = grammar_.sequence(
+        {grammar_.add(grammar::Interrupt()), grammar_.literal(fmt::format("\n{}", outline_.marks.close))});
+    const NodeId rest = grammar_.sequence({grammar_.add(grammar::FreeText()),
+                                           grammar_.choice({commit(outline_.marks.close), cut_short}),
+                                           grammar_.literal(std::string(outline_.marks.gap)), answer});
     if (outline_.thinking == ReplyOutline::Thinking::open) return rest;
-    return grammar_.choice({answer, grammar_.sequence({commit(kThinkOpen), rest})});
+    return grammar_.choice({answer, grammar_.sequence({commit(outline_.marks.open), rest})});
   }
 
   const ReplySpec& spec_;

@@ -13,6 +13,7 @@ namespace miser::text {
 struct ReplyGrammar {
   grammar::Grammar grammar;
   std::vector<std::string> warnings;  // what is not enforced of tools that are not strict
+  decltype(ReplyOutline::parameter_types) parameter_types;
 };
 
 struct ReplySpec {

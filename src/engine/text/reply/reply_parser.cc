@@ -7,13 +7,9 @@ namespace {
 
 constexpr std::string_view kReplySpace = " \t\r\n";
 
-bool may_become(std::string_view text, std::string_view whole) {
-  return text.size() < whole.size() && whole.starts_with(text);
-}
-
 // The tool whose name and `middle` the text starts with.
 const std::string* called_tool(const ReplyOutline& outline, std::string_view text) {
-  const std::string& middle = outline.calls.middle;
+  const std::string middle = outline.calls.after_name();
   for (size_t end = text.find(middle); end != std::string_view::npos; end = text.find(middle, end + 1)) {
     const auto found = std::ranges::lower_bound(outline.tools, text.substr(0, end));
     if (found != outline.tools.end() && *found == text.substr(0, end)) return &*found;
@@ -76,12 +72,8 @@ void ReplyParser::skip_leading_space() {
 
 // Space before a marker belongs to the marker. If it is found, `held_` starts with it.
 bool ReplyParser::take_until(std::string_view marker, std::string& out) {
-  size_t end = held_.find(marker);
-  const bool found = end != std::string::npos;
-  if (!found) {
-    end = held_.size() - std::min(held_.size(), marker.size());
-    while (!may_become(std::string_view(held_).substr(end), marker)) ++end;
-  }
+  const size_t end = find_or_begun(held_, marker);
+  const bool found = held_.size() - end >= marker.size();
   const size_t taken = std::string_view(held_).substr(0, end).find_last_not_of(kReplySpace) + 1;
   out.append(held_, 0, taken);
   held_.erase(0, found ? end : taken);
@@ -89,16 +81,16 @@ bool ReplyParser::take_until(std::string_view marker, std::string& out) {
 }
 
 bool ReplyParser::read_start() {
-  if (may_become(held_, kThinkOpen)) return false;
-  if (!held_.starts_with(kThinkOpen)) return begin(Part::answer_start);
-  held_.erase(0, kThinkOpen.size());
+  if (may_become(held_, outline_->marks.open)) return false;
+  if (!held_.starts_with(outline_->marks.open)) return begin(Part::answer_start);
+  held_.erase(0, outline_->marks.open.size());
   skipping_space_ = true;
   return begin(Part::reasoning);
 }
 
 bool ReplyParser::read_reasoning(std::string& out) {
-  if (!take_until(kThinkClose, out)) return false;
-  held_.erase(0, kThinkClose.size());
+  if (!take_until(outline_->marks.close, out)) return false;
+  held_.erase(0, outline_->marks.close.size());
   skipping_space_ = true;
   return begin(Part::answer_start);
 }
@@ -111,7 +103,7 @@ bool ReplyParser::read_answer_start() {
   // JSON that only begins like a call is text.
   const std::string_view rest = std::string_view(held_).substr(format.open.size());
   if (called_tool(*outline_, rest) != nullptr) return begin(Part::call_head);
-  const auto may_be_called = [&](const std::string& tool) { return may_become(rest, tool + format.middle); };
+  const auto may_be_called = [&](const std::string& tool) { return may_become(rest, tool + format.after_name()); };
   return std::ranges::none_of(outline_->tools, may_be_called) && begin(Part::text);
 }
 
@@ -129,23 +121,16 @@ bool ReplyParser::read_call_head(api::Delta& delta) {
   if (tool == nullptr) return false;
   held_.erase(0, lead.size() + tool->size() + format.middle.size());
   delta.calls.push_back({calls_++, *tool});
+  arguments_.emplace(format.notation,
+                     format.notation == grammar::Notation::tags ? &outline_->parameter_types.at(*tool) : nullptr);
   return begin(Part::arguments);
 }
 
 bool ReplyParser::read_arguments(api::Delta& delta) {
-  size_t end = 0;
-  bool closed = false;
-  while (end < held_.size() && !closed) {
-    const char byte = held_[end++];
-    if (std::exchange(escaped_, false)) continue;
-    escaped_ = byte == '\\';
-    if (byte == '"') in_string_ = !in_string_;
-    if (!in_string_ && byte == '{') ++depth_;
-    closed = !in_string_ && byte == '}' && --depth_ == 0;
-  }
-  if (delta.calls.empty()) delta.calls.push_back({calls_ - 1});
-  delta.calls.back().arguments.append(held_, 0, end);
-  held_.erase(0, end);
+  std::string json;
+  const bool closed = arguments_->read(held_, json);
+  if (delta.calls.empty() && !json.empty()) delta.calls.push_back({calls_ - 1});
+  if (!json.empty()) delta.calls.back().arguments += json;
   return closed && begin(Part::call_head);
 }
 

@@ -2,11 +2,13 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/api/event.h"
+#include "engine/text/reply/arguments_reader.h"
 #include "engine/text/reply/dialect.h"
 
 namespace miser::text {
@@ -23,6 +25,8 @@ struct ReplyOutline {
   CallFormat calls;
   std::vector<std::string> tools;  // that may be called; ascending
   bool calls_follow_text = false;  // after their marker; else they are the whole answer or absent
+  ThinkFormat marks;
+  std::map<std::string, grammar::ParameterTypes> parameter_types;  // by tool, as the grammar has them
 };
 
 // Divides a reply into its parts as it grows. The parts depend only on the text, not on its pieces. It relies on the
@@ -58,9 +62,7 @@ class ReplyParser {
   std::string held_;
   bool skipping_space_ = false;
   int calls_ = 0;
-  int depth_ = 0;  // these three: within arguments
-  bool in_string_ = false;
-  bool escaped_ = false;
+  std::optional<ArgumentsReader> arguments_;
 };
 
 }  // namespace miser::text

@@ -25,6 +25,8 @@ void add_ends_of_turn(std::span<const AddedToken> added, std::vector<TokenId>& s
   // In gpt-oss, which has <|return|>, <|end|> closes one message of a turn that goes on.
   const bool end_is_inner = std::ranges::find(added, "<|return|>", &AddedToken::content) != added.end();
   for (const AddedToken& token : added) {
+    // Gemma 4 waits for its tools with this one, which GGUF files do not count as a control token.
+    if (token.content == "<|tool_response>") stops.push_back(token.id);
     if (!token.control || (end_is_inner && token.content == "<|end|>")) continue;
     if (std::ranges::find(kEndsOfTurn, token.content) != kEndsOfTurn.end()) stops.push_back(token.id);
   }

@@ -82,6 +82,23 @@ Status read_framing(const GgufMetadata& gguf, bool usually_adds_bos, Blueprint& 
   return {};
 }
 
+Status read_merges(const GgufMetadata& gguf, Blueprint& out) {
+  MISER_ASSIGN(const auto lines, gguf.texts(key("merges")));
+  std::vector<MergeText> pairs(lines.size());
+  for (size_t at = 0; at < lines.size(); ++at) {
+    MISER_ASSIGN(pairs[at], split_merge(lines[at]));
+  }
+  MISER_ASSIGN(out.merges, Merges::listed(pairs, out.vocabulary));
+  return {};
+}
+
+Status read_scores(const GgufMetadata& gguf, Blueprint& out) {
+  MISER_ASSIGN(const auto scores, gguf.numbers(key("scores")));
+  MISER_TRY(check_count("scores", scores.size(), out.vocabulary.size()));
+  out.merges = Merges::scored(scores);
+  return {};
+}
+
 Status read_byte_level(const GgufMetadata& gguf, Blueprint& out) {
   MISER_ASSIGN(const std::string_view name, gguf.text(key("pre")));
   MISER_ASSIGN(const GgufFamily family, gguf_family(name));
@@ -96,13 +113,7 @@ Status read_byte_level(const GgufMetadata& gguf, Blueprint& out) {
   out.pre_tokenizer.emplace_back(SpellBytes());
   out.options.ignore_merges = family.ignore_merges;
   out.decoding.byte_level = true;
-
-  MISER_ASSIGN(const auto lines, gguf.texts(key("merges")));
-  std::vector<MergeText> pairs(lines.size());
-  for (size_t at = 0; at < lines.size(); ++at) {
-    MISER_ASSIGN(pairs[at], split_merge(lines[at]));
-  }
-  MISER_ASSIGN(out.merges, Merges::listed(pairs, out.vocabulary));
+  MISER_TRY(read_merges(gguf, out));
   return read_framing(gguf, family.adds_bos, out);
 }
 
@@ -113,14 +124,13 @@ void restore_phi3_stripping(std::vector<AddedToken>& added) {
   }
 }
 
-Status read_sentencepiece(const GgufMetadata& gguf, Blueprint& out) {
-  MISER_ASSIGN(const auto scores, gguf.numbers(key("scores")));
-  MISER_TRY(check_count("scores", scores.size(), out.vocabulary.size()));
-  out.merges = Merges::scored(scores);
+// Gemma 4 has SentencePiece's spelling, but a list of merges.
+Status read_sentencepiece(const GgufMetadata& gguf, bool is_gemma4, Blueprint& out) {
+  MISER_TRY(is_gemma4 ? read_merges(gguf, out) : read_scores(gguf, out));
   out.options.byte_fallback = true;
   out.options.fuse_unknown = true;
 
-  MISER_ASSIGN(const bool space_prefix, flag_or(gguf, "add_space_prefix", true));
+  MISER_ASSIGN(const bool space_prefix, flag_or(gguf, "add_space_prefix", !is_gemma4));
   MISER_ASSIGN(const bool squeezes_spaces, flag_or(gguf, "remove_extra_whitespaces", false));
   if (squeezes_spaces) return invalid("{} is not supported", key("remove_extra_whitespaces"));
   if (space_prefix) out.normalizer.emplace_back(Prepend{" "});
@@ -138,12 +148,13 @@ Status read_sentencepiece(const GgufMetadata& gguf, Blueprint& out) {
 
 Result<Pipeline> from_gguf(const GgufMetadata& gguf) {
   MISER_ASSIGN(const std::string_view model, gguf.text(key("model")));
-  if (model != "gpt2" && model != "llama") {
-    return invalid("{} {} is not supported; these are: gpt2, llama", key("model"), quote(model));
+  if (model != "gpt2" && model != "llama" && model != "gemma4") {
+    return invalid("{} {} is not supported; these are: gpt2, llama, gemma4", key("model"), quote(model));
   }
   Blueprint blueprint;
   MISER_TRY(read_tokens(gguf, blueprint));
-  MISER_TRY(model == "gpt2" ? read_byte_level(gguf, blueprint) : read_sentencepiece(gguf, blueprint));
+  MISER_TRY(model == "gpt2" ? read_byte_level(gguf, blueprint)
+                            : read_sentencepiece(gguf, model == "gemma4", blueprint));
   return assemble(std::move(blueprint));
 }
 

@@ -147,7 +147,7 @@ Result<schedule::StepCost> Lab::cost_of(const Config& config, const Trial& basis
   Steps steps = profile->steps;
   if (config.speed_key() == basis.config.speed_key())
     steps.insert(steps.end(), basis.steps->begin(), basis.steps->end());
-  return schedule::StepCost::fitted(steps);
+  return schedule::StepCost::fitted(steps, profile->limits.expert_share);
 }
 
 Result<run::Run> Lab::simulate(const Config& config, const Slice& slice, const Trial& basis) {

@@ -11,7 +11,9 @@ struct Profile {
   api::ExecutorLimits limits;
   Steps steps;  // of many shapes
 
-  base::Seconds token_time() const { return schedule::StepCost::fitted(steps)(schedule::StepShape::streams(1, 1)); }
+  base::Seconds token_time() const {
+    return schedule::StepCost::fitted(steps, limits.expert_share)(schedule::StepShape::streams(1, 1));
+  }
 };
 
 // Loads the model, and times it on about 1,500 tokens unless the journal has the times.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/compute/activation.h"
 #include "engine/compute/cpu/generic/vectors.h"
 
 namespace miser::compute::MISER_ISA {
@@ -60,7 +61,15 @@ MISER_INLINE Float exponential(Float x) {
   return x < -60.0F ? Float{} : series * as<Float>(as<Bits>(shifted) << 23);
 }
 
-MISER_INLINE Float silu(Float x) { return x / (1.0F + exponential(smaller(splat(80), -x))); }
+MISER_INLINE Float times_sigmoid(Float value, Float x) { return value / (1.0F + exponential(smaller(splat(80), -x))); }
+
+template <Activation Kind>
+MISER_INLINE Float activate(Float x) {
+  if constexpr (Kind == Activation::sigmoid) return times_sigmoid(splat(1), x);
+  if constexpr (Kind == Activation::silu) return times_sigmoid(x, x);
+  // (1 + tanh(u)) / 2 is the sigmoid of 2u.
+  return times_sigmoid(x, x * multiply_add(x * x, splat(0.044715F * 1.59576912F), splat(1.59576912F)));
+}
 
 // The exact kind, with Abramowitz and Stegun's erfc (7.1.26), whose error is below 1.5e-7. The coefficients are halved.
 MISER_INLINE Float gelu(Float x) {

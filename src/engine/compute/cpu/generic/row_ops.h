@@ -15,7 +15,7 @@ MISER_INLINE void for_each_vector(int size, const Work& work) {
   if (at < size) work(at, size - at);
 }
 
-template <PanelStore::Mode Mode>
+template <PanelStore::Mode Mode, Activation Kind = Activation::silu>
 MISER_INLINE void store_panel_as(const PanelStore panel) {  // a copy, which the stores cannot change
   for_each_vector(panel.width, [&](int at, int count) MISER_INLINE_LAMBDA {
     const Float bias = panel.bias != nullptr ? load_first(panel.bias + at, count) : Float{};
@@ -24,8 +24,8 @@ MISER_INLINE void store_panel_as(const PanelStore panel) {  // a copy, which the
       float* const out = panel.out + t * panel.stride + at;
       __builtin_prefetch(out + kPanelRows, 1);  // for the next panel: rows lie too far apart for the hardware to guess
       Float value = load<Float>(sums) + bias;
-      if constexpr (Mode == PanelStore::Mode::gate) value = silu(value) * load<Float>(sums + kLanes);
-      if constexpr (Mode == PanelStore::Mode::gate_by_out) value *= silu(load_first(out, count));
+      if constexpr (Mode == PanelStore::Mode::gate) value = activate<Kind>(value) * load<Float>(sums + kLanes);
+      if constexpr (Mode == PanelStore::Mode::gate_by_out) value *= activate<Kind>(load_first(out, count));
       if constexpr (Mode == PanelStore::Mode::gelu) value = gelu(value);
       if constexpr (Mode == PanelStore::Mode::add) value += load_first(out, count);
       store_first(out, count, value);
@@ -38,8 +38,34 @@ inline void store_panel(const PanelStore& panel) {
   if (panel.mode == assign) store_panel_as<assign>(panel);
   if (panel.mode == add) store_panel_as<add>(panel);
   if (panel.mode == gelu) store_panel_as<gelu>(panel);
-  if (panel.mode == gate) store_panel_as<gate>(panel);
-  if (panel.mode == gate_by_out) store_panel_as<gate_by_out>(panel);
+  const bool is_silu = panel.activation == Activation::silu;
+  if (panel.mode == gate) is_silu ? store_panel_as<gate>(panel) : store_panel_as<gate, Activation::gelu_tanh>(panel);
+  if (panel.mode == gate_by_out) {
+    is_silu ? store_panel_as<gate_by_out>(panel) : store_panel_as<gate_by_out, Activation::gelu_tanh>(panel);
+  }
+}
+
+template <Activation Kind>
+MISER_INLINE void gate_row_as(const float* gates, const float* in, int size, float* out) {
+  for_each_vector(size, [&](int at, int count) MISER_INLINE_LAMBDA {
+    store_first(out + at, count, activate<Kind>(load_first(gates + at, count)) * load_first(in + at, count));
+  });
+}
+
+inline void gate_row(const float* gates, Activation activation, const float* in, int size, float* out) {
+  using enum Activation;
+  if (activation == silu) gate_row_as<silu>(gates, in, size, out);
+  if (activation == gelu_tanh) gate_row_as<gelu_tanh>(gates, in, size, out);
+  if (activation == sigmoid) gate_row_as<sigmoid>(gates, in, size, out);
+}
+
+// tanh(x) is 2 sigmoid(2x) - 1. Adding 0 times the logit keeps one that is not finite so.
+inline void soft_cap(float* values, int size, float cap) {
+  for_each_vector(size, [&](int at, int count) MISER_INLINE_LAMBDA {
+    const Float logits = load_first(values + at, count);
+    store_first(values + at, count,
+                multiply_add(logits, Float{}, times_sigmoid(splat(2 * cap), logits * (2 / cap)) - cap));
+  });
 }
 
 inline float dot(const float* a, const float* b, int size) {

@@ -23,6 +23,7 @@
 #include "engine/compute/cpu/generic/ceilings.h"
 #include "engine/compute/cpu/generic/float_tile.h"
 #include "engine/compute/cpu/generic/int_tile.h"
+#include "engine/compute/cpu/generic/recurrent.h"
 #include "engine/compute/cpu/generic/row_ops.h"
 
 namespace miser::compute::MISER_ISA {
@@ -55,6 +56,10 @@ consteval Kernels make_table(std::integer_sequence<int, Index...> /*layouts*/) {
       .dot = dot,
       .rms_norm = rms_norm,
       .layer_norm = layer_norm,
+      .gate = gate_row,
+      .soft_cap = soft_cap,
+      .convolve = convolve,
+      .delta = delta,
       .rotate = rotate,
       .spread = spread,
       .kv_f16 = {store_kv<F16>, prepare_query<F16>, attend<F16>},
