@@ -95,7 +95,7 @@ Result<std::optional<std::string>> walk(Guide guide, const TokenIndex& index, st
     if (!tokens.ok()) return tokens.error().within(text);
     // Escapes, single bytes and closing marks would otherwise be drowned by words.
     constexpr std::string_view kRare[] = {"", "\\", "\"]}", "]}", "u\xED\xF0\xE0\xF4"};
-    const std::string_view wanted = kRare[random() % std::size(kRare)];
+    const std::string_view wanted = !closer.empty() && random() % 3 == 0 ? ":<>}" : kRare[random() % std::size(kRare)];
     const auto is_wanted = [&](api::TokenId token) { return index.text_of(token).find_first_of(wanted) == 0; };
     if (std::ranges::any_of(*tokens, is_wanted)) std::erase_if(*tokens, std::not_fn(is_wanted));
     const api::TokenId token = (*tokens)[random() % tokens->size()];
