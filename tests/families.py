@@ -49,7 +49,7 @@ LONG_ROPE = {
     "short_factor": [1.0, 1.1, 1.2, 1.3, 1.5, 1.7],
     "long_factor": [1.0, 1.5, 2.0, 3.0, 5.0, 8.0],
 }
-SMOLLM3 = NO_SPECIAL_TOKENS | {"family": "smollm3", "num_hidden_layers": 4}
+SMOLLM3 = {"family": "smollm3", "pad_token_id": None, "num_hidden_layers": 4}
 
 # Those that GGUF and llama.cpp have too.
 FAMILIES: dict[str, dict[str, Any]] = {

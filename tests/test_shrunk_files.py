@@ -8,6 +8,7 @@ import pytest
 import test_tokenizer
 import test_tokenizer_files
 import vocabularies as v
+from families import FAMILIES, FOLDER_FAMILIES
 from generated_models import ModelDriver, edit_json, transformers_logits
 from gguf_export import export_gguf
 from small_language_models import TEMPLATE, byte_tokenizer, language_model, random_text
@@ -50,9 +51,9 @@ def keys_of(path):
     return {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
 
 
-@pytest.mark.parametrize("name", [name for name in VARIANTS if name != "llama-odd-sizes"])
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name != "llama-odd-sizes"] + ["smollm3"])
 def test_each_architecture_matches_transformers_and_the_usual_conversion(miser, build_dir, tmp_path, name):
-    folder = language_model(tmp_path / "model", **VARIANTS[name])
+    folder = language_model(tmp_path / "model", **(FAMILIES | VARIANTS)[name])
     path = shrunk(miser, folder, tmp_path)
     assert_close(ModelDriver(build_dir, tmp_path), path, folder, 1)
 
@@ -118,6 +119,8 @@ def with_stage(**stages):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
+        (FAMILIES["gemma3"], "gemma3_text models cannot be shrunk"),
+        (FOLDER_FAMILIES["smollm3-listed"], "GGUF has no key for no_rope_layers"),
         (VARIANTS["llama-odd-sizes"], "the smallest block holds 32"),
         (FOLDER_VARIANTS["llama-yarn-mscale"], "GGUF has no key for YaRN"),
         (with_stage(normalizer=normalizers.Lowercase()), "GGUF cannot describe this tokenizer"),

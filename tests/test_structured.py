@@ -180,6 +180,9 @@ def test_an_assistants_last_message_can_be_continued(server):
         "meta-llama-Llama-3.2-3B-Instruct",
         "mistralai-Mistral-Nemo-Instruct-2407",
         "Mistral-Small-3.2-24B-Instruct-2506",
+        "Qwen3-Coder",
+        "Qwen3.5-4B",
+        "google-gemma-4-31B-it",
     ],
 )
 def test_a_call_is_written_as_its_template_writes_it(with_template, template):
@@ -193,10 +196,10 @@ def test_a_call_is_written_as_its_template_writes_it(with_template, template):
 
 
 def test_a_format_that_cannot_be_read_is_warned_of_and_can_be_replaced(with_template):
-    with with_template("Qwen3-Coder") as server:
+    with with_template("GLM-4.6") as server:
         assert "--generic-tools" in server.chat(QUESTION, tools=TOOLS).warnings[0]
         assert server.chat(QUESTION, **FORCED).choices[0].finish_reason == "tool_calls"
-    with with_template("Qwen3-Coder", "--generic-tools") as server:
+    with with_template("GLM-4.6", "--generic-tools") as server:
         assert "warnings" not in server.send(CHAT, chat_body(QUESTION, tools=TOOLS)).json
 
 

@@ -114,6 +114,65 @@ TEST_F(Structure, ReasoningThatThePromptOpensIsClosedAtItsBudget) {
   EXPECT_EQ(parts_of("\n</think>\n\nDone", request), "|Done");
 }
 
+constexpr std::string_view kParameterCalls =
+    "{% for c in m.tool_calls or [] %}<call>\n<function={{ c.function.name }}>\n{% for k, v in c.function.arguments | "
+    "items %}"
+    "<parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</call>{% endfor %}";
+constexpr std::string_view kGemmaCalls =
+    "{% for c in m.tool_calls or [] %}<|tool_call>call:{{ c.function.name }}{{ '{' }}{% for k, v in "
+    "c.function.arguments | items %}"
+    "{{ k }}:{{ v }}{% endfor %}}<tool_call|>{% endfor %}{# <channel|> #}";
+
+TEST_F(Structure, ArgumentsBetweenTagsBecomeJson) {
+  use_template(kParameterCalls);
+  EXPECT_EQ(parts_of("So.\n\n<call>\n<function=f>\n<parameter=a>\n7 "
+                     "\"\n</p>\n</parameter>\n</function>\n</call><call>\n<function=fg>\n</function>\n</call>"),
+            R"(|So.|f{"a": "7 \"\n</p>"}|fg{})");
+  EXPECT_EQ(parts_of("<call>\n<function=f>\n<parameter=a>\nxyz", with_tools(36)), R"(||f{"a": "xy)")
+      << "a string streams";
+}
+
+TEST_F(Structure, GemmaReasonsInAChannelAndWritesBareArguments) {
+  use_template(kGemmaCalls);
+  constexpr std::string_view kCalls =
+      R"(<|tool_call>call:fg{}<tool_call|><|tool_call>call:f{a:<|"|>},"<|"|>}<tool_call|>)";
+  EXPECT_EQ(parts_of(fmt::format("<|channel>thought\nHm.\n<channel|>{}", kCalls)), R"(Hm.||fg{}|f{"a": "},\""})");
+  api::Request request = with_tools();
+  request.output.schema = Json{{"type", "string"}};
+  EXPECT_EQ(parts_of(kCalls, request), R"(||fg{}|f{"a": "},\""})");
+  EXPECT_EQ(parts_of(R"("JSON")", request), R"(|"JSON")");
+}
+
+api::Chat after_a_call(api::Chat chat) {
+  chat.messages.push_back(*base::parse_json(
+      R"({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"a": "x"}}}]})"));
+  chat.messages.push_back({{"role", "tool"}, {"content", "r"}});
+  return chat;
+}
+
+TEST_F(Structure, ATemplateThatAsksForCallsButDropsThemGetsThemAsText) {
+  use_template("{% if tools and loop.first %}<tool_call>\n{\"name\": ...{% endif %}");
+  const std::string call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"x\"}}\n</tool_call>";
+  EXPECT_EQ(parts_of(call), R"(||f{"a": "x"})");
+  const api::Chat chat =
+      text::with_tools_as_text(after_a_call(std::get<api::Chat>(with_tools().prompt)), engine->intake().dialect());
+  EXPECT_EQ(chat.messages[1]["content"], call);
+  EXPECT_EQ(chat.messages[2]["role"], "tool");
+  EXPECT_EQ(chat.tools.size(), 2);
+}
+
+TEST_F(Structure, PhiFindsItsToolsInTheSystemMessage) {
+  source = fmt::format(
+      "{}{{% if m.tools %}}<|tool|>{{{{ m.tools }}}}<|/tool|>{{% endif %}}<|over|>{{% endfor %}}<|start|>", kTurns);
+  restart();
+  const std::string call = R"(<|tool_call|>[{"name": "f", "arguments": {"a": "x"}}]<|/tool_call|>)";
+  EXPECT_EQ(parts_of(call), R"(||f{"a": "x"})");
+  const api::Chat chat =
+      text::with_tools_as_text(after_a_call(std::get<api::Chat>(with_tools().prompt)), engine->intake().dialect());
+  EXPECT_EQ(base::parse_json(chat.messages[0]["tools"].get<std::string>())->at(1)["name"], "fg");
+  EXPECT_EQ(chat.messages[2]["content"], call);
+}
+
 TEST(FitGuess, FollowsAGuessWhileItIsAllowedAndThenTheForcedText) {
   const text::grammar::TokenIndex index(byte_tokenizer(), {kTurnEnd}, {});
   text::ReplyGrammar reply = *text::compile_reply({{}, {.choices = {"abcdef", "abxyz", "q"}}, {}});

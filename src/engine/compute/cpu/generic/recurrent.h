@@ -27,7 +27,8 @@ MISER_INLINE void delta_strip(float* strip, int key_size, const float* query, co
   for (int i = 0; i < key_size; ++i) {
     MISER_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const auto entries = load<Float>(strip + i * kStateStrip + v * kLanes);
+      auto entries = load<Float>(strip + i * kStateStrip + v * kLanes);
+      conceal(entries);  // else g++ loads it twice
       recalled[v] = multiply_add(entries, splat(key[i]), recalled[v]);
       answer[v] = multiply_add(entries, splat(query[i]), answer[v]);
     }
