@@ -9,7 +9,7 @@ import vocabularies as v
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GemmaTokenizer
 
 TEXTS = v.SAMPLES + v.random_texts(400, ("<s>", "</s>", " <s> ", "<x>", "<X>", "ab", "_", "  ", "--", "12"))
 BEHAVIOURS = ["removed", "isolated", "merged_with_previous", "merged_with_next", "contiguous"]
@@ -94,6 +94,29 @@ def test_sentencepiece_gguf_equals_sentencepiece(driver, pieces, tmp_path):
     assert driver.ask(file, "encode", texts) == expected
     assert driver.ask(file, "prompt", texts) == pieces.encode(texts, add_bos=True)
     assert driver.ask(file, "decode", expected) == [pieces.decode(each) for each in expected]
+
+
+def test_gemma_equals_transformers_as_a_folder_and_as_gemma_4s_gguf(driver, pieces, tmp_path):
+    tokens = ["<unk>", "<bos>", "<eos>", *(pieces.id_to_piece(id) for id in range(3, len(pieces)))]
+    vocab = {token: id for id, token in enumerate(tokens)}
+    merges = v.all_merges(vocab)
+    reference = GemmaTokenizer(vocab=vocab, merges=merges, add_bos_token=True)
+    reference.save_pretrained(tmp_path)
+    file = v.write_gguf(
+        tmp_path / "gemma.gguf",
+        model="gemma4",
+        tokens=[*tokens, "<|tool_response>"],
+        merges=[" ".join(pair) for pair in merges],
+        token_type=[3, 3, 3] + [6 if pieces.is_byte(id) else 1 for id in range(3, len(tokens))] + [4],
+        bos_token_id=1,
+        eos_token_id=2,
+    )
+    texts = v.SAMPLES + v.random_texts(500)
+    expected = reference(texts, add_special_tokens=False)["input_ids"]
+    for checkpoint in (tmp_path, file):
+        assert driver.ask(checkpoint, "prompt", texts) == reference(texts)["input_ids"]
+        assert driver.ask(checkpoint, "decode", expected) == reference.backend_tokenizer.decode_batch(expected, False)
+    assert driver.facts(file)["stops"] == [2, len(tokens)]
 
 
 @pytest.mark.parametrize(
