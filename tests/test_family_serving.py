@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from families import FAMILIES
+from generated_models import edit_json
 from running_server import CHAT, COMPLETIONS, MODEL, chat_body, serving
 from small_language_models import ROWS, language_model
 
@@ -80,3 +81,22 @@ def test_an_image_is_refused(serve):
         reply = server.send(CHAT, chat_body([{"role": "user", "content": parts}]))
     assert (reply.status, reply.json["error"]["param"]) == (400, "messages[0].content[1].type")
     assert "image" in reply.json["error"]["message"]
+
+
+def test_a_control_token_may_lack_a_row_in_the_model_or_in_its_draft(miser, tmp_path):
+    whole, short = (language_model(tmp_path / str(rows), vocab_size=rows, **FAMILIES["qwen3.5"]) for rows in (260, 259))
+    with serving([miser, "serve", f"{MODEL}={short}", "--draft", whole], tmp_path) as server:
+        assert "0 to 258" in ask(server, [259])["error"]["message"]
+        reply = server.send(COMPLETIONS, {"prompt": "Hi", "structured_outputs": {"choice": ["yes", "no"]}})
+        assert reply.json["choices"][0]["text"] in ("yes", "no")
+    with serving([miser, "serve", f"{MODEL}={whole}", "--draft", short], tmp_path) as server:
+        for prompt in ([1, 259], PROMPTS[0]):
+            guessed, plain = (ask(server, prompt, logit_bias={"259": 1}, speculate=each) for each in (True, False))
+            assert said(guessed) == said(plain)
+
+
+def test_suppressed_tokens_are_never_sampled(miser, tmp_path):
+    folder = language_model(tmp_path / "model")
+    edit_json(folder / "generation_config.json", suppress_tokens=[*range(64), *range(65, 257), 258, 259, 9999])
+    with serving([miser, "serve", f"{MODEL}={folder}"], tmp_path) as server:
+        assert ask(server, [1])["choices"][0]["text"] == "a" * REPLY

@@ -290,6 +290,9 @@ Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, cons
   apply_engine_settings(settings, running, limits);
   model::Options options = model_options(settings);
   options.vocabulary = tokenizer.size();
+  // The text-only Gemma 3 models have no row for their tokenizer's image token.
+  while (options.spare_tokens < tokenizer.size() && tokenizer.is_control(tokenizer.size() - 1 - options.spare_tokens))
+    ++options.spare_tokens;
   options.step_outputs = limits.step_outputs;
   options.kv_share /= loading.models;
   MISER_ASSIGN(auto loaded, model::Model::load(source.checkpoint, std::move(source.backend), options));
@@ -297,6 +300,8 @@ Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, cons
   runner::Engine::Models both = {std::move(loaded)};
   if (loading.wrap) both.main = loading.wrap(std::move(both.main));
   if (draft) {
+    options.spare_tokens -= tokenizer.size() - facts.limits().vocabulary;
+    options.vocabulary = facts.limits().vocabulary;
     MISER_ASSIGN(both.draft, load_draft(*std::move(draft), options, settings));
   }
   auto engine = runner::Engine::start(std::move(both), std::move(tokenizer), chat_template,

@@ -34,11 +34,18 @@ Status read_generation(const weights::Checkpoint& checkpoint, Fields& config, in
   const auto add_stops = [&](Fields fields, std::string_view key) {
     for (const int64_t token : fields.integers(key)) stops.insert(token);
   };
+  const auto suppress = [&](Fields fields) {
+    const std::vector<int64_t> listed = fields.integers("suppress_tokens");
+    for (const int64_t token : std::set(listed.begin(), listed.end())) {
+      if (token >= 0 && token < vocabulary) generation.sampling.banned.push_back(static_cast<api::TokenId>(token));
+    }
+  };
   if (checkpoint.gguf()) {
     generation.sampling = read_sampling(config.section("general.sampling"), "temp", "penalty_repeat");
     for (const std::string_view key : {"eos_token_id", "eot_token_id", "eom_token_id"}) {
       add_stops(config.section("tokenizer.ggml"), key);
     }
+    suppress(config.section("tokenizer.ggml"));
   } else {
     add_stops(config, "eos_token_id");
     add_stops(config.section("text_config"), "eos_token_id");
@@ -47,6 +54,7 @@ Status read_generation(const weights::Checkpoint& checkpoint, Fields& config, in
     MISER_ASSIGN(const Fields json, Fields::from_json_file(path));
     generation.sampling = read_sampling(json, "temperature", "repetition_penalty");
     add_stops(json, "eos_token_id");
+    suppress(json);
     MISER_TRY(json.status());
   }
   for (const int64_t token : stops) {

@@ -37,6 +37,7 @@ void write_sampling(const api::Sampling& sampling, GgufMetadata& out) {
     if (sampling.*member != Sampling().*member) out.set_number(key, sampling.*member);
   }
   if (sampling.top_k > 0) out.set_count("general.sampling.top_k", sampling.top_k);
+  if (!sampling.banned.empty()) out.set_integers("tokenizer.ggml.suppress_tokens", sampling.banned);
 }
 
 GgufTensor as_gguf(std::string name, const compute::WeightSource& matrix) {

@@ -37,8 +37,8 @@ Status check_context(int model_context, const Options& options) {
 Result<int> count_tokens(const Parameters& parameters, const Options& options) {
   const auto rows = static_cast<int>(parameters.embedding.tensor.rows);
   const int tokens = options.vocabulary.value_or(rows);
-  if (tokens > rows) return invalid("the tokenizer has {} tokens, but the embedding has only {} rows", tokens, rows);
-  return tokens;
+  if (tokens - options.spare_tokens <= rows) return std::min(tokens, rows);
+  return invalid("the tokenizer has {} tokens, but the embedding has only {} rows", tokens, rows);
 }
 
 Status check_weights_fit(Parameters& parameters) {

@@ -25,6 +25,7 @@ struct Options {
   int step_tokens = 512;
   int step_outputs = 64;
   std::optional<int> vocabulary;  // how many tokens the tokenizer knows; without it, the embedding's rows
+  int spare_tokens = 0;           // how many of the last of them are control tokens, which may lack a row
 };
 
 // What the model's makers recommend.

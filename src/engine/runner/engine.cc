@@ -33,7 +33,7 @@ Result<std::unique_ptr<Engine>> Engine::start(Models models, text::Tokenizer tok
                                               text::ChatTemplate chat_template, Options options) {
   std::unique_ptr<schedule::DraftModel> draft;
   if (models.draft) {
-    MISER_CHECK(models.draft->limits().vocabulary == models.main->limits().vocabulary);
+    MISER_CHECK(models.draft->limits().vocabulary <= models.main->limits().vocabulary);
     MISER_ASSIGN(const schedule::StepCost draft_cost, warm_up(*models.draft, "draft model", options));
     draft = std::make_unique<schedule::DraftModel>(*models.draft, draft_cost);
   }

@@ -86,7 +86,7 @@ Result<Order> Intake::order_for(const api::Request& request) const {
   job.prompt = std::move(prompt->tokens);
   Order order = {.jobs = std::vector(request.choices, job)};
   MISER_ASSIGN(order.reply, planner_->plan(request, prompt->text));
-  MISER_CHECK(!order.reply.grammar || limits_.vocabulary == tokenizer_.size());
+  MISER_CHECK(!order.reply.grammar || limits_.vocabulary <= tokenizer_.size());
   // The first choice keeps the seed, so it is the reply that the request would get with one choice.
   std::mt19937_64 seeds(job.sampling.seed);
   for (schedule::Job& other : std::span(order.jobs).subspan(1)) {
@@ -121,6 +121,7 @@ Result<schedule::Job> Intake::job_for(const api::Request& request) const {
       .tenant = request.tenant, .tier = request.tier, .scope = scope_for(request), .received = request.received};
   if (request.deadline) job.deadline = *request.deadline;
   job.max_tokens = request.max_tokens.value_or(limits_.context);
+  job.may_stop = !request.ignore_eos;
   MISER_ASSIGN(job.sampling, sampling_for(request));
   return job;
 }
@@ -184,7 +185,7 @@ Result<api::Sampling> Intake::sampling_for(const api::Request& request) const {
   sampling.frequency_penalty = asked.frequency_penalty.value_or(sampling.frequency_penalty);
   sampling.seed = asked.seed ? static_cast<uint64_t>(*asked.seed) : random_seed();
   sampling.logit_bias = asked.logit_bias;
-  if (request.ignore_eos) sampling.banned = options_.schedule.stop_tokens;
+  if (request.ignore_eos) std::ranges::copy(options_.schedule.stop_tokens, std::back_inserter(sampling.banned));
   sampling.top_logprobs = request.top_logprobs.value_or(-1);
 
   MISER_TRY(check_sampling(sampling));

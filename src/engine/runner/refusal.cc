@@ -30,7 +30,8 @@ Error explain(const schedule::Refusal& refusal) {
   }
   // Intake has refused every other prompt that is too long.
   return failure(ErrorKind::usage,
-                 "pinning it would leave less KV memory than one full context: raise --kv-memory or lower --ctx");
+                 "pinning it would leave less KV memory than one full context, or needs a snapshot that there is no "
+                 "room for: raise --kv-memory or lower --ctx");
 }
 
 }  // namespace miser::runner

@@ -51,7 +51,7 @@ Seconds Pace::reading_time(int from, int to) const {
 
 int Pace::tokens_to_come(const Sequence& sequence) const {
   const int most = sequence.limit - sequence.known;
-  const bool can_stop = sequence.job.sampling.banned.empty();
+  const bool can_stop = sequence.job.may_stop;
   return can_stop ? std::min(most, std::max(1, static_cast<int>(usual_reply_))) : most;
 }
 

@@ -25,6 +25,7 @@ struct Job {
   std::string scope;  // an opaque name, among whose jobs pages are shared; empty for none
   base::TimePoint received;
   base::Seconds deadline = kNoLimit;  // for its first token
+  bool may_stop = true;               // false if its sampling bans the stop tokens
   bool further_choice = false;        // of the job added just before, whose admission covers this one
 };
 

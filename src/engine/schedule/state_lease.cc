@@ -70,7 +70,11 @@ void StateLease::save_in_prompt(api::SequenceStep& step, int known) {
   save(step, 2, floor_to(settled_, kSnapshotInterval));
 }
 
-void StateLease::save_pinned(api::SequenceStep& step, int known) { save(step, 0, floor_to(known, api::kPageTokens)); }
+// Its last page may reach into what the template adds after the shared text.
+void StateLease::save_pinned(api::SequenceStep& step, int known) {
+  save(step, 0, floor_to(known, api::kPageTokens));
+  if (pool_->available(kSnapshots) > 1) save(step, 1, floor_to(known, api::kPageTokens) - api::kPageTokens);
+}
 
 // A reply keeps one, at its last full page. Replies leave half of the snapshots to prompts.
 void StateLease::save_in_reply(api::SequenceStep& step) {

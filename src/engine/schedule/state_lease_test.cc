@@ -84,11 +84,12 @@ TEST(RecurrentState, APinnedPromptKeepsItsSnapshotAndNeedsOne) {
   Job pinned = job(64, 1, 1U);
   pinned.scope = PrefixTree::kPinned;
   EXPECT_EQ(Rig(hybrid_limits(0)).offer(pinned).value().reason, Refusal::Reason::too_long);
-  Rig rig(hybrid_limits(2));
+  Rig rig(hybrid_limits(3));
   rig.pinned_pages = 2;
   cached_alone(rig, pinned);
   for (int i = 0; i < 4; ++i) cached_alone(rig, job(50, 1));
   EXPECT_EQ(cached_alone(rig, with_tail(64, 10, 500)), 64);
+  EXPECT_EQ(cached_alone(rig, with_tail(60, 10, 500)), 32);
 }
 
 TEST(RecurrentState, NoMoreSequencesRunThanHaveASlot) { EXPECT_EQ(Rig(hybrid_limits()).scheduler.max_running(), 8); }

@@ -54,24 +54,26 @@ void DraftModel::guess(std::span<const Client> clients, StepShape step, Seconds 
   guess_tokens(step, step_time + time_left, pace);
 }
 
-// Drops the guesses that proved wrong and adds the stream's new tokens. nullptr if the model has no room for them.
+// Drops the guesses that proved wrong and adds the stream's new tokens. nullptr if the model cannot take them.
 DraftModel::Track* DraftModel::follow(const Sequence& stream) {
-  if (stream.known + kMaxDraft > context_) {
+  const auto [entry, is_new] = tracks_.try_emplace(stream.id);
+  Track& track = entry->second;
+  const auto news = stream.first(stream.known).subspan(track.sure);
+  const auto lacks = [&](api::TokenId token) { return token >= executor_.limits().vocabulary; };
+  if (stream.known + kMaxDraft > context_ || std::ranges::any_of(news, lacks)) {
     forget(stream.id);
     return nullptr;
   }
-  const auto [entry, is_new] = tracks_.try_emplace(stream.id);
-  Track& track = entry->second;
   if (is_new) {
     track.scope = stream.job.scope;
     track.prompt_tokens = stream.prompt_tokens;
     track.sampling = stream.job.sampling;
     track.sampling.top_logprobs = 0;
+    std::erase_if(track.sampling.banned, lacks);
+    std::erase_if(track.sampling.logit_bias, [&](const api::TokenBias& bias) { return lacks(bias.token); });
     track.lease = PageLease(pool_, std::min(context_, stream.limit + kMaxDraft), track.scope);
     track.computed = track.lease.adopt(stream.first(stream.known - 1), 0);
-  }
-  const auto news = stream.first(stream.known).subspan(track.sure);
-  if (!is_new) {
+  } else {
     const auto right = std::ranges::mismatch(news, std::span(track.tokens).subspan(track.sure)).in1 - news.begin();
     track.computed = std::min({track.computed, track.sure + static_cast<int>(right), stream.known - 1});
   }

@@ -82,7 +82,7 @@ class VirtualServer final : public measure::VirtualTime {
       return flight.readers.push_back(open);
     }
 
-    Lines lines = likeness_.replies.lines_for(skipped_ + record.conversation, record.turn, job.sampling.banned.empty(),
+    Lines lines = likeness_.replies.lines_for(skipped_ + record.conversation, record.turn, job.may_stop,
                                               likeness_.prompter.intake().tokenizer());
     open->reply.text = lines.text;
     const auto flight = std::make_shared<Flight>(Flight{.readers = {open}, .text = lines.text});
