@@ -19,3 +19,10 @@ if(MISER_SANITIZE)
   # Asio has fences, which g++ warns that TSan does not model.
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 endif()
+
+# Kernels are optimised in every preset, since tests run real models. Instrumented ones take minutes to compile above -O1.
+if(MISER_SANITIZE)
+  set(MISER_KERNEL_OPTIMISATION -O1)
+else()
+  set(MISER_KERNEL_OPTIMISATION -O3)
+endif()

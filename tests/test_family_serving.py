@@ -1,5 +1,7 @@
-"""Served models of every family say the same, to the bit, whether batched, cached, preempted or speculated."""
+"""Models of every family say the same, to the bit, whether batched, cached, preempted or speculated."""
 
+import json
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -41,38 +43,38 @@ def cached(reply):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_reply_does_not_depend_on_how_it_is_scheduled(serve, name):
-    with serve(name, "--max-sequences=2", "--step-tokens=48") as server, ThreadPoolExecutor(3) as pool:
+def test_a_served_reply_is_the_same_batched_and_cached(serve, name):
+    with serve(name, "--step-tokens=48") as server, ThreadPoolExecutor(3) as pool:
         alone = [said(ask(server, prompt, cache_prompt=False, speculate=False)) for prompt in PROMPTS]
         for _ in range(2):
             replies = list(pool.map(lambda prompt: ask(server, prompt), PROMPTS))
             assert [said(reply) for reply in replies] == alone
         assert [cached(reply) for reply in replies] == [128] * 3
 
-        # These short steps end so soon that only some of the attempts meet.
-        while metric(server, "preemptions") == 0:
-            slow = [pool.submit(ask, server, prompt, service_tier="flex", speculate=False) for prompt in PROMPTS[:2]]
-            while not all(each.done() for each in slow):
-                ask(server, [1], max_tokens=1)
-            assert [said(each.result()) for each in slow] == alone[:2]
 
+@pytest.mark.parametrize("name", ["llama", *FAMILIES])
+def test_a_reply_is_the_same_preempted_and_speculated(build_dir, tmp_path, name):
+    folder = language_model(tmp_path, **FAMILIES.get(name, {}) | {"vocab_size_per_layer_input": ROWS})
 
-def metric(server, word):
-    lines = server.send("/metrics").text.splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith("miser") and word in line)
+    def scheduled(jobs, *draft):
+        command = [build_dir / "schedule_replies", folder, *draft]
+        result = json.loads(subprocess.check_output(command, input=json.dumps(jobs).encode()))
+        return result["preemptions"], result["replies"]
 
+    def bits(replies):
+        return [(reply["tokens"], reply["logprobs"]) for reply in replies]
 
-@pytest.mark.parametrize("name", ["gemma4-layer-inputs", "qwen3-moe", "qwen3.5"])
-def test_drafts_that_are_partly_wrong_change_nothing(serve, name):
-    letters = {"logit_bias": dict.fromkeys(map(str, range(64, 83)), 100), "logprobs": True, "seed": 1}
-    body = chat_body("Hi", max_tokens=200, temperature=1, cache_prompt=False, **letters)
-    with serve(name) as server:
-        (alone,) = server.send(CHAT, body | {"speculate": False}).json["choices"]
-        guess = "".join("!" if at % 25 == 24 else letter for at, letter in enumerate(alone["message"]["content"]))
-        reply = server.send(CHAT, body | {"prediction": {"type": "content", "content": guess}}).json
-    assert reply["choices"] == [alone]
-    counts = reply["usage"]["completion_tokens_details"]
-    assert counts["accepted_prediction_tokens"] > 0 and counts["rejected_prediction_tokens"] > 0
+    jobs = [{"prompt": prompt, "max_tokens": 200} for prompt in PROMPTS]
+    _, alone = scheduled([job | {"after_steps": 1000 * i} for i, job in enumerate(jobs)])
+    guesses = [[0 if at % 12 == 11 else token for at, token in enumerate(reply["tokens"])] for reply in alone]
+    roles = [{"flex": True}, {"flex": True}, {"after_steps": 25}]
+    mixed = [job | role | {"prediction": guess} for job, role, guess in zip(jobs, roles, guesses, strict=True)]
+    for cache, draft in ((False, []), (True, []), (True, [folder])):
+        preemptions, replies = scheduled([job | {"cache": cache} for job in mixed], *draft)
+        assert bits(replies) == bits(alone)
+        assert preemptions > 0 and (replies[2]["cached"] > 0) == cache
+        assert all(reply["accepted"] > 0 for reply in replies)
+        assert draft or all(reply["drafts"] > reply["accepted"] for reply in replies)
 
 
 def test_an_image_is_refused(serve):

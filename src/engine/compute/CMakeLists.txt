@@ -1,6 +1,5 @@
 miser_room(compute USES miser_api miser_weights)
-# Optimised in every preset, since tests run real models. Instrumented kernels take minutes to compile above -O1.
-target_compile_options(miser_compute PRIVATE $<IF:$<BOOL:${MISER_SANITIZE}>,-O1,-O3>)
+target_compile_options(miser_compute PRIVATE ${MISER_KERNEL_OPTIMISATION})
 
 file(GLOB isas cpu/isa/*.cc)
 set_source_files_properties(${isas} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
