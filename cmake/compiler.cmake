@@ -13,16 +13,12 @@ add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-
 if(MISER_WERROR)
   add_compile_options(-Werror)
 endif()
+# As 0 or 1, since a generator expression would split the list at its commas.
+set(MISER_SANITIZED 0)
 if(MISER_SANITIZE)
+  set(MISER_SANITIZED 1)
   add_compile_options(-fsanitize=${MISER_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${MISER_SANITIZE})
   # Asio has fences, which g++ warns that TSan does not model.
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
-endif()
-
-# Kernels are optimised in every preset, since tests run real models. Instrumented ones take minutes to compile above -O1.
-if(MISER_SANITIZE)
-  set(MISER_KERNEL_OPTIMISATION -O1)
-else()
-  set(MISER_KERNEL_OPTIMISATION -O3)
 endif()
