@@ -9,7 +9,11 @@
 #define MISER_INLINE [[gnu::always_inline]] inline
 #define MISER_INLINE_LAMBDA __attribute__((always_inline))
 // g++ keeps an array of vectors in registers only if every loop over it is unrolled.
+#if defined(__SANITIZE_ADDRESS__)
+#define MISER_UNROLL  // the checks that UndefinedBehaviorSanitizer adds to a loop's condition make g++ reject the hint
+#else
 #define MISER_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace miser::compute::MISER_ISA {
 
