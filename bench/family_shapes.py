@@ -12,12 +12,11 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
+from gguf import GGMLQuantizationType as Type
 from gguf_conventions import ARCHITECTURES, architecture_keys, converted, rope_tensors
 from gguf_export import add_keys, add_smollm_vocabulary, finish, is_matrix
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM
-
-Type = gguf.GGMLQuantizationType
 
 
 def shape(family: str, layers: int, width: int, inner: int, heads: int, kv_heads: int, **more: Any) -> dict[str, Any]:

@@ -93,7 +93,7 @@ FOLDER_FAMILIES = FAMILIES | {
 }
 
 
-class RoutingMargins(TorchFunctionMode):
+class RoutingMargins(TorchFunctionMode):  # type: ignore[misc]
     """Notes how near each token comes to another choice of experts, in any layer."""
 
     def __init__(self, tokens: int) -> None:

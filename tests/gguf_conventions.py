@@ -162,7 +162,7 @@ def gguf_name(config: Any, name: str) -> str:
     names = name_map(config.model_type, config.num_hidden_layers)
     found = names.get_name(name + ".weight" * name.endswith("_proj"), try_suffixes=(".weight", ".bias"))
     assert found, name
-    return found
+    return str(found)
 
 
 def converted(config: Any, name: str, values: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,4 +1,4 @@
-"""Tool arguments in Qwen3.5's tags and Gemma 4's bare notation: what the templates write is read, and all that is read is valid."""
+"""Qwen3.5's and Gemma 4's tool arguments: what their templates write is read, and all that is read is valid."""
 
 import json
 import subprocess

@@ -219,6 +219,7 @@ def test_recurrent_state_shares_the_kv_memory(driver, family):
         ("gemma4", {"per_layer_config": {"7": {}}}, '"7" is not the number of a layer'),
         ("gemma4", {"per_layer_config": {"1": {"sliding_window": 3}}}, '"sliding_window" cannot differ by layer'),
         ("gemma4", {"per_layer_config": {"1": {"head_dim": 64}}}, "heads of different sizes"),
+        ("gemma4", {"rope_scaling": {"type": "odd", "partial_rotary_factor": 0.25}}, '"odd" is not a supported RoPE'),
         ("gemma4", {"num_kv_shared_layers": 3}, "no earlier one of its kind"),
         ("phi4-long-rope", {"head_dim": 32}, "short_factor must be a list of 12 numbers"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers has fewer entries"),

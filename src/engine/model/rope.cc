@@ -1,6 +1,7 @@
 #include "engine/model/rope.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numbers>
 
@@ -148,24 +149,26 @@ void read_rope_section(Fields& json, Fields rope, double base, const RopeDefault
   const double share = partial.number("partial_rotary_factor", 0, 1, defaults.share.value_or(1));
   if (defaults.proportion && rope.is_empty()) return use_proportional(base, 1, *defaults.proportion, target);
   if (type == "proportional") return use_proportional(base, read_factor(rope, "factor", 1), share, target);
+  const bool is_long_rope = defaults.is_long_rope && (type == "longrope" || type == "su" || type == "yarn");
+  if (!is_long_rope && std::ranges::count(std::array{"default", "linear", "dynamic", "llama3", "yarn"}, type) == 0) {
+    refuse_type(rope, type_key, "default, linear, dynamic, llama3, yarn, proportional, and for phi3 longrope");
+  }
   if (share != 1 && !defaults.share) {
-    partial.refuse("partial_rotary_factor", fmt::format("is {}, but only 1 is supported for {}", share, config.family));
+    partial.refuse("partial_rotary_factor", fmt::format("is {}, but only 1 is supported for {} with a rope_type of {}",
+                                                        share, config.family, weights::in_quotes(type)));
   }
   target.size = static_cast<int>(share * target.size);
   if (target.size % 2 != 0) partial.refuse("partial_rotary_factor", "leaves an odd number of dimensions");
   constexpr std::string_view kOriginal = "original_max_position_embeddings";
   const int original_context = (json.has(kOriginal) ? json : rope).integer(kOriginal, 1, kMaxContext, config.context);
 
-  if (defaults.is_long_rope && (type == "longrope" || type == "su" || type == "yarn"))
-    return read_long_rope_json(rope, base, original_context, target);
+  if (is_long_rope) return read_long_rope_json(rope, base, original_context, target);
   if (type == "llama3") return use_llama3(rope, base, original_context, target);
   if (type == "yarn") return read_yarn_json(rope, base, original_context, target);
   if (type == "dynamic") {
     // Past it the frequencies would change with a sequence's length, and every stored key with them.
     config.notes.push_back(
         fmt::format("dynamic RoPE scaling runs only up to its original context, {} tokens", config.context));
-  } else if (type != "default" && type != "linear") {
-    refuse_type(rope, type_key, "default, linear, dynamic, llama3, yarn, proportional, and for phi3 longrope");
   }
   use_linear(base, type == "linear" ? read_factor(rope, "factor") : 1, target);
 }
