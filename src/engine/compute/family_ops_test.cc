@@ -1,0 +1,113 @@
+#include <cfloat>
+#include <cmath>
+#include <deque>
+
+#include "engine/compute/test_support.h"
+
+// Gates, experts and recurrences against the reference, at sizes that fill no vector.
+namespace miser::compute {
+namespace {
+
+class FamilyOps : public OpTest {
+ protected:
+  static constexpr int kRows = 70;
+
+  std::vector<Floats> random_rows(int width) {
+    std::vector<Floats> rows(kRows);
+    for (Floats& row : rows) row = normal(width);
+    return rows;
+  }
+
+  WeightSource matrix(int rows, int cols) {
+    const Floats& values = kept_.emplace_back(normal(size_t{1} * rows * cols, 1 / std::sqrt(static_cast<float>(cols))));
+    return {{"w", weights::TensorType::f32, rows, cols, std::as_bytes(std::span(values))}};
+  }
+
+  // enqueue(backend, in, out) runs on both back ends. Results are about 1, and come of sums of at most 100 floats.
+  template <class Enqueue>
+  void expect_as_reference(const std::vector<Floats>& inputs, int width, const Enqueue& enqueue) {
+    const auto run = [&](Backend& backend) {
+      const Buffer in = buffer_of(backend, inputs);
+      const Buffer out = *backend.create_buffer(kRows, width);
+      step(backend, {.tokens = tokens_}, [&] { enqueue(backend, in, out); });
+      return rows_of(backend, out, kRows, width);
+    };
+    const std::vector<Floats> found = run(*cpu());
+    const std::vector<Floats> expected = run(*make_reference_backend());
+    for (int r = 0; r < kRows; ++r) {
+      for (int i = 0; i < width; ++i)
+        ASSERT_NEAR(found[r][i], expected[r][i], 100 * FLT_EPSILON * (1 + std::abs(expected[r][i]))) << r << " " << i;
+    }
+  }
+
+  std::vector<api::TokenId> tokens_ = std::vector<api::TokenId>(kRows);
+  std::deque<Floats> kept_;
+};
+
+TEST_P(FamilyOps, GatesScalesAndNormsWorkOnSomeColumns) {
+  const Floats weight = normal(7);
+  for (const Activation activation : {Activation::silu, Activation::gelu_tanh, Activation::sigmoid}) {
+    expect_as_reference(random_rows(43), 21, [&](Backend& backend, Buffer in, Buffer out) {
+      backend.scale(in.first(21), 4);
+      backend.gate(in.first(21), activation, in.columns(22, 21), out);
+      backend.gate(in.columns(21, 1), activation, out, out);
+      backend.rms_norm(in.first(21), {backend.load_vector(weight), 0.1F}, in.first(21));
+      backend.add(in.first(21), std::nullopt, out);
+      backend.add(in.columns(22, 7), Norm{backend.load_vector(weight), 0.1F}, out.columns(3, 7));
+    });
+  }
+}
+
+TEST_P(FamilyOps, ExpertsAreChosenAndWeighed) {
+  std::vector<GatedSource> experts(5);
+  for (GatedSource& expert : experts) expert = {matrix(19, 37), matrix(19, 37), matrix(37, 19)};
+  const Floats scales = normal(5);
+  std::vector<Floats> inputs = random_rows(42);
+  std::fill(inputs[0].begin() + 37, inputs[0].end(), 1.0F);  // equal scores
+  for (const bool renormalizes : {true, false}) {
+    expect_as_reference(inputs, 37, [&](Backend& backend, Buffer in, Buffer out) {
+      backend.mix(in.first(37), in.columns(37, 5),
+                  {*backend.load_experts(experts), 3, renormalizes, backend.load_vector(scales),
+                   renormalizes ? Activation::silu : Activation::gelu_tanh},
+                  out);
+    });
+  }
+}
+
+TEST_P(FamilyOps, ARecurrenceFollowsTheDeltaRule) {
+  for (const StateShape& shape : {StateShape{2, 4, 21, 45, 4}, StateShape{2, 4, 16, 64, 1, true}}) {
+    const Floats convolution = normal(size_t{1} * shape.taps * shape.convolved_width());
+    const Floats rates = {-0.01F, -0.3F, -3, -100};
+    const Floats biases = normal(4);
+    const Floats weight = normal(shape.value_size);
+    expect_as_reference(random_rows(shape.input_width()), shape.value_width(),
+                        [&](Backend& backend, Buffer in, Buffer out) {
+                          backend.recur(in,
+                                        {*backend.create_states(shape, 1, 0),
+                                         backend.load_vector(convolution),
+                                         backend.load_vector(rates),
+                                         backend.load_vector(biases),
+                                         {backend.load_vector(weight), 0.01F}},
+                                        out);
+                        });
+  }
+}
+
+TEST_P(FamilyOps, ACapKeepsALogitThatIsNotFiniteVisible) {
+  const auto backend = cpu();
+  const Buffer logits = buffer_of(*backend, {{1, -500, 90}, {1, INFINITY, 2}});
+  const api::Sampling greedy = {.temperature = 0};
+  const api::StepResult result =
+      step(*backend, {.tokens = std::span(tokens_).first(2), .outputs = 2, .sampling = &greedy},
+           [&] { backend->sample(logits, 3, 30); });
+  const Floats capped = rows_of(*backend, logits, 1, 3)[0];
+  for (int i = 0; const float logit : {1.0F, -500.0F, 90.0F})
+    EXPECT_NEAR(capped[i++], 30 * std::tanh(logit / 30), 4 * 30 * FLT_EPSILON);
+  EXPECT_EQ(result.outputs[0].chosen.token, 2);
+  EXPECT_EQ(result.outputs[1].chosen.token, api::Sampled::kFailed);
+}
+
+MISER_FOR_EACH_ISA(FamilyOps);
+
+}  // namespace
+}  // namespace miser::compute
