@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "engine/compute/spread.h"
-#include "engine/model/config.h"
+#include "engine/model/inventory.h"
 #include "engine/model/precision.h"
 #include "engine/weights/blocks.h"
 #include "engine/weights/quantize.h"
@@ -16,7 +16,7 @@ class EncoderLoader {
  public:
   EncoderLoader(const EncoderConfig& config, const weights::TensorSet& tensors,
                 std::optional<weights::TensorType> quant, compute::Backend& backend)
-      : config_(config), tensors_(tensors), quant_(quant), backend_(backend) {}
+      : config_(config), inventory_(tensors), quant_(quant), backend_(backend) {}
 
   Result<EncoderWeights> load() && {
     MISER_TRY(load_embeddings());
@@ -41,33 +41,26 @@ class EncoderLoader {
       MISER_ASSIGN(weights_.label_weights, floats(fmt::format("{}.weight", names.head_output), labels, width));
       MISER_ASSIGN(weights_.label_bias, floats(fmt::format("{}.bias", names.head_output), 1, labels));
     }
+    weights_.parameters = inventory_.weights_taken();
     return std::move(weights_);
   }
 
  private:
-  const weights::Tensor* look_up(const std::string& name) const {
-    for (const std::string& full : {name, std::string(config_.names.prefix) + name}) {
-      if (const auto found = tensors_.by_name.find(full); found != tensors_.by_name.end()) return &found->second;
-    }
-    return nullptr;
+  // A checkpoint with a head keeps the rest under a prefix.
+  std::string stored(const std::string& name) const {
+    const std::string prefixed = std::string(config_.names.prefix) + name;
+    return inventory_.find(name) == nullptr && inventory_.find(prefixed) != nullptr ? prefixed : name;
   }
 
-  // Without `rows`, any number will do.
-  Result<weights::Tensor> find(const std::string& name, std::optional<int64_t> rows, int64_t cols) {
-    const weights::Tensor* const tensor = look_up(name);
-    if (tensor == nullptr) return invalid("the tensor {} is missing", name);
-    if (tensor->rows != rows.value_or(std::min<int64_t>(tensor->rows, kMaxVocabulary)) || tensor->cols != cols) {
-      return invalid("the tensor {} is {} by {}, but the config makes it {} by {}", name, tensor->rows, tensor->cols,
-                     rows.value_or(tensor->rows), cols);
-    }
-    weights_.parameters += tensor->rows * cols;
-    return *tensor;
+  Result<weights::Tensor> find(const std::string& name, int64_t rows, int64_t cols) {
+    const compute::WeightSource matrix = inventory_.matrix(stored(name), rows, cols);
+    MISER_TRY(inventory_.status());
+    return matrix.tensor;
   }
 
   Result<std::vector<float>> floats(const std::string& name, int64_t rows, int64_t cols) {
-    MISER_ASSIGN(const weights::Tensor tensor, find(name, rows, cols));
-    std::vector<float> values(rows * cols);
-    weights::dequantize(tensor.type, tensor.row(0), values);
+    std::vector<float> values = inventory_.values(stored(name), rows, cols);
+    MISER_TRY(inventory_.status());
     return values;
   }
 
@@ -98,7 +91,7 @@ class EncoderLoader {
   }
 
   Result<EncoderWeights::Norm> norm(const std::string& name) {
-    const bool is_old = look_up(name + ".gamma") != nullptr;
+    const bool is_old = inventory_.find(stored(name + ".gamma")) != nullptr;
     MISER_ASSIGN(const std::vector<float> weight, floats(name + (is_old ? ".gamma" : ".weight"), 1, config_.width));
     MISER_ASSIGN(const std::vector<float> bias, floats(name + (is_old ? ".beta" : ".bias"), 1, config_.width));
     return EncoderWeights::Norm{{backend_.load_vector(weight), config_.norm_epsilon}, backend_.load_vector(bias)};
@@ -106,7 +99,10 @@ class EncoderLoader {
 
   Status load_embeddings() {
     const int64_t width = config_.width;
-    MISER_ASSIGN(const weights::Tensor words, find("embeddings.word_embeddings.weight", std::nullopt, width));
+    const std::string name = "embeddings.word_embeddings.weight";
+    const weights::Tensor* const table = inventory_.find(stored(name));
+    MISER_ASSIGN(const weights::Tensor words,
+                 find(name, table ? std::min<int64_t>(table->rows, kMaxVocabulary) : 0, width));
     weights_.vocabulary = static_cast<int>(words.rows);
     MISER_ASSIGN(weights_.words, backend_.load_matrix(std::array{source(words)}));
     MISER_ASSIGN(const std::vector<float> positions,
@@ -122,7 +118,7 @@ class EncoderLoader {
   }
 
   const EncoderConfig& config_;
-  const weights::TensorSet& tensors_;
+  Inventory inventory_;
   std::optional<weights::TensorType> quant_;
   compute::Backend& backend_;
   std::deque<compute::WeightSource> sources_;

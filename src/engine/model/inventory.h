@@ -26,7 +26,7 @@ class Inventory {
 
   void pass_over(const std::string& name) { taken_.insert(find(name)); }
   void fail(Error error);
-  bool failed() const { return !status_.ok(); }
+  const Status& status() const { return status_; }
   int64_t weights_taken() const { return weights_taken_; }
 
   // Fails too if a tensor is left over, unless it `is_unused`.

@@ -129,7 +129,7 @@ class LayerFinder {
     const auto types = [](const compute::GatedSource& each) {
       return std::array{each.gate.type, each.up.type, each.down.type};
     };
-    for (int i = 0; i < config_.experts.count && !inventory_.failed(); ++i) {
+    for (int i = 0; i < config_.experts.count && inventory_.status().ok(); ++i) {
       const auto name = [&](std::string_view role) { return fmt::format("{}{}.{}.weight", prefix, i, role); };
       experts.push_back({inventory_.matrix(name("gate_proj"), inner, width_),
                          inventory_.matrix(name("up_proj"), inner, width_),
@@ -151,7 +151,7 @@ class LayerFinder {
     const WeightSource gates = inventory_.matrix(name(fused ? "gate_up" : "gate"), count * stride, width_);
     const WeightSource ups = fused ? gates : inventory_.matrix(name("up"), count * stride, width_);
     const WeightSource downs = inventory_.matrix(name("down"), count * width_, inner);
-    for (int64_t i = 0; i < count && !inventory_.failed(); ++i) {
+    for (int64_t i = 0; i < count && inventory_.status().ok(); ++i) {
       found_.mixture.experts.push_back({rows_of(gates, i * stride, inner),
                                         rows_of(ups, (i + 1) * stride - inner, inner),
                                         rows_of(downs, i * width_, width_)});
