@@ -58,6 +58,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "gemma4-layer-inputs": GEMMA4
     | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
     "gemma4-experts": GEMMA4 | EXPERTS | KEYS_ARE_VALUES | {"enable_moe_block": True, "top_k_experts": 2},
+    "gemma4-unified": GEMMA | {"family": "gemma4_unified_text", "global_head_dim": 64, "final_logit_softcapping": 30.0},
     "phi3": PHI3,
     "phi4-long-rope": PHI3
     | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": SHORT_CONTEXT, "tie_word_embeddings": True},
@@ -76,7 +77,6 @@ FOLDER_FAMILIES = FAMILIES | {
         "query_pre_attn_scalar": 50,
         "final_logit_softcapping": 2.0,
     },
-    "gemma4-unified": GEMMA | {"family": "gemma4_unified_text", "global_head_dim": 48},
     "phi3-window": PHI3 | {"sliding_window": 37},
     "smollm3-listed": SMOLLM3 | {"no_rope_layers": [0, 1, 0, 1]},
     "qwen3-moe-odd": QWEN3_MOE

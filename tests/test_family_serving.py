@@ -11,6 +11,7 @@ from families import FAMILIES
 from generated_models import edit_json
 from running_server import CHAT, COMPLETIONS, MODEL, chat_body, serving
 from small_language_models import ROWS, language_model
+from test_models import VARIANTS
 
 REPLY = 100
 PREFIX = np.random.default_rng(0).integers(0, 256, 100).tolist()
@@ -52,9 +53,9 @@ def test_a_served_reply_is_the_same_batched_and_cached(serve, name):
         assert [cached(reply) for reply in replies] == [128] * 3
 
 
-@pytest.mark.parametrize("name", ["llama", *FAMILIES])
+@pytest.mark.parametrize("name", ["llama", "mistral-window", "qwen2", "qwen3", *FAMILIES])
 def test_a_reply_is_the_same_preempted_and_speculated(build_dir, tmp_path, name):
-    folder = language_model(tmp_path, **FAMILIES.get(name, {}) | {"vocab_size_per_layer_input": ROWS})
+    folder = language_model(tmp_path, **(VARIANTS | FAMILIES)[name] | {"vocab_size_per_layer_input": ROWS})
 
     def scheduled(jobs, *draft):
         command = [build_dir / "schedule_replies", folder, *draft]
