@@ -136,6 +136,16 @@ bool convert(simdjson::dom::element element, int depth, Json& value) {
 
 std::string dumped(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
+constexpr size_t kScannedRun = 16;
+
+// Without a branch, so that the compiler checks the whole run at once.
+bool has_escape(const char* run) {
+  unsigned char found = 0;
+  for (size_t i = 0; i < kScannedRun; ++i)
+    found |= (static_cast<unsigned char>(run[i]) < ' ') | (run[i] == '"') | (run[i] == '\\');
+  return found != 0;
+}
+
 // As the library writes it, which takes a string a byte at a time.
 void append_value(std::string& out, const Json& value) {
   if (value.is_string()) return append_string(out, value.get_ref<const std::string&>());
@@ -166,6 +176,7 @@ void append_string(std::string& out, std::string_view text) {
   }
   out += '"';
   for (size_t start = 0, at = 0; at <= text.size(); ++at) {
+    while (at + kScannedRun <= text.size() && !has_escape(text.data() + at)) at += kScannedRun;
     if (at < text.size() && static_cast<unsigned char>(text[at]) >= ' ' && text[at] != '"' && text[at] != '\\')
       continue;
     out.append(text, start, at - start);

@@ -23,15 +23,6 @@ Json read_tool_call(Field& call) {
   return result;
 }
 
-// A role and then a text, as nearly all are.
-bool needs_no_reading(const Json& message) {
-  if (!message.is_object() || message.size() != 2 || message.begin().key() != "role" || !message.front().is_string())
-    return false;
-  const auto& role = message.front().get_ref<const std::string&>();
-  return (role == "user" || role == "assistant" || role == "system") && std::prev(message.end()).key() == "content" &&
-         message.back().is_string();
-}
-
 Json read_message(Field& message) {
   if (needs_no_reading(message.value())) return message.release();
   const auto role = message.require("role").one_of({"system", "developer", "user", "assistant", "tool"}).value_or("");
@@ -144,6 +135,14 @@ Json read_documents_field(Field documents) {
   Json all = Json::array();
   for (Field& document : documents.items(api::kMaxDocuments)) all.push_back(read_document(document));
   return all;
+}
+
+bool needs_no_reading(const Json& message) {
+  if (!message.is_object() || message.size() != 2 || message.begin().key() != "role" || !message.front().is_string())
+    return false;
+  const auto& role = message.front().get_ref<const std::string&>();
+  return (role == "user" || role == "assistant" || role == "system") && std::prev(message.end()).key() == "content" &&
+         message.back().is_string();
 }
 
 std::optional<std::string> read_effort(const Field& effort) {

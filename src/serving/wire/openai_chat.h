@@ -23,4 +23,7 @@ std::optional<std::string> read_effort(const Field& effort);
 // A string, or text parts, which are joined with newlines.
 std::optional<std::string> read_content(Field content);
 
+// A role and then a text, as nearly all messages are. read_chat() takes such a one as it is.
+bool needs_no_reading(const Json& message);
+
 }  // namespace miser::wire

@@ -164,7 +164,7 @@ Result<GenerationCall> read_generation(Endpoint endpoint, Field& fields, const S
                                        base::TimePoint received, const IsRemote& is_remote) {
   GenerationCall call{.model = fields.take("model").text(), .form = {.endpoint = endpoint}};
   const bool relays = problem.ok() && is_remote && is_remote(call.model);
-  Json sent = relays ? fields.value() : Json();
+  Json sent = relays ? copy_to_relay(fields.value()) : Json();
   api::Request common{.sampling = read_sampling(fields), .received = received};
   call.form.choices = common.choices = fields.take("n").integer(1, kMaxChoices).value_or(1);
   read_length(fields, common);

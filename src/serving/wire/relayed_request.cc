@@ -52,6 +52,7 @@ bool is_plain(const Json& message) {
 bool keep_messages(Json sent, api::Chat& chat) {
   if (!sent.is_array() || sent.empty() || sent.size() != chat.messages.size() + (chat.prefill ? 1 : 0)) return false;
   for (size_t i = 0; i < chat.messages.size(); ++i) {
+    if (sent[i].is_discarded()) continue;
     const Json* role = base::member(sent[i], "role");
     if (role == nullptr || !role->is_string()) return false;
     chat.messages[i]["role"] = *role;
@@ -61,6 +62,19 @@ bool keep_messages(Json sent, api::Chat& chat) {
 }
 
 }  // namespace
+
+Json copy_to_relay(const Json& body) {
+  Json copy = Json::object();
+  Json::object_t::Container& members = copy.get_ref<Json::object_t&>();
+  members.reserve(body.size());
+  for (const auto& [name, value] : body.get_ref<const Json::object_t&>()) {
+    const bool is_list = name == "messages" && value.is_array();
+    Json& kept = members.emplace_back(name, is_list ? Json::array() : value).second;
+    for (size_t i = 0; is_list && i < value.size(); ++i)
+      kept.push_back(needs_no_reading(value[i]) ? Json(Json::value_t::discarded) : value[i]);
+  }
+  return copy;
+}
 
 Status keep_as_sent(Json sent, const Status& problem, GenerationCall& call) {
   Status ignored;
