@@ -4,7 +4,7 @@
 
 all:
 	@scripts/setup
-	@test -f build/release/build.ninja || cmake --preset release
+	@test -f build/release/build.ninja -a -z "$(CUDA)" || cmake --preset release $(if $(CUDA),-DMISER_CUDA=$(CUDA))
 	cmake --build --preset release --target miser
 
 run: all

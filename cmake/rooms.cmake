@@ -1,8 +1,12 @@
-# miser_room(NAME [USES library...]) makes the library miser_NAME from the sources below the current folder, and the
-# test program NAME_test from those that end in _test.cc.
+# miser_room(NAME [WITHOUT folder] [USES library...]) makes the library miser_NAME from the sources below the current
+# folder, and the test program NAME_test from those that end in _test.cc.
 function(miser_room name)
-  cmake_parse_arguments(ROOM "" "" "USES" ${ARGN})
+  cmake_parse_arguments(ROOM "" "WITHOUT" "USES" ${ARGN})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+  if(ROOM_WITHOUT)
+    file(GLOB_RECURSE apart ${ROOM_WITHOUT}/*.cc)
+    list(REMOVE_ITEM sources ${apart})
+  endif()
   set(tests ${sources})
   list(FILTER sources EXCLUDE REGEX "_test\\.cc$")
   list(FILTER tests INCLUDE REGEX "_test\\.cc$")

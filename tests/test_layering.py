@@ -20,6 +20,7 @@ RANK = {f"{wing}/{room}": i for wing, ranks in RANKS.items() for i, rooms in enu
 INTRINSICS_HEADER = re.compile(r"\w*intrin\.h|arm_(neon|sve|acle|bf16|fp16)\.h|simde/.*")
 INTRINSIC = re.compile(r"\b(_mm\d*_\w+|__m(64|128|256|512)\w*|__builtin_ia32_\w+|(u?int|float)\d+x\d+_t)\b")
 HEAVY_HEADER = re.compile(r"boost/beast.*|curl/.*|hiredis/.*|.*onnxruntime.*")
+CUDA_HEADER = re.compile(r"(cuda|cublas)\w*\.h")
 BACK_END = re.compile(r"engine/compute/\w+/.*")
 
 
@@ -46,6 +47,7 @@ def violations(path, text):
         return [f"{path} is in no known room"]
     is_test = path.endswith("_test.cc") or path.startswith("tests/")
     in_isa = path.startswith("engine/compute/cpu/isa/")
+    in_cuda = path.startswith("engine/compute/cuda/") and not path.endswith("/cuda_backend.h")
     found = []
     for bracket, name in re.findall(r'^\s*#\s*include\s*(["<])([^">]+)', text, re.MULTILINE):
         if bracket == '"' or name.split("/")[0] in (*RANKS, "cli"):
@@ -56,6 +58,7 @@ def violations(path, text):
         else:
             allowed = in_isa or not INTRINSICS_HEADER.fullmatch(name)
             allowed &= not (path.endswith(".h") and HEAVY_HEADER.fullmatch(name))
+            allowed &= in_cuda or not CUDA_HEADER.fullmatch(name)
             allowed &= path == "cli/main.cc" or not name.startswith("CLI/")
         if not allowed:
             found.append(f"{path} includes {name}")
@@ -65,7 +68,7 @@ def violations(path, text):
 
 
 def test_the_sources_keep_the_rules():
-    files = [f for top in ("src", "tests/drivers") for f in (ROOT / top).rglob("*") if f.suffix in (".h", ".cc")]
+    files = [f for top in ("src", "tests/drivers") for f in (ROOT / top).rglob("*") if f.suffix in (".h", ".cc", ".cu")]
     assert ROOT / "src/cli/main.cc" in files
     names = {file: file.relative_to(ROOT).as_posix().removeprefix("src/") for file in files}
     assert [line for file, name in names.items() for line in violations(name, file.read_text("utf-8"))] == []
@@ -85,6 +88,7 @@ def test_the_sources_keep_the_rules():
         ("engine/model/a.cc", '#include "engine/compute/cpu/cpu_backend.h"'),
         ("engine/compute/cpu/a.cc", "#include <immintrin.h>"),
         ("core/base/a.cc", "_mm_pause();"),
+        ("engine/compute/cuda/cuda_backend.h", "#include <cuda_runtime.h>"),
         ("core/net/a.h", "#include <boost/beast/http.hpp>"),
         ("core/net/a.h", "#include <curl/curl.h>"),
         ("cli/pull.cc", "#include <CLI/App.hpp>"),

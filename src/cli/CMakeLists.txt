@@ -13,15 +13,19 @@ foreach(room ${rooms})
   endif()
 endforeach()
 
-add_executable(miser main.cc)
 target_compile_definitions(miser_cli PUBLIC MISER_VERSION="${PROJECT_VERSION}")
+
+add_library(miser_main OBJECT main.cc)
 # Optimising CLI11 is slow. At -O0, though, the linker would give every room this file's copies of inline functions.
-target_compile_options(miser PRIVATE -O1)
-target_link_libraries(miser PRIVATE miser_cli CLI11::CLI11)
+target_compile_options(miser_main PRIVATE -O1)
+target_link_libraries(miser_main PRIVATE miser_cli CLI11::CLI11)
+
+add_executable(miser)
+target_link_libraries(miser PRIVATE miser_main miser_cli $<IF:$<BOOL:${MISER_CUDA}>,miser_cuda,miser_no_cuda>)
 
 if(MISER_TESTS AND tests)
   add_executable(cli_test ${tests})
   target_compile_options(cli_test PRIVATE -O0)
-  target_link_libraries(cli_test PRIVATE miser_cli GTest::gtest_main)
+  target_link_libraries(cli_test PRIVATE miser_cli miser_no_cuda GTest::gtest_main)
   add_test(NAME cli COMMAND cli_test)
 endif()

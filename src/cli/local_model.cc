@@ -10,6 +10,8 @@
 #include "core/base/time.h"
 #include "core/base/words.h"
 #include "engine/compute/cpu/cpu_backend.h"
+#include "engine/compute/cuda/cuda_backend.h"
+#include "engine/compute/op_suite/op_suite.h"
 #include "engine/compute/reference/reference_backend.h"
 
 namespace miser::cli {
@@ -97,6 +99,16 @@ constexpr Setting kIsa{
         "The instruction set of the kernels, such as avx2; auto takes the fastest that the CPU has. With "
         "reference, slow plain loops run on one thread.",
 };
+constexpr Setting kDevice{
+    .name = "device",
+    .kind = Kind::choice,
+    .unit = "NAME",
+    .preset = "cpu",
+    .choices = "cpu|cuda",
+    .help =
+        "Where language models run. cuda takes dense models, and needs a build with CUDA and an NVIDIA GPU. That back "
+        "end has not yet run on a GPU.",
+};
 constexpr Setting kChatTemplate{
     .name = "chat-template",
     .unit = "FILE",
@@ -168,6 +180,25 @@ runner::Options engine_options(runner::Options options, const std::string& name,
   return options;
 }
 
+// On a back end of its own, which gives its memory back.
+Status test_cuda(int threads) {
+  const base::TimePoint start = base::Clock::now();
+  MISER_ASSIGN(const auto backend, compute::make_cuda_backend(threads));
+  MISER_ASSIGN(const int cases, compute::run_op_suite(*backend));
+  base::log("{} passed the {} cases of its self-test in {:.2f} s", backend->name(), cases,
+            base::to_seconds(base::Clock::now() - start));
+  return {};
+}
+
+Result<std::unique_ptr<compute::Backend>> open_cuda(const Settings& settings) {
+  if (settings.text(kIsa) != kIsa.preset) return failure(ErrorKind::usage, "--isa has no use with --device cuda");
+  if (compute::kv_type_named(settings.text(kKv)).value_or(compute::KvType::f16) != compute::KvType::f16)
+    return failure(ErrorKind::usage, "--device cuda has only --kv f16");
+  static const Status tested = test_cuda(thread_count(settings));
+  MISER_TRY(tested);
+  return compute::make_cuda_backend(thread_count(settings));
+}
+
 // What both loaders start from.
 struct Source {
   std::unique_ptr<compute::Backend> backend;
@@ -178,7 +209,7 @@ struct Source {
 
 Result<Source> open_source(std::string_view model, const Settings& settings, bool may_be_encoder = false) {
   // First, so that a mistyped --isa does not cost a download.
-  MISER_ASSIGN(auto backend, make_backend(settings));
+  MISER_ASSIGN(auto backend, uses_cuda(settings) ? open_cuda(settings) : make_backend(settings));
   MISER_ASSIGN(hub::LocalModel local, find_model(model, hub::Need::everything));
   const base::TimePoint found = base::Clock::now();
   MISER_ASSIGN(auto checkpoint, weights::Checkpoint::open(local.path));
@@ -226,7 +257,8 @@ Result<std::unique_ptr<model::Model>> load_draft(Source source, model::Options o
 }  // namespace
 
 std::vector<const Setting*> model_settings() {
-  return {&kQuant, &kKv, &kContext, &kKvMemory, &kSnapshotMemory, &kMaxSequences, &kStepTokens, &kThreads, &kIsa};
+  return {&kQuant,        &kKv,         &kContext, &kKvMemory, &kSnapshotMemory,
+          &kMaxSequences, &kStepTokens, &kDevice,  &kThreads,  &kIsa};
 }
 
 std::vector<const Setting*> engine_settings() {
@@ -249,6 +281,8 @@ Result<std::unique_ptr<compute::Backend>> make_backend(const Settings& settings)
   }
   return compute::make_cpu_backend(isa, thread_count(settings));
 }
+
+bool uses_cuda(const Settings& settings) { return settings.text(kDevice) == "cuda"; }
 
 const std::string& isa_name(const base::Settings& settings) { return settings.text(kIsa); }
 

@@ -13,19 +13,22 @@
 // Turns MODEL and its settings into something that runs. Both loaders download what is missing and log one line.
 namespace miser::cli {
 
-// What load_model() reads: quant, kv, ctx, kv-memory, max-sequences, step-tokens, threads and isa.
+// What load_model() reads: quant, kv, ctx, kv-memory, max-sequences, step-tokens, device, threads and isa.
 std::vector<const base::Setting*> model_settings();
 
 // What load_engine() reads: those, and chat-template, prefix-cache, speculate, draft, generic-tools and
 // parse-control-tokens.
 std::vector<const base::Setting*> engine_settings();
 
-// What make_backend() reads: threads and isa.
+// What make_backend() reads: threads and isa. It makes one for the CPU.
 std::vector<const base::Setting*> backend_settings();
 Result<std::unique_ptr<compute::Backend>> make_backend(const base::Settings& settings);
 
 // --threads, or else what the machine allows.
 int thread_count(const base::Settings& settings);
+
+// --device cuda
+bool uses_cuda(const base::Settings& settings);
 
 // --isa, which may be "auto".
 const std::string& isa_name(const base::Settings& settings);

@@ -118,7 +118,12 @@ Result<server::Catalog::Models> load_served(const std::vector<std::string>& mode
   MISER_ASSIGN(const std::vector<Served> all, find_all(models));
   std::set<std::string> generating;
   for (const Served& served : all) {
-    if (!served.is_encoder && !is_onnx(served.path)) generating.insert(served.name);
+    if (!served.is_encoder && !is_onnx(served.path)) {
+      generating.insert(served.name);
+    } else if (uses_cuda(settings)) {
+      return failure(ErrorKind::usage, "--device cuda runs only language models; serve {} from another process",
+                     served.name);
+    }
   }
   MISER_TRY(check_models_of(warm, generating));
   if (are_all) MISER_TRY(check_models_of(policies, generating));

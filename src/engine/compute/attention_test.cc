@@ -1,5 +1,4 @@
 #include <cmath>
-#include <numeric>
 
 #include "engine/compute/test_support.h"
 
@@ -27,10 +26,8 @@ const std::array kShapes = {
 
 class Attend : public OpTest {
  protected:
-  std::vector<Floats> inputs(const Shape& shape) {
-    std::vector<Floats> rows(shape.tokens);
-    for (Floats& row : rows) row = normal(size_t{1} * (shape.query_heads + 2 * shape.kv_heads) * shape.head_size);
-    return rows;
+  Rows inputs(const Shape& shape) {
+    return normal_rows(shape.tokens, (shape.query_heads + 2 * shape.kv_heads) * shape.head_size);
   }
 
   // Runs the sequence in chunks. Its pages lie in reverse order, were last used for NaNs, and go once behind the
@@ -72,35 +69,26 @@ class Attend : public OpTest {
     }
     return results;
   }
-
-  // The largest error of a row, as a share of its length.
-  static double relative_error(const std::vector<Floats>& found, const std::vector<Floats>& expected) {
-    double worst = 0;
-    for (size_t r = 0; r < found.size(); ++r) {
-      double error = 0;
-      for (size_t i = 0; i < found[r].size(); ++i) error += std::pow(found[r][i] - expected[r][i], 2);
-      const double share =
-          std::sqrt(error / std::inner_product(expected[r].begin(), expected[r].end(), expected[r].begin(), 0.0));
-      if (std::isnan(share)) return share;
-      worst = std::max(worst, share);
-    }
-    return worst;
-  }
 };
 
 TEST_P(Attend, MatchesTheReference) {
   for (Shape shape : kShapes) {
     const auto rows = inputs(shape);
     const auto expected = run(*make_reference_backend(), shape, rows, 100);
+    if (is_cuda()) {
+      // It has only f16, and rounds the queries and the softmax's weights to it as well: twice the roundings.
+      EXPECT_LT(worst_row_error(run(*tested(), shape, rows, 100), expected), 0x1p-9) << shape.head_size;
+      continue;
+    }
     // Both round keys to 11 bits, and now and then to different sides.
-    EXPECT_LT(relative_error(run(*cpu(), shape, rows, 100), expected), 0x1p-10) << shape.head_size;
+    EXPECT_LT(worst_row_error(run(*tested(), shape, rows, 100), expected), 0x1p-10) << shape.head_size;
     // As fine, but its roundings are not the reference's, so the errors of both count.
     shape.type = KvType::q16;
-    EXPECT_LT(relative_error(run(*cpu(), shape, rows, 100), expected), 0x1p-9) << shape.head_size;
+    EXPECT_LT(worst_row_error(run(*tested(), shape, rows, 100), expected), 0x1p-9) << shape.head_size;
     // Rounding a vector whose peak is 3 deviations to 127 steps costs 0.7%, for keys and for values. Allow 4 times
     // that.
     shape.type = KvType::q8;
-    EXPECT_LT(relative_error(run(*cpu(), shape, rows, 100), expected), 0.04) << shape.head_size;
+    EXPECT_LT(worst_row_error(run(*tested(), shape, rows, 100), expected), 0.04) << shape.head_size;
   }
 }
 
@@ -109,11 +97,12 @@ TEST_P(Attend, HugeScoresDoNotOverflow) {
   auto rows = inputs(shape);
   for (Floats& row : rows)
     std::transform(row.begin(), row.begin() + 32, row.begin(), [](float x) { return x * 1e12F; });
-  EXPECT_LT(relative_error(run(*cpu(), shape, rows, 64), run(*make_reference_backend(), shape, rows, 64)), 0x1p-10);
+  EXPECT_LT(worst_row_error(run(*tested(), shape, rows, 64), run(*make_reference_backend(), shape, rows, 64)), 0x1p-10);
 }
 
 // Equal keys and values make every word as large as it can be, and every product positive.
 TEST_P(Attend, IntegerSumsDoNotOverflow) {
+  MISER_CPU_ONLY;
   for (const float size : {1e-6F, 1.0F, 1e9F}) {
     for (const float query : {0.0F, 1.0F}) {
       Floats row(3 * size_t{128}, size);
@@ -121,7 +110,7 @@ TEST_P(Attend, IntegerSumsDoNotOverflow) {
       const std::vector expected(600, Floats(128, size));
       for (const KvType type : {KvType::q16, KvType::q8}) {
         const Shape shape = {.query_heads = 1, .kv_heads = 1, .head_size = 128, .tokens = 600, .type = type};
-        EXPECT_LT(relative_error(run(*cpu(), shape, std::vector(600, row), 100), expected), 0x1p-10) << size;
+        EXPECT_LT(worst_row_error(run(*tested(), shape, std::vector(600, row), 100), expected), 0x1p-10) << size;
       }
     }
   }
@@ -129,29 +118,31 @@ TEST_P(Attend, IntegerSumsDoNotOverflow) {
 
 TEST_P(Attend, ANanInAKeyOrValueShows) {
   for (const KvType type : {KvType::f16, KvType::q16, KvType::q8}) {
+    if (is_cuda() && type != KvType::f16) continue;
     for (const int at : {32, 64}) {
       const Shape shape = {.query_heads = 1, .kv_heads = 1, .head_size = 32, .tokens = 300, .type = type};
       auto rows = inputs(shape);
       rows[40][at] = NAN;
-      EXPECT_TRUE(std::isnan(run(*cpu(), shape, rows, 100).back()[0])) << name_of(type) << " at " << at;
+      EXPECT_TRUE(std::isnan(run(*tested(), shape, rows, 100).back()[0])) << name_of(type) << " at " << at;
     }
   }
 }
 
 TEST_P(Attend, IsTheSameInAnyChunksAndOnAnyThreads) {
+  MISER_CPU_ONLY;
   for (Shape shape : kShapes) {
     for (const KvType type : {KvType::f16, KvType::q16, KvType::q8}) {
       shape.type = type;
       const auto rows = inputs(shape);
-      const auto whole = run(*cpu(1), shape, rows, shape.tokens);
+      const auto whole = run(*tested(1), shape, rows, shape.tokens);
       for (const auto& [chunk, threads] : {std::pair{1, 2}, {7, 1}, {7, 2}, {64, 3}}) {
-        EXPECT_TRUE(run(*cpu(threads), shape, rows, chunk) == whole) << shape.head_size << " in chunks of " << chunk;
+        EXPECT_TRUE(run(*tested(threads), shape, rows, chunk) == whole) << shape.head_size << " in chunks of " << chunk;
       }
     }
   }
 }
 
-MISER_FOR_EACH_ISA(Attend);
+MISER_FOR_EACH_SUBJECT(Attend);
 
 }  // namespace
 }  // namespace miser::compute

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
@@ -153,16 +154,30 @@ struct OpCost {
   base::Duration time{};
   int64_t bytes = 0;  // of weights, keys and values that it had to read
   int64_t multiply_adds = 0;
+
+  OpCost& operator+=(const OpCost& other) {
+    time += other.time, bytes += other.bytes, multiply_adds += other.multiply_adds;
+    return *this;
+  }
 };
 
+// Adds to the entry of its kind.
+inline void add_cost(const OpCost& cost, std::vector<OpCost>& costs) {
+  const auto total = std::ranges::find(costs, cost.op, &OpCost::op);
+  (total == costs.end() ? costs.emplace_back(OpCost{cost.op}) : *total) += cost;
+}
+
 // The device that a model runs on. A step is begin(), some ops, and finish(). Ops are only enqueued, so their results
-// exist once finish() has returned. A row's results never depend on the other rows of its step.
+// exist once finish() has returned. On the CPU, a row's results never depend on the other rows of its step.
 class Backend {
  public:
   virtual ~Backend() = default;
 
   // Names the device and its numerics, such as "cpu avx2".
   virtual std::string name() const = 0;
+
+  // The bytes that weights, keys and values could still take.
+  virtual int64_t available_memory() const = 0;
 
   // The parts, of one width and any types, are stacked: the outputs of the first come first.
   virtual Result<Matrix> load_matrix(std::span<const WeightSource> parts) = 0;
@@ -172,7 +187,7 @@ class Backend {
   virtual Result<Experts> load_experts(std::span<const GatedSource> experts) = 0;
   virtual Vector load_vector(std::span<const float> values) = 0;
   virtual Result<Buffer> create_buffer(int max_rows, int width) = 0;
-  // Memory is committed as pages are first written.
+  // On the CPU, memory is committed as pages are first written.
   virtual Result<KvLayer> create_kv(const KvShape& shape) = 0;
   // The fastest type of 16 bits.
   virtual KvType default_kv() const = 0;

@@ -12,11 +12,7 @@ class FamilyOps : public OpTest {
  protected:
   static constexpr int kRows = 70;
 
-  std::vector<Floats> random_rows(int width) {
-    std::vector<Floats> rows(kRows);
-    for (Floats& row : rows) row = normal(width);
-    return rows;
-  }
+  Rows random_rows(int width) { return normal_rows(kRows, width); }
 
   WeightSource matrix(int rows, int cols) {
     const Floats& values = kept_.emplace_back(normal(size_t{1} * rows * cols, 1 / std::sqrt(static_cast<float>(cols))));
@@ -32,7 +28,7 @@ class FamilyOps : public OpTest {
       step(backend, {.tokens = tokens_}, [&] { enqueue(backend, in, out); });
       return rows_of(backend, out, kRows, width);
     };
-    const std::vector<Floats> found = run(*cpu());
+    const std::vector<Floats> found = run(*tested());
     const std::vector<Floats> expected = run(*make_reference_backend());
     for (int r = 0; r < kRows; ++r) {
       for (int i = 0; i < width; ++i)
@@ -59,6 +55,7 @@ TEST_P(FamilyOps, GatesScalesAndNormsWorkOnSomeColumns) {
 }
 
 TEST_P(FamilyOps, ExpertsAreChosenAndWeighed) {
+  MISER_CPU_ONLY;
   std::vector<GatedSource> experts(5);
   for (GatedSource& expert : experts) expert = {matrix(19, 37), matrix(19, 37), matrix(37, 19)};
   const Floats scales = normal(5);
@@ -75,6 +72,7 @@ TEST_P(FamilyOps, ExpertsAreChosenAndWeighed) {
 }
 
 TEST_P(FamilyOps, ARecurrenceFollowsTheDeltaRule) {
+  MISER_CPU_ONLY;
   for (const StateShape& shape : {StateShape{2, 4, 21, 45, 4}, StateShape{2, 4, 16, 64, 1, true}}) {
     const Floats convolution = normal(size_t{1} * shape.taps * shape.convolved_width());
     const Floats rates = {-0.01F, -0.3F, -3, -100};
@@ -94,7 +92,7 @@ TEST_P(FamilyOps, ARecurrenceFollowsTheDeltaRule) {
 }
 
 TEST_P(FamilyOps, ACapKeepsALogitThatIsNotFiniteVisible) {
-  const auto backend = cpu();
+  const auto backend = tested();
   const Buffer logits = buffer_of(*backend, {{1, -500, 90}, {1, INFINITY, 2}});
   const api::Sampling greedy = {.temperature = 0};
   const api::StepResult result =
@@ -107,7 +105,7 @@ TEST_P(FamilyOps, ACapKeepsALogitThatIsNotFiniteVisible) {
   EXPECT_EQ(result.outputs[1].chosen.token, api::Sampled::kFailed);
 }
 
-MISER_FOR_EACH_ISA(FamilyOps);
+MISER_FOR_EACH_SUBJECT(FamilyOps);
 
 }  // namespace
 }  // namespace miser::compute

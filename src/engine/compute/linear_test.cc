@@ -1,9 +1,6 @@
 #include <cfloat>
 #include <cmath>
-#include <cstring>
-#include <deque>
 
-#include "core/base/half.h"
 #include "engine/compute/test_support.h"
 #include "engine/weights/blocks.h"
 
@@ -14,41 +11,10 @@ using weights::TensorType;
 
 class Linear : public OpTest {
  protected:
-  // Random bytes, or `fill` throughout, but for scales that keep the weights moderate.
-  WeightSource matrix(TensorType type, int rows, int cols, std::optional<uint8_t> fill = {}) {
-    const weights::TypeFacts& facts = weights::facts(type);
-    std::vector<std::byte>& bytes = storage_.emplace_back(rows * weights::row_bytes(type, cols));
-    for (std::byte& byte : bytes) byte = static_cast<std::byte>(fill.value_or(random_()));
-    for (size_t at = 0; at < bytes.size(); at += facts.block_bytes) {
-      const Floats scales = normal(2, facts.block_weights == 256 ? 0.001F : 0.02F);
-      const std::array halves = {base::float_to_f16(scales[0]), base::float_to_f16(scales[1])};
-      const auto* const whole = reinterpret_cast<const std::byte*>(scales.data());
-      if (type == TensorType::f32 || type == TensorType::bf16) {
-        std::memcpy(&bytes[at], whole + 4 - facts.block_bytes, facts.block_bytes);
-      } else if (type == TensorType::q6_k || type == TensorType::q3_k) {
-        std::memcpy(&bytes[at + facts.block_bytes - 2], halves.data(), 2);
-      } else {
-        const bool affine = type == TensorType::q4_1 || type == TensorType::q5_1 || type == TensorType::q4_k ||
-                            type == TensorType::q5_k;
-        std::memcpy(&bytes[at], halves.data(), affine ? 4 : 2);
-      }
-    }
-    return {{"test", type, rows, cols, bytes}, type};
-  }
-
-  // Activations that 8 bits hold exactly, so that only float rounding is left.
-  std::vector<Floats> exact_inputs(int rows, int cols) {
-    std::vector<Floats> inputs(rows, Floats(cols));
-    for (Floats& row : inputs) {
-      for (int block = 0; block < cols; block += 32) {
-        const float scale = std::ldexp(1.0F, static_cast<int>(random_() % 4) - 9);
-        for (int i = block; i < block + 32; ++i) row[i] = scale * (static_cast<float>(random_() % 127) - 63);
-        const size_t peak = block + random_() % 32;
-        row[peak] = scale * (random_() % 2 == 0 ? 127.0F : -127.0F);
-        row[peak ^ 1] = 0;
-      }
-    }
-    return inputs;
+  static std::vector<weights::TypeFacts> types() {
+    std::vector<weights::TypeFacts> all(weights::all_types().begin(), weights::all_types().end());
+    std::erase_if(all, [](const weights::TypeFacts& facts) { return is_cuda() && facts.type == TensorType::f32; });
+    return all;
   }
 
   static std::vector<Floats> multiply(Backend& backend, std::span<const WeightSource> parts,
@@ -69,7 +35,7 @@ class Linear : public OpTest {
   // roundings of its largest product.
   static void expect_like_reference(const WeightSource& source, const std::vector<Floats>& inputs, double rounding) {
     SCOPED_TRACE(weights::facts(source.type).name);
-    const auto found = multiply(*cpu(), {&source, 1}, inputs);
+    const auto found = multiply(*tested(), {&source, 1}, inputs);
     const auto expected = multiply(*make_reference_backend(), {&source, 1}, inputs);
     const auto peak = [](std::span<const float> block) {
       return std::abs(std::ranges::max(block, {}, [](float value) { return std::abs(value); }));
@@ -90,45 +56,52 @@ class Linear : public OpTest {
       }
     }
   }
-
-  std::deque<std::vector<std::byte>> storage_;
 };
 
 TEST_P(Linear, EveryTypeMatchesTheReferenceAtOddSizes) {
-  for (const weights::TypeFacts& facts : weights::all_types()) {
+  for (const weights::TypeFacts& facts : types()) {
     const int cols = facts.block_weights == 256 ? 512 : 96;
     for (const int tokens : {1, 7}) expect_like_reference(matrix(facts.type, 37, cols), exact_inputs(tokens, cols), 0);
   }
-  expect_like_reference(matrix(TensorType::bf16, 1, 13), {normal(13)}, 0);
+  // A GPU rounds the inputs of floats too, to the 8 bits of bf16.
+  expect_like_reference(matrix(TensorType::bf16, 1, 13), {normal(13)}, is_cuda() ? 0x1p-8 : 0);
 }
 
 TEST_P(Linear, ExtremeValuesDoNotSaturate) {
   Floats alternating(256, 1e6F);
   for (size_t i = 0; i < alternating.size(); i += 2) alternating[i] = -1e6F;
   const std::vector<Floats> inputs = {Floats(256, 1), Floats(256, -1e-20F), Floats(256, 0), alternating, normal(256)};
-  for (const weights::TypeFacts& facts : weights::all_types()) {
+  for (const weights::TypeFacts& facts : types()) {
+    if (is_cuda() && facts.type == TensorType::f16) continue;  // the next test's
     // Half a step, where 127 steps may have to span two neighbours' sum.
     for (const uint8_t fill : {0x00, 0x7f, 0x80, 0xff})
       expect_like_reference(matrix(facts.type, 3, 256, fill), inputs, 1 / 127.0);
   }
 }
 
+TEST_P(Linear, AnInputBeyondTheRangeOfF16IsRightOrElseShows) {
+  const std::array parts = {matrix(TensorType::f16, 1, 32)};
+  const float found = multiply(*tested(), parts, {Floats(32, 1e6F)})[0][0];
+  EXPECT_EQ(std::isfinite(found), !is_cuda());
+}
+
 TEST_P(Linear, ANanReachesTheOutputOfItsOwnRowOnly) {
   std::vector<Floats> inputs = {normal(64), normal(64)};
   inputs[0][41] = NAN;
-  const auto found = multiply(*cpu(), std::array{matrix(TensorType::q8_0, 1, 64)}, inputs);
+  const auto found = multiply(*tested(), std::array{matrix(TensorType::q8_0, 1, 64)}, inputs);
   EXPECT_TRUE(std::isnan(found[0][0]));
   EXPECT_TRUE(std::isfinite(found[1][0]));
 }
 
 TEST_P(Linear, ARowIsTheSameInAnyBatchAndOnAnyThreads) {
-  for (const weights::TypeFacts& facts : weights::all_types()) {
+  MISER_CPU_ONLY;
+  for (const weights::TypeFacts& facts : types()) {
     const std::array parts = {matrix(facts.type, 40, 256)};
     std::vector<Floats> inputs(131);
     for (Floats& row : inputs) row = normal(256);
-    const auto together = multiply(*cpu(3), parts, inputs);
+    const auto together = multiply(*tested(3), parts, inputs);
     for (const int count : {1, 2, 3, 5, 9}) {
-      EXPECT_EQ(multiply(*cpu(1), parts, {inputs.end() - count, inputs.end()}),
+      EXPECT_EQ(multiply(*tested(1), parts, {inputs.end() - count, inputs.end()}),
                 std::vector(together.end() - count, together.end()))
           << facts.name << ", " << count << " tokens";
     }
@@ -141,16 +114,16 @@ TEST_P(Linear, StackedPartsOfMixedTypesEqualSeparateOnes) {
   const std::vector<Floats> inputs = {normal(256)};
   Floats separate;
   for (const WeightSource& part : parts)
-    std::ranges::copy(multiply(*cpu(), {&part, 1}, inputs)[0], std::back_inserter(separate));
-  EXPECT_EQ(multiply(*cpu(), parts, inputs)[0], separate);
+    std::ranges::copy(multiply(*tested(), {&part, 1}, inputs)[0], std::back_inserter(separate));
+  EXPECT_EQ(multiply(*tested(), parts, inputs)[0], separate);
 }
 
 TEST_P(Linear, TheGateMultipliesBySilu) {
   for (const auto up_type : {TensorType::q4_0, TensorType::q8_0}) {
     const std::array parts = {matrix(TensorType::q4_0, 21, 64), matrix(up_type, 21, 64)};
     const std::vector<Floats> inputs = {normal(64), normal(64, 300)};
-    const auto plain = multiply(*cpu(), parts, inputs);
-    const auto gated = multiply(*cpu(), parts, inputs, true);
+    const auto plain = multiply(*tested(), parts, inputs);
+    const auto gated = multiply(*tested(), parts, inputs, true);
     for (size_t t = 0; t < inputs.size(); ++t) {
       for (size_t i = 0; i < 21; ++i) {
         const double expected = plain[t][i] / (1 + std::exp(-double{plain[t][i]})) * plain[t][21 + i];
@@ -165,13 +138,13 @@ TEST_P(Linear, AddsBiasAndResidual) {
   const std::vector<Floats> inputs = {normal(64)};
   const Floats bias = normal(35);
   Floats expected = normal(35);
-  const auto backend = cpu();
+  const auto backend = tested();
   const Buffer sum = buffer_of(*backend, {expected});
   const Buffer in = buffer_of(*backend, inputs);
   const Matrix weights = *backend->load_matrix(parts);
   const Vector offsets = backend->load_vector(bias);
   step(*backend, {.tokens = std::array{0}}, [&] { backend->add_linear(in, weights, offsets, sum); });
-  const Floats product = multiply(*cpu(), parts, inputs)[0];
+  const Floats product = multiply(*tested(), parts, inputs)[0];
   for (size_t i = 0; i < expected.size(); ++i) expected[i] += product[i] + bias[i];
   EXPECT_EQ(rows_of(*backend, sum, 1, 35)[0], expected);
 }
@@ -185,17 +158,18 @@ TEST_P(Linear, RepackingLosesNothing) {
     return rows_of(backend, out, tokens.size(), 512);
   };
   std::vector<WeightSource> sources;
-  for (const weights::TypeFacts& facts : weights::all_types()) sources.push_back(matrix(facts.type, 37, 512));
+  for (const weights::TypeFacts& facts : types()) sources.push_back(matrix(facts.type, 37, 512));
   sources.push_back({matrix(TensorType::bf16, 37, 512).tensor, TensorType::q8_0});
   for (const WeightSource& source : sources) {
-    EXPECT_EQ(embed(*cpu(), source), embed(*make_reference_backend(), source)) << weights::facts(source.type).name;
+    EXPECT_EQ(embed(*tested(), source), embed(*make_reference_backend(), source)) << weights::facts(source.type).name;
   }
 }
 
 TEST_P(Linear, TheBestLogitIsFreeOfActivationRounding) {
+  MISER_CPU_ONLY;
   const std::array parts = {matrix(TensorType::q8_0, 300, 64)};
   const std::vector<Floats> inputs = {normal(64)};
-  const auto backend = cpu();
+  const auto backend = tested();
   const Matrix head = *backend->load_matrix(parts);
   const Buffer in = buffer_of(*backend, inputs);
   const Buffer logits = *backend->create_buffer(1, 300);
@@ -210,7 +184,7 @@ TEST_P(Linear, TheBestLogitIsFreeOfActivationRounding) {
   const double rounding = 8 * FLT_EPSILON * exact[best];
   EXPECT_EQ(result.outputs[0].chosen.token, best);
   EXPECT_NEAR(rows_of(*backend, logits, 1, 300)[0][best], exact[best], rounding);
-  EXPECT_GT(std::abs(multiply(*cpu(), parts, inputs)[0][best] - exact[best]), rounding);
+  EXPECT_GT(std::abs(multiply(*tested(), parts, inputs)[0][best] - exact[best]), rounding);
 }
 
 TEST_P(Linear, NormMatchesTheReference) {
@@ -223,7 +197,7 @@ TEST_P(Linear, NormMatchesTheReference) {
     step(backend, {.tokens = std::array{0, 0, 0}}, [&] { backend.rms_norm(in, norm, out); });
     return rows_of(backend, out, 3, 77);
   };
-  const auto found = normalize(*cpu());
+  const auto found = normalize(*tested());
   const auto expected = normalize(*make_reference_backend());
   for (size_t t = 0; t < 3; ++t) {
     for (size_t i = 0; i < 77; ++i)
@@ -231,7 +205,7 @@ TEST_P(Linear, NormMatchesTheReference) {
   }
 }
 
-MISER_FOR_EACH_ISA(Linear);
+MISER_FOR_EACH_SUBJECT(Linear);
 
 TEST(ChooseIsa, AnUnknownOrMissingSetIsAnErrorThatListsTheOthers) {
   EXPECT_NE(choose_isa("mmx").error().message.find("portable"), std::string::npos);

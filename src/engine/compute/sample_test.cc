@@ -40,7 +40,7 @@ TEST_P(Sample, EachOutputKeepsToItsOwnMaskAndIsScoredWithoutIt) {
   const std::array<uint64_t, 4> few = {0b110, 0, 1, 0};
   const std::array<uint64_t, 4> most = {~uint64_t{0}, ~uint64_t{0}, ~uint64_t{0}, ~uint64_t{0xC0}};
   const std::array<api::TokenMask, 3> masks = {few.data(), nullptr, most.data()};
-  const auto greedy = draw(*cpu(), logits, {.temperature = 0, .banned = {128}, .top_logprobs = 1}, 3, {}, masks);
+  const auto greedy = draw(*tested(), logits, {.temperature = 0, .banned = {128}, .top_logprobs = 1}, 3, {}, masks);
   for (size_t i = 0; i < masks.size(); ++i) {
     EXPECT_EQ(greedy[i].chosen.token, (std::array{2, 199, 197})[i]);
     EXPECT_EQ(greedy[i].top[0].token, 199);
@@ -49,7 +49,7 @@ TEST_P(Sample, EachOutputKeepsToItsOwnMaskAndIsScoredWithoutIt) {
   for (uint64_t seed = 0; seed < 50; ++seed) {
     const api::Sampling sampling = {.top_p = seed % 2 == 0 ? 1 : 0.9F, .seed = seed};
     const auto expected = draw(*make_reference_backend(), logits, sampling, 3, {}, masks);
-    const auto drawn = draw(*cpu(), logits, sampling, 3, {}, masks);
+    const auto drawn = draw(*tested(), logits, sampling, 3, {}, masks);
     for (size_t i = 0; i < masks.size(); ++i) EXPECT_EQ(drawn[i].chosen.token, expected[i].chosen.token);
   }
 }
@@ -79,7 +79,7 @@ TEST_P(Sample, DrawsWhatTheReferenceDraws) {
     for (api::TokenId& token : history) token = static_cast<api::TokenId>(random_() % 500);
     api::Sampling sampling = settings[i];
     sampling.seed = i;
-    const auto found = draw(*cpu(), logits, sampling, 12, history);
+    const auto found = draw(*tested(), logits, sampling, 12, history);
     const auto expected = draw(*make_reference_backend(), logits, sampling, 12, history);
     for (size_t n = 0; n < expected.size(); ++n) {
       ASSERT_EQ(found[n].chosen.token, expected[n].chosen.token) << "settings " << i;
@@ -99,7 +99,7 @@ TEST_P(Sample, FollowsTheDistribution) {
   Floats logits;
   for (const float odd : odds) logits.push_back(std::log(odd));
   std::vector<int> counts(odds.size());
-  for (const api::Sampled& sampled : draw(*cpu(), logits, {.seed = 5}, kDraws)) ++counts[sampled.chosen.token];
+  for (const api::Sampled& sampled : draw(*tested(), logits, {.seed = 5}, kDraws)) ++counts[sampled.chosen.token];
   for (size_t i = 0; i < odds.size(); ++i) {
     EXPECT_NEAR(counts[i], kDraws * odds[i], 4 * std::sqrt(kDraws * odds[i] * (1 - odds[i])));
   }
@@ -107,7 +107,7 @@ TEST_P(Sample, FollowsTheDistribution) {
 
 TEST_P(Sample, BrokenLogitsFailInsteadOfGivingAToken) {
   for (const float broken : {NAN, INFINITY}) {
-    EXPECT_EQ(draw(*cpu(), {broken, 1, 2}, {}, 1)[0].chosen.token, api::Sampled::kFailed);
+    EXPECT_EQ(draw(*tested(), {broken, 1, 2}, {}, 1)[0].chosen.token, api::Sampled::kFailed);
   }
 }
 
@@ -116,13 +116,13 @@ TEST_P(Sample, AbsurdPenaltiesStillGiveAToken) {
     for (const api::Sampling& sampling : {api::Sampling{.repetition_penalty = penalty},
                                           {.top_k = 2, .repetition_penalty = penalty},
                                           {.top_p = 0.5F, .repetition_penalty = penalty, .banned = {0, 1, 2}}}) {
-      const api::TokenId token = draw(*cpu(), {-5, 7, -2}, sampling, 1, {0, 1, 2})[0].chosen.token;
+      const api::TokenId token = draw(*tested(), {-5, 7, -2}, sampling, 1, {0, 1, 2})[0].chosen.token;
       EXPECT_TRUE(token >= 0 && token < 3) << token;
     }
   }
 }
 
-MISER_FOR_EACH_ISA(Sample);
+MISER_FOR_EACH_SUBJECT(Sample);
 
 }  // namespace
 }  // namespace miser::compute

@@ -1,38 +1,44 @@
 #pragma once
 
 // What the op tests share. Each runs once for every instruction set of this build, and is skipped if the CPU lacks it.
+// It also runs on the CUDA back end, through the host shim.
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <random>
 #include <vector>
 
 #include "engine/compute/cpu/cpu_backend.h"
 #include "engine/compute/cpu/isa/choose.h"
+#include "engine/compute/cuda/cuda_backend.h"
+#include "engine/compute/op_suite/specimens.h"
 #include "engine/compute/reference/reference_backend.h"
 
 namespace miser::compute {
 
-using Floats = std::vector<float>;
+inline std::vector<Isa> subjects() {
+  std::vector<Isa> all = built_isas();
+#ifdef MISER_HAS_SHIM
+  all.push_back({.name = "cuda", .usable = true});
+#endif
+  return all;
+}
 
-class OpTest : public testing::TestWithParam<Isa> {
+class OpTest : public testing::TestWithParam<Isa>, protected Specimens {
  protected:
   void SetUp() override {
     if (!GetParam().usable) GTEST_SKIP() << "this CPU lacks " << GetParam().name;
   }
 
-  static std::unique_ptr<Backend> cpu(int threads = 2) {
+  static bool is_cuda() { return GetParam().name == "cuda"; }
+
+  static std::unique_ptr<Backend> tested(int threads = 2) {
+#ifdef MISER_HAS_SHIM
+    if (is_cuda()) return *make_cuda_backend(threads);
+#endif
     auto backend = *make_cpu_backend(GetParam().name, threads);
     EXPECT_EQ(backend->name(), "cpu " + std::string(GetParam().name));
     return backend;
-  }
-
-  Floats normal(size_t count, float deviation = 1) {
-    std::normal_distribution<float> distribution(0, deviation);
-    Floats values(count);
-    for (float& value : values) value = distribution(random_);
-    return values;
   }
 
   static Buffer buffer_of(Backend& backend, const std::vector<Floats>& rows) {
@@ -56,8 +62,6 @@ class OpTest : public testing::TestWithParam<Isa> {
     backend.finish(result);
     return result;
   }
-
-  std::mt19937 random_{1};
 };
 
 inline std::string isa_label(const testing::TestParamInfo<Isa>& info) {
@@ -68,6 +72,8 @@ inline std::string isa_label(const testing::TestParamInfo<Isa>& info) {
 
 inline void PrintTo(const Isa& isa, std::ostream* out) { *out << isa.name; }
 
-#define MISER_FOR_EACH_ISA(suite) INSTANTIATE_TEST_SUITE_P(Isa, suite, testing::ValuesIn(built_isas()), isa_label)
+#define MISER_FOR_EACH_SUBJECT(suite) INSTANTIATE_TEST_SUITE_P(Isa, suite, testing::ValuesIn(subjects()), isa_label)
+#define MISER_CPU_ONLY \
+  if (is_cuda()) GTEST_SKIP() << "the CUDA back end does not promise this"
 
 }  // namespace miser::compute

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/base/machine.h"
 #include "engine/model/config.h"
 #include "engine/model/decoder.h"
 #include "engine/model/generation.h"
@@ -41,10 +40,9 @@ Result<int> count_tokens(const Parameters& parameters, const Options& options) {
   return invalid("the tokenizer has {} tokens, but the embedding has only {} rows", tokens, rows);
 }
 
-Status check_weights_fit(Parameters& parameters) {
+Status check_weights_fit(Parameters& parameters, int64_t available) {
   int64_t bytes = 0;
   for (const compute::WeightSource* matrix : parameters.matrices()) bytes += running_bytes(*matrix);
-  const int64_t available = base::available_memory();
   if (bytes <= available) return {};
   return invalid("the weights need {} MiB, but only {} MiB are available: use a smaller --quant, file or model",
                  mebibytes(bytes), available >> 20);
@@ -96,14 +94,14 @@ Status Model::build(const weights::Checkpoint& checkpoint, const Options& option
   if (!vocabulary.ok()) return vocabulary.error().within(checkpoint.path());
   MISER_TRY(read_generation(checkpoint, fields, *vocabulary, description_));
   choose_types(options.quant, *parameters);
-  MISER_TRY(check_weights_fit(*parameters));
+  MISER_TRY(check_weights_fit(*parameters, backend_->available_memory()));
 
   decoder_ = std::make_unique<Decoder>(*backend_);
   MISER_TRY(decoder_->load(config, *parameters));
   const compute::KvType kv = options.kv.value_or(backend_->default_kv());
   const std::vector<GroupCost> groups = group_layers(config, *backend_, kv);
   MISER_ASSIGN(const KvBudget budget, budget_kv(groups, recurrent_bytes(config, *backend_), config.context, options,
-                                                base::available_memory()));
+                                                backend_->available_memory()));
   limits_ = {*vocabulary,   budget.context, options.step_tokens, std::min(options.step_outputs, options.step_tokens),
              budget.groups, budget.states,  budget.snapshots};
   if (config.experts.count > 0)

@@ -3,7 +3,7 @@
 // Loads a model and prints its description as JSON. With tokens=1,2,3 and out=FILE it also runs them, and writes the
 // float32 logits after each. The other names, with their defaults:
 //
-//   backend=reference   or an instruction set        chunk=64   tokens of the sequence in one step
+//   backend=reference   an instruction set, or cuda  chunk=64   tokens of the sequence in one step
 //   threads=1                                        others=0   unrelated sequences that share its steps
 //   quant=none, kv=auto                              shuffle=0  a seed for the order of page ids
 //   ctx, kv-memory, max-sequences, vocabulary        skip=0     tokens at the start whose logits are not asked for
@@ -19,6 +19,7 @@
 #include "core/base/file.h"
 #include "core/base/json.h"
 #include "engine/compute/cpu/cpu_backend.h"
+#include "engine/compute/cuda/cuda_backend.h"
 #include "engine/compute/reference/reference_backend.h"
 #include "engine/model/model.h"
 
@@ -192,8 +193,9 @@ Status run(const std::string& path, const Arguments& arguments) {
       arguments.count("chunk").value_or(64) + arguments.count("guesses").value_or(0) + others * kMostOtherRows;
 
   const std::string name = arguments.text("backend", "reference");
-  MISER_ASSIGN(auto backend, name == "reference"
-                                 ? compute::make_reference_backend()
+  MISER_ASSIGN(auto backend, name == "reference" ? compute::make_reference_backend()
+                             : name == "cuda"
+                                 ? compute::make_cuda_backend(1)
                                  : compute::make_cpu_backend(name, arguments.count("threads").value_or(1)));
   MISER_ASSIGN(const auto checkpoint, weights::Checkpoint::open(path));
   MISER_ASSIGN(const auto model, model::Model::load(checkpoint, std::move(backend), options));

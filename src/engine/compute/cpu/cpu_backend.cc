@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "core/base/machine.h"
 #include "engine/compute/cpu/isa/choose.h"
 #include "engine/compute/cpu/ops.h"
 
@@ -25,6 +26,7 @@ class CpuBackend final : public Backend {
         samplers_(pool_->threads(), Sampler(*isa.kernels)) {}
 
   std::string name() const override { return fmt::format("cpu {}", isa_.name); }
+  int64_t available_memory() const override { return base::available_memory(); }
 
   Result<Matrix> load_matrix(std::span<const WeightSource> parts) override { return pack(parts, false); }
 
@@ -314,12 +316,9 @@ class CpuBackend final : public Backend {
 
   void add_costs(base::TimePoint start) {
     for (size_t i = 0; i < ops_.size(); ++i) {
-      const OpCost cost = cost_of(ops_[i]);
-      auto total = std::ranges::find(*costs_, cost.op, &OpCost::op);
-      if (total == costs_->end()) total = costs_->insert(total, {cost.op});
-      total->time += ends_[i] - (i == 0 ? start : ends_[i - 1]);
-      total->bytes += cost.bytes;
-      total->multiply_adds += cost.multiply_adds;
+      OpCost cost = cost_of(ops_[i]);
+      cost.time = ends_[i] - (i == 0 ? start : ends_[i - 1]);
+      add_cost(cost, *costs_);
     }
   }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/base/half.h"
+#include "core/base/machine.h"
 #include "engine/compute/reference/arithmetic.h"
 #include "engine/compute/reference/recurrence.h"
 #include "engine/compute/reference/sample.h"
@@ -34,6 +35,7 @@ void append_rows(const WeightSource& source, Table& table) {
 class ReferenceBackend final : public Backend {
  public:
   std::string name() const override { return "reference"; }
+  int64_t available_memory() const override { return base::available_memory(); }
 
   Result<Matrix> load_matrix(std::span<const WeightSource> parts) override {
     Table& table = matrices_.emplace_back();

@@ -163,7 +163,10 @@ Ladder output_cap(const Facts& facts, const Config&) {
                  "Replies end after {} tokens.");
 }
 
-Ladder kv_precision(const Facts&, const Config&) { return {setting("kv", "q8", "The KV cache has 8 bits a value.")}; }
+Ladder kv_precision(const Facts&, const Config& config) {
+  if (config.text("device") == "cuda") return {};
+  return {setting("kv", "q8", "The KV cache has 8 bits a value.")};
+}
 
 // The declaration lists the types from the most bits to the fewest, and then `none`.
 Ladder quantize(const Facts& facts, const Config&) {

@@ -1,0 +1,164 @@
+// The program behind bench/gpu. It prints a line of JSON for each result.
+//
+//   gpu_bench check       runs the op suite
+//   gpu_bench ceilings
+//   gpu_bench time TYPE LAYERS WIDTH INNER HEADS KV_HEADS VOCABULARY CASE...
+//                         times cases of `miser bench` on a Llama of that shape, with made-up weights
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "cli/bench_case.h"
+#include "core/base/log.h"
+#include "core/base/machine.h"
+#include "engine/compute/cuda/cuda_backend.h"
+#include "engine/compute/op_suite/op_suite.h"
+#include "engine/compute/op_suite/specimens.h"
+#include "engine/model/decoder.h"
+#include "engine/weights/quantize.h"
+
+namespace miser {
+namespace {
+
+using weights::TensorType;
+
+constexpr int kRounds = 5;
+constexpr int kDecodeTokens = 32;
+
+struct Shape {
+  TensorType type;
+  int layers, width, inner, heads, kv_heads, vocabulary;
+};
+
+class MadeUpLlama final : public api::Executor {
+ public:
+  explicit MadeUpLlama(compute::Backend& backend) : backend_(backend), decoder_(backend) {}
+
+  Status load(const Shape& shape, std::span<const cli::BenchCase> cases) {
+    const int head_size = shape.width / shape.heads;
+    model::Config config = {.width = shape.width, .norm_epsilon = 1e-5F, .query_heads = shape.heads};
+    config.layers.assign(shape.layers,
+                         {.kv_heads = shape.kv_heads, .head_size = head_size, .inner_width = shape.inner});
+    const auto made = [&](int rows, int cols) { return matrix(shape.type, rows, cols); };
+    const std::vector<float> ones(shape.width, 1);
+    const compute::WeightSource kv = made(shape.kv_heads * head_size, shape.width);
+    const compute::WeightSource square = made(shape.width, shape.width);
+    const compute::WeightSource up = made(shape.inner, shape.width);
+    // As --quant has it.
+    const TensorType head_type = shape.type == TensorType::q4_0 ? TensorType::q6_k : shape.type;
+    model::Parameters parameters = {.embedding = matrix(head_type, shape.vocabulary, shape.width), .final_norm = ones};
+    parameters.layers.assign(shape.layers, {.attention_norm = ones,
+                                            .qkv = {square, kv, kv},
+                                            .attention_output = square,
+                                            .feed_forward_norm = ones,
+                                            .gate = up,
+                                            .up = up,
+                                            .down = made(shape.width, shape.inner)});
+    for (int i = 0; i < head_size; i += 2) parameters.rope_frequencies.push_back(std::pow(5e5, -1.0 * i / head_size));
+    MISER_TRY(decoder_.load(config, parameters));
+
+    limits_ = {.vocabulary = shape.vocabulary, .step_tokens = 1, .step_outputs = 1, .page_groups = {{}}};
+    for (const cli::BenchCase& each : cases) {
+      limits_.context = std::max(limits_.context, each.depth + each.tokens);
+      limits_.step_tokens = std::max({limits_.step_tokens, each.streams, each.prefill ? each.tokens : 1});
+      limits_.step_outputs = std::max(limits_.step_outputs, each.streams);
+      const int pages = each.streams * ((each.depth + each.tokens) / api::kPageTokens + 1);
+      limits_.page_groups[0].pages = std::max(limits_.page_groups[0].pages, pages);
+    }
+    return decoder_.create_state(config, limits_, compute::KvType::f16);
+  }
+
+  const api::ExecutorLimits& limits() const override { return limits_; }
+
+  void run(const api::StepPlan& plan, api::StepResult& result) override {
+    backend_.begin(plan);
+    decoder_.forward(limits_.vocabulary);
+    backend_.finish(result);
+    for (const api::Sampled& sampled : result.outputs) MISER_CHECK(sampled.chosen.token != api::Sampled::kFailed);
+  }
+
+ private:
+  // A few hundred random rows, over and over.
+  compute::WeightSource matrix(TensorType type, int rows, int cols) {
+    const int64_t row_bytes = weights::row_bytes(type, cols);
+    std::vector<std::byte>& bytes = kept_.emplace_back(rows * row_bytes);
+    constexpr int kDistinct = 251;
+    for (int row = 0; row < rows; ++row) {
+      std::byte* const at = &bytes[row * row_bytes];
+      if (row >= kDistinct) {
+        std::memcpy(at, at - kDistinct * row_bytes, row_bytes);
+        continue;
+      }
+      const compute::Floats values = specimens_.normal(cols, 1 / std::sqrt(static_cast<float>(cols)));
+      if (type != TensorType::bf16) weights::quantize(type, values, at);
+      for (int i = 0; i < cols && type == TensorType::bf16; ++i)
+        std::memcpy(at + 2 * i, reinterpret_cast<const char*>(&values[i]) + 2, 2);
+    }
+    return {{"made up", type, rows, cols, bytes}, type};
+  }
+
+  compute::Backend& backend_;
+  model::Decoder decoder_;
+  api::ExecutorLimits limits_;
+  compute::Specimens specimens_;
+  std::deque<std::vector<std::byte>> kept_;
+};
+
+Status time_case(const cli::BenchCase& bench_case, MadeUpLlama& model, compute::Backend& backend) {
+  MISER_ASSIGN(cli::BenchTrial trial, cli::BenchTrial::prepare(bench_case, {}, model));
+  trial.run();
+  std::vector<double> seconds(kRounds);
+  for (double& each : seconds) each = base::to_seconds(trial.run());
+  std::ranges::sort(seconds);
+  std::vector<compute::OpCost> costs;
+  MISER_TRY(backend.profile(&costs));
+  trial.run();
+  MISER_TRY(backend.profile(nullptr));
+  compute::OpCost total;
+  std::string ops;
+  for (const compute::OpCost& cost : costs) {
+    total += cost;
+    ops += fmt::format(R"({}"{}": {})", ops.empty() ? "" : ", ", cost.op, base::to_ms(cost.time));
+  }
+  fmt::print(R"({{"case": "{}", "seconds": {}, "tokens": {}, "bytes": {}, "multiply_adds": {}, "ops_ms": {{{}}}}})"
+             "\n",
+             bench_case.name, seconds[kRounds / 2], bench_case.tokens * bench_case.streams, total.bytes,
+             total.multiply_adds, ops);
+  return {};
+}
+
+Status run(std::span<const std::string> words) {
+  const std::string_view action = words.empty() ? std::string_view() : words[0];
+  if (action == "ceilings") {
+    MISER_ASSIGN(const compute::CudaCeilings ceilings, compute::measure_cuda_ceilings());
+    fmt::print("{{\"memory\": {}, \"bf16\": {}}}\n", ceilings.memory, ceilings.bf16);
+    return {};
+  }
+  MISER_ASSIGN(const auto backend, compute::make_cuda_backend(base::cpu_allowance().threads));
+  if (action == "check") {
+    MISER_ASSIGN(const int cases, compute::run_op_suite(*backend));
+    fmt::print("{{\"device\": \"{}\", \"cases\": {}}}\n", backend->name(), cases);
+    return {};
+  }
+  if (action != "time" || words.size() < 9 || !weights::type_named(words[1])) return invalid("bench/gpu runs this");
+  const auto count = [&](int index) { return std::atoi(words[index].c_str()); };
+  std::vector<cli::BenchCase> cases;
+  for (const std::string& name : words.subspan(8)) {
+    MISER_ASSIGN(cases.emplace_back(), cli::BenchCase::parse(name, kDecodeTokens));
+  }
+  MadeUpLlama model(*backend);
+  MISER_TRY(
+      model.load({*weights::type_named(words[1]), count(2), count(3), count(4), count(5), count(6), count(7)}, cases));
+  for (const cli::BenchCase& each : cases) MISER_TRY(time_case(each, model, *backend));
+  return {};
+}
+
+}  // namespace
+}  // namespace miser
+
+int main(int count, char** words) {
+  const miser::Status status = miser::run(std::vector<std::string>(words + 1, words + count));
+  if (!status.ok()) miser::base::log_line(status.error().message);
+  return status.ok() ? 0 : 1;
+}

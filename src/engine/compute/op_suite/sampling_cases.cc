@@ -1,0 +1,64 @@
+#include <cmath>
+
+#include "engine/compute/op_suite/trial.h"
+
+namespace miser::compute {
+namespace {
+
+// A sample becomes a row for each token and each log-probability, so that none hides another's error.
+Result<Rows> samples(Trial& trial, const api::Sampling& sampling, int vocabulary, float cap) {
+  constexpr int kRows = 3;
+  Rows logits(kRows);
+  for (Floats& row : logits) {
+    row = trial.normal(vocabulary, 3);
+    for (float& logit : row) logit = std::round(logit * 4) / 4;  // with ties
+    row.push_back(1e9);                                          // padding
+  }
+  MISER_ASSIGN(const Buffer buffer, trial.buffer(logits));
+  std::vector<api::TokenId> tokens(1500);
+  for (size_t i = 0; i < tokens.size(); ++i) tokens[i] = static_cast<api::TokenId>(i * i % vocabulary);
+  const std::vector<uint64_t> mask(vocabulary / 64 + 1, 0x1248'8421'0ff0'0001);
+  const std::array<api::TokenMask, kRows> masks = {nullptr, mask.data(), nullptr};
+  const api::SequenceStep sequence = {.tokens = tokens,
+                                      .computed = static_cast<int>(tokens.size()) - kRows,
+                                      .outputs = kRows,
+                                      .prompt_tokens = 700,
+                                      .sampling = &sampling,
+                                      .masks = masks};
+  const api::StepResult result = trial.step({{sequence}}, [&] {
+    trial.backend.keep_output_rows({});
+    trial.backend.sample(buffer, vocabulary, cap);
+  });
+  Rows rows;
+  const auto note = [&](api::TokenLogprob scored) {
+    rows.push_back({static_cast<float>(scored.token)});
+    rows.push_back({scored.logprob - 1});  // so that its error is not relative to nearly nothing
+  };
+  for (const api::Sampled& sampled : result.outputs) {
+    note(sampled.chosen);
+    std::for_each_n(sampled.top.begin(), sampled.top_count, note);
+  }
+  return rows;
+}
+
+}  // namespace
+
+void add_sampling_cases(std::vector<Case>& cases) {
+  const std::vector<api::Sampling> settings = {
+      {.temperature = 0, .top_logprobs = 20},
+      {.temperature = 1.3F, .top_logprobs = 0},
+      {.top_k = 40, .top_p = 0.8F},
+      {.temperature = 0.7F, .top_p = 0.9F, .min_p = 0.02F},
+      {.temperature = 0.5F, .repetition_penalty = 1.7F, .presence_penalty = -2, .frequency_penalty = 0.7F},
+      {.logit_bias = {{3, 12}, {7, 100}}, .banned = {7}, .top_logprobs = 2},
+  };
+  for (size_t i = 0; i < settings.size(); ++i) {
+    for (const int vocabulary : {211, 17001}) {
+      cases.push_back(
+          {fmt::format("sampling from {} tokens with settings {}", vocabulary, i), kFloatError,
+           [=, own = settings[i]](Trial& trial) { return samples(trial, own, vocabulary, i == 1 ? 30 : 0); }});
+    }
+  }
+}
+
+}  // namespace miser::compute
