@@ -124,7 +124,7 @@ constexpr Setting kSpeculate{
     .name = "speculate",
     .kind = Kind::toggle,
     .preset = "true",
-    .help = "Guess tokens and check several in one step, when that is faster. It never changes a reply.",
+    .help = "Guess tokens and check several in one step, when that is faster. On the CPU it never changes a reply.",
 };
 constexpr Setting kDraft{
     .name = "draft",
