@@ -1,5 +1,5 @@
 # Short names for CMake's presets and the scripts; docs/development.md describes them.
-.PHONY: all run test lint format sanitize test-setup
+.PHONY: all run deb test lint format sanitize test-setup
 .NOTPARALLEL:
 
 all:
@@ -9,6 +9,9 @@ all:
 
 run: all
 	build/release/miser serve $(MODEL) $(ARGS)
+
+deb: all
+	cpack --config build/release/CPackConfig.cmake
 
 test: test-setup
 	cmake --build --preset release

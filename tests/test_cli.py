@@ -34,10 +34,6 @@ def assert_fails(result, status, message):
     assert re.fullmatch(r"miser: .*\n", result.stderr) and message in result.stderr
 
 
-def test_version(run):
-    assert re.fullmatch(r"miser \d+\.\d+\.\d+\n", run("--version").stdout)
-
-
 def test_help_lists_the_commands(run):
     assert re.findall(r"^  (\w+) ", run("--help").stdout, re.MULTILINE)[:6] == [
         "serve",

@@ -382,5 +382,5 @@ def test_the_image_names_the_package_of_every_linked_library(miser):
 @pytest.mark.parametrize("name", ["miser-serve.service", "miser-edge.service"])
 def test_systemd_finds_no_fault_with_the_unit(miser, tmp_path, name):
     text = (ROOT / "deploy/systemd" / name).read_text()
-    (tmp_path / name).write_text(text.replace("/usr/local/bin/miser", str(miser)))
+    (tmp_path / name).write_text(text.replace("ExecStart=miser", f"ExecStart={miser}"))
     assert name not in run("systemd-analyze", "verify", tmp_path / name)

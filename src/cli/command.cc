@@ -23,6 +23,8 @@ const std::vector<Command>& commands() {
       tune_command(),
       demo_command(),
       report_command(),
+      doctor_command(),
+      completion_command(),
       {.name = "settings",
        .summary = "Print the reference of all commands and settings, as Markdown.",
        .run =

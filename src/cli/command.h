@@ -35,6 +35,8 @@ Command reassess_command();
 Command tune_command();
 Command demo_command();
 Command report_command();
+Command doctor_command();
+Command completion_command();
 
 const std::vector<Command>& commands();
 

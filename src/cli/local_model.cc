@@ -153,11 +153,6 @@ constexpr double kDraftKvShare = 0.25;  // on top of the model's
 
 int count(const Settings& settings, const Setting& setting) { return static_cast<int>(settings.integer(setting)); }
 
-base::CpuAllowance chosen_threads(const Settings& settings) {
-  if (settings.text(kIsa) == kReferenceIsa) return {1, "the reference back end has no more"};
-  return settings.has(kThreads) ? base::CpuAllowance{count(settings, kThreads), "as set"} : base::cpu_allowance();
-}
-
 model::Options model_options(const Settings& settings) {
   model::Options options;
   options.quant = weights::type_named(settings.text(kQuant));  // "none" names no type
@@ -285,6 +280,11 @@ Result<std::unique_ptr<compute::Backend>> make_backend(const Settings& settings)
 bool uses_cuda(const Settings& settings) { return settings.text(kDevice) == "cuda"; }
 
 const std::string& isa_name(const base::Settings& settings) { return settings.text(kIsa); }
+
+base::CpuAllowance chosen_threads(const Settings& settings) {
+  if (settings.text(kIsa) == kReferenceIsa) return {1, "the reference back end has no more"};
+  return settings.has(kThreads) ? base::CpuAllowance{count(settings, kThreads), "as set"} : base::cpu_allowance();
+}
 
 int thread_count(const Settings& settings) { return chosen_threads(settings).threads; }
 

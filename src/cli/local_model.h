@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/base/machine.h"
 #include "core/base/result.h"
 #include "core/base/settings.h"
 #include "engine/model/model.h"
@@ -25,6 +26,7 @@ std::vector<const base::Setting*> backend_settings();
 Result<std::unique_ptr<compute::Backend>> make_backend(const base::Settings& settings);
 
 // --threads, or else what the machine allows.
+base::CpuAllowance chosen_threads(const base::Settings& settings);
 int thread_count(const base::Settings& settings);
 
 // --device cuda

@@ -12,6 +12,7 @@
 #include "cli/command.h"
 #include "cli/common_settings.h"
 #include "cli/reference.h"
+#include "cli/version.h"
 #include "core/base/log.h"
 #include "core/base/words.h"
 
@@ -106,7 +107,7 @@ Status run_program(const Words& words) {
   try {
     program.parse(Words(std::make_reverse_iterator(dashes), words.rend()));  // it takes them last first
   } catch (const CLI::CallForVersion&) {
-    return print("miser " MISER_VERSION "\n");
+    return print(version_line() + "\n");
   } catch (const CLI::CallForHelp&) {
     wants_help = true;
   } catch (const CLI::ParseError& error) {

@@ -106,7 +106,7 @@ std::string synopsis(const Command& command) {
 
 std::string program_help(const std::vector<Command>& commands) {
   std::string help = "Usage: miser COMMAND [OPTIONS]\n\nCommands:\n";
-  for (const Command& command : commands) help += fmt::format("  {:10}{}\n", command.name, command.summary);
+  for (const Command& command : commands) help += fmt::format("  {:12}{}\n", command.name, command.summary);
   return help + "\n`miser COMMAND --help` lists a command's options, and `miser --version` prints the version.\n";
 }
 

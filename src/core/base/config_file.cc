@@ -87,8 +87,7 @@ std::string comment_lines(const std::vector<std::string>& lines) {
 }  // namespace
 
 Result<std::vector<ConfigEntry>> read_config_file(const std::string& path) {
-  MISER_ASSIGN(const std::string text, read_text_file(path));
-  if (text.size() > kMaxConfigBytes) return invalid("{} is larger than {} MiB", path, kMaxConfigBytes >> 20);
+  MISER_ASSIGN(const std::string text, read_text_file(path, kMaxConfigBytes));
   try {
     return read_entries(path, text);
   } catch (const YAML::Exception& error) {

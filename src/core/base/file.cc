@@ -28,15 +28,18 @@ Error from_errno(std::string_view verb, const std::string& path) {
 
 }  // namespace
 
-Result<std::string> read_text_file(const std::string& path) {
+Result<std::string> read_text_file(const std::string& path, size_t most_bytes) {
   const File file(std::fopen(path.c_str(), "rbe"));
-  if (!file) return from_errno("read", path);
+  struct stat facts = {};
+  if (!file || fstat(fileno(file.get()), &facts) != 0) return from_errno("read", path);
+  const auto too_large = [&] { return invalid("{} is larger than {} MiB", path, most_bytes >> 20); };
+  if (static_cast<size_t>(facts.st_size) > most_bytes) return too_large();
   std::string text;
   std::array<char, 1 << 16> chunk;
   while (std::feof(file.get()) == 0) {
     text.append(chunk.data(), std::fread(chunk.data(), 1, chunk.size(), file.get()));
     if (std::ferror(file.get()) != 0) return from_errno("read", path);
-    if (text.size() > kMaxTextFileBytes) return invalid("{} is larger than {} MiB", path, kMaxTextFileBytes >> 20);
+    if (text.size() > most_bytes) return too_large();  // a pipe states no size
   }
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   return text;

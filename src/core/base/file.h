@@ -14,7 +14,7 @@ namespace miser::base {
 inline constexpr size_t kMaxTextFileBytes = size_t{256} << 20;
 
 // The whole file, without a leading UTF-8 byte-order mark. Errors name the path; a missing file is `not_found`.
-Result<std::string> read_text_file(const std::string& path);
+Result<std::string> read_text_file(const std::string& path, size_t most_bytes = kMaxTextFileBytes);
 
 // The file appears whole or not at all.
 Status write_file(const std::string& path, std::string_view content);

@@ -75,19 +75,6 @@ std::vector<std::string> cgroup_folders(const std::string& root, std::string_vie
   return folders;
 }
 
-// In CPUs. Without a quota, v2 says "max" and v1 says -1.
-double cpu_quota(const std::string& root) {
-  double least = std::numeric_limits<double>::infinity();
-  for (const std::string& folder : cgroup_folders(root, "cpu")) {
-    auto words = split(contents(folder + "/cpu.max"), ' ');
-    if (words.size() != 2) words = {contents(folder + "/cpu.cfs_quota_us"), contents(folder + "/cpu.cfs_period_us")};
-    const double quota = parse_number<double>(words[0]).value_or(0);
-    const double period = parse_number<double>(words[1]).value_or(0);
-    if (quota > 0 && period > 0) least = std::min(least, quota / period);
-  }
-  return least;
-}
-
 int physical_cores(const std::string& root, const std::vector<int>& cpus) {
   std::set<std::string> cores;
   for (const int cpu : cpus) {
@@ -143,6 +130,19 @@ std::vector<int> allowed_cpus() {
     if (CPU_ISSET_S(cpu, sizeof(mask), mask.data())) cpus.push_back(static_cast<int>(cpu));
   }
   return cpus;
+}
+
+// Without a quota, v2 says "max" and v1 says -1.
+double cpu_quota(const std::string& root) {
+  double least = std::numeric_limits<double>::infinity();
+  for (const std::string& folder : cgroup_folders(root, "cpu")) {
+    auto words = split(contents(folder + "/cpu.max"), ' ');
+    if (words.size() != 2) words = {contents(folder + "/cpu.cfs_quota_us"), contents(folder + "/cpu.cfs_period_us")};
+    const double quota = parse_number<double>(words[0]).value_or(0);
+    const double period = parse_number<double>(words[1]).value_or(0);
+    if (quota > 0 && period > 0) least = std::min(least, quota / period);
+  }
+  return least;
 }
 
 CpuAllowance cpu_allowance(const std::string& root, const std::vector<int>& cpus) {

@@ -12,6 +12,9 @@ namespace miser::base {
 // The logical CPUs in this thread's affinity mask.
 std::vector<int> allowed_cpus();
 
+// The cgroup's, in CPUs; infinite if there is none.
+double cpu_quota(const std::string& root = "");
+
 // The least of the physical cores among `cpus` and the cgroup's CPU quota, rounded down; at least 1.
 struct CpuAllowance {
   int threads = 1;

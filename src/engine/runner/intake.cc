@@ -11,6 +11,10 @@ namespace {
 
 constexpr float kAnyFloat = std::numeric_limits<float>::max();
 
+// Tokenizing 30 MB takes seconds and a gigabyte. A prompt of more than both of these is refused without it.
+constexpr size_t kAlwaysTokenizedBytes = size_t{1} << 20;
+constexpr size_t kMostBytesPerPosition = 64;
+
 Status check_range(std::string_view field, float value, float min, float max) {
   if (value >= min && value <= max) return {};
   return invalid_field(field, "cannot be {}", value);
@@ -136,22 +140,31 @@ Result<text::MarkedText> Intake::render(const api::Chat& chat) const {
 
 Result<Intake::Prompt> Intake::encode(const api::Prompt& prompt) const {
   if (const auto* tokens = std::get_if<std::vector<api::TokenId>>(&prompt)) return Prompt{*tokens};
-  if (const auto* chat = std::get_if<api::Chat>(&prompt)) return encode(*chat);
+  if (const auto* chat = std::get_if<api::Chat>(&prompt)) return encode(*chat, true);
+  MISER_TRY(check_bytes(std::get<std::string>(prompt)));
   MISER_ASSIGN(std::vector<api::TokenId> tokens, tokenizer_.encode_prompt(std::get<std::string>(prompt)));
   return Prompt{std::move(tokens)};
 }
 
-Result<Intake::Prompt> Intake::encode(const api::Chat& chat) const {
+Result<Intake::Prompt> Intake::encode(const api::Chat& chat, bool must_fit) const {
   const bool rewrites = dialect().needs_tools_as_text() && has_tools_or_calls(chat);
   MISER_ASSIGN(text::MarkedText rendered, rewrites ? render(text::with_tools_as_text(chat, dialect())) : render(chat));
+  if (must_fit) MISER_TRY(check_bytes(rendered.text));
   MISER_ASSIGN(std::vector<api::TokenId> tokens,
                options_.parse_control_tokens ? tokenizer_.encode(rendered.text) : tokenizer_.encode(rendered));
   return Prompt{std::move(tokens), std::move(rendered.text)};
 }
 
 Result<std::vector<api::TokenId>> Intake::encode_chat(const api::Chat& chat) const {
-  MISER_ASSIGN(Prompt prompt, encode(chat));
+  MISER_ASSIGN(Prompt prompt, encode(chat, false));
   return std::move(prompt.tokens);
+}
+
+Status Intake::check_bytes(std::string_view text) const {
+  if (text.size() <= std::max(kAlwaysTokenizedBytes, kMostBytesPerPosition * limits_.context)) return {};
+  return Error{.message = fmt::format("the prompt has {} bytes, far more than the context of {} tokens holds",
+                                      text.size(), limits_.context),
+               .code = "context_length_exceeded"};
 }
 
 Status Intake::check_prompt(std::span<const api::TokenId> tokens, std::string_view field) const {

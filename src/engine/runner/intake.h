@@ -46,7 +46,8 @@ class Intake {
   };
 
   Result<Prompt> encode(const api::Prompt& prompt) const;
-  Result<Prompt> encode(const api::Chat& chat) const;
+  Result<Prompt> encode(const api::Chat& chat, bool must_fit) const;
+  Status check_bytes(std::string_view text) const;
   Status check_prompt(std::span<const api::TokenId> tokens, std::string_view field) const;
   Status check_token(api::TokenId token, std::string_view field) const;
   Result<api::Sampling> sampling_for(const api::Request& request) const;

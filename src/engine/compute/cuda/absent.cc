@@ -4,7 +4,7 @@ namespace miser::compute {
 namespace {
 
 Error not_built() {
-  return failure(ErrorKind::usage, "--device cuda: this build has no CUDA back end; build one with `make CUDA=ON`");
+  return failure(ErrorKind::usage, "this build has no CUDA back end; build one with `make CUDA=ON`");
 }
 
 }  // namespace

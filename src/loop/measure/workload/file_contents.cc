@@ -145,8 +145,10 @@ Status read_entries(std::string_view text, std::string_view extension, EntryList
   const std::optional<TableHeader> header = find_header(text);
   if (header && (table || (header->trace && header->names.size() > 1))) return read_table(text, *header, entries);
   if (table) {
-    return invalid("no header names a column such as prompt, ContextTokens or input_length; the file starts with {}",
-                   base::excerpt(std::string(first.substr(0, kHeadBytes))));
+    return invalid(
+        "no header names a column such as prompt, ContextTokens or input_length, in a row of at most {}; the file "
+        "starts with {}",
+        kMaxColumns, base::excerpt(std::string(first.substr(0, kHeadBytes))));
   }
   return each_line(text, [&](std::string_view prompt, int64_t line) { return entries.add(std::string(prompt), line); });
 }
