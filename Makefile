@@ -14,14 +14,17 @@ deb: all
 	cpack --config build/release/CPackConfig.cmake
 
 test: test-setup
-	cmake --build --preset release
-	ctest --preset release --no-tests=error
+	@# Python's packages are mostly waited for, so they come while the compiler works.
+	trap 'kill 0' INT; scripts/setup test & setup=$$!; cmake --build --preset release; built=$$?; wait $$setup && exit $$built
+	ctest --preset release --no-tests=error --parallel 2
 	@# The tests leave a core idle much of the time, and the linters run only then.
 	trap 'kill 0' INT; chrt --idle 0 scripts/lint >build/lint.log 2>&1 & lint=$$!; \
 	MISER_BUILD_DIR=build/release build/venv/bin/pytest; tests=$$?; \
 	wait $$lint; linted=$$?; cat build/lint.log; exit $$((tests || linted))
 
 lint: test-setup
+	@scripts/setup test
+	cmake --build --preset release --target commit
 	scripts/lint
 
 format:
@@ -35,5 +38,5 @@ sanitize:
 	done
 
 test-setup:
-	@scripts/setup test
+	@NO_PYTHON=1 scripts/setup test
 	cmake --preset release -DMISER_TESTS=ON -DMISER_WERROR=ON
