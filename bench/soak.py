@@ -20,6 +20,7 @@ from typing import Any
 PATIENCE = 300  # seconds without a byte, after which a request counts as hung
 CHAT = "/v1/chat/completions"
 WORDS = "the a lighthouse keeper wrote seven letters about storms ships and नमस्ते 灯台 while 1889 gulls slept".split()  # noqa: SIM905
+FLEX = {"service_tier": "flex", "timeout_ms": 20_000}  # it may starve for as long as the overload lasts
 BAD_BODIES = [b"", b"{", b"[" * 5000, b'{"messages": 7}', b'{"messages": [{"role": "user", "content": "\xff"}]}']
 BAD_HEADS = [
     b"\x16\x03\x01 nonsense\r\n\r\n",
@@ -57,13 +58,13 @@ class Soak:
             "seed": dice.randrange(1 << 30),
             "temperature": dice.choice([0, 1]),
             "logprobs": True,
-            "service_tier": dice.choice(["priority", "default", "default", "flex"]),
-        }
+        } | dice.choice([{"service_tier": "priority"}, {}, {}, FLEX])
 
     def whole(self, dice: random.Random, words: int = 30) -> str:
         body = self.chat(dice, words) | dice.choice([{}, {}, {"n": 2}, {"response_format": {"type": "json_object"}}])
         status, reply = self.ask(body)
-        assert status in (200, 429) or reply["error"]["code"] == "context_length_exceeded", reply
+        usual = status in (200, 429) or (status == 504 and "timeout_ms" in body)
+        assert usual or reply["error"]["code"] == "context_length_exceeded", reply
         if status == 200:
             self.replies.append((body, reply["choices"]))
         return str(status)
@@ -77,13 +78,15 @@ class Soak:
         return "closed"
 
     def slow_reader(self, dice: random.Random) -> str:
-        with closing(self.post(self.chat(dice, 20) | {"stream": True, "top_logprobs": 20})) as connection:
+        body = self.chat(dice, 20) | {"stream": True, "top_logprobs": 20}
+        with closing(self.post(body)) as connection:
             response = connection.getresponse()
             text = b""
             while piece := response.read(1500):
                 text += piece
                 self.ended.wait(0.2)
-        assert response.status == 429 or text.endswith(b"data: [DONE]\n\n"), text[-300:]
+        starved = "timeout_ms" in body and b"timeout" in text[-300:]
+        assert response.status == 429 or starved or text.endswith(b"data: [DONE]\n\n"), text[-300:]
         return str(response.status)
 
     def idle(self, dice: random.Random) -> str:
