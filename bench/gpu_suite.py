@@ -97,10 +97,9 @@ def time_shape(program: Path, name: str, arguments: argparse.Namespace) -> None:
             ops = ", ".join(f"{op} {ms:.1f}" for op, ms in row["ops_ms"].items())
             print(f"| {row['case']} | {speed:.0f} | {memory:.0%} | {products:.0%} | {target} | {ops} |")
             if peer_speed and row["case"] == "decode":
-                ratio = f"miser is {speed / peer_speed:.2f} times as fast"
-                print(
-                    f"| transformers, bf16 | {peer_speed:.0f} | | | {verdict(speed / peer_speed, PEER_TARGET, 'd')} | {ratio} |"
-                )
+                lead = speed / peer_speed
+                target = verdict(lead, PEER_TARGET if name == "8b" else None, "d")
+                print(f"| transformers, bf16 | {peer_speed:.0f} | | | {target} | miser is {lead:.2f} times as fast |")
         sys.stdout.flush()
 
 

@@ -68,7 +68,7 @@ class Cases:
             for i in range(count):
                 body = {"messages": [{"role": "user", "content": f"{i}: " + "What is this about? " * 20}]}
                 print(json.dumps(line | {"offset_ms": i, "body": body}), file=file)
-        server = [self.miser.with_name("paced_server"), "--first-ms", "0", "--gap-ms", "0"]
+        server = [str(self.miser.with_name("paced_server")), "--first-ms", "0", "--gap-ms", "0"]
         with subprocess.Popen(server, stdout=subprocess.PIPE, text=True) as paced:
             assert paced.stdout
             url = f"http://127.0.0.1:{int(paced.stdout.readline())}"
@@ -82,8 +82,8 @@ class Cases:
         path = self.folder / f"run-{count}.json"
         if not path.exists():
             path.write_text(json.dumps(run_of(traffic(count, 4))))
-        more = {"isolate": [], "reassess": [path], "report": ["-o", self.folder / "report.html"]}[command]
-        return of_command([self.miser, command, path, *more], self.folder)
+        more: dict[str, list[object]] = {"isolate": [], "reassess": [path], "report": ["-o", self.folder / "r.html"]}
+        return of_command([self.miser, command, path, *more[command]], self.folder)
 
 
 def main() -> None:
@@ -106,10 +106,8 @@ def main() -> None:
             rounds = [(*measure(size), *measure(size // 10)) for _ in range(arguments.rounds)]
             seconds, memory, short, small = map(statistics.median, zip(*rounds, strict=True))
             ratio = statistics.median(each[0] / each[2] for each in rounds)
-            print(
-                f"| {label.format(size)} | {seconds:.3f} s | {short:.3f} s | {ratio:.1f} | {memory:.0f} MB | {small:.0f} MB |",
-                flush=True,
-            )
+            times = f"{seconds:.3f} s | {short:.3f} s | {ratio:.1f}"
+            print(f"| {label.format(size)} | {times} | {memory:.0f} MB | {small:.0f} MB |", flush=True)
 
 
 if __name__ == "__main__":

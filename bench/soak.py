@@ -20,7 +20,9 @@ from typing import Any
 PATIENCE = 300  # seconds without a byte, after which a request counts as hung
 CHAT = "/v1/chat/completions"
 WORDS = "the a lighthouse keeper wrote seven letters about storms ships and नमस्ते 灯台 while 1889 gulls slept".split()  # noqa: SIM905
-FLEX = {"service_tier": "flex", "timeout_ms": 20_000}  # it may starve for as long as the overload lasts
+# flex may starve for as long as the overload lasts.
+TIERS: list[dict[str, Any]] = [{"service_tier": "priority"}, {}, {}, {"service_tier": "flex", "timeout_ms": 20_000}]
+FORMS: list[dict[str, Any]] = [{}, {}, {"n": 2}, {"response_format": {"type": "json_object"}}]
 BAD_BODIES = [b"", b"{", b"[" * 5000, b'{"messages": 7}', b'{"messages": [{"role": "user", "content": "\xff"}]}']
 BAD_HEADS = [
     b"\x16\x03\x01 nonsense\r\n\r\n",
@@ -58,10 +60,10 @@ class Soak:
             "seed": dice.randrange(1 << 30),
             "temperature": dice.choice([0, 1]),
             "logprobs": True,
-        } | dice.choice([{"service_tier": "priority"}, {}, {}, FLEX])
+        } | dice.choice(TIERS)
 
     def whole(self, dice: random.Random, words: int = 30) -> str:
-        body = self.chat(dice, words) | dice.choice([{}, {}, {"n": 2}, {"response_format": {"type": "json_object"}}])
+        body = self.chat(dice, words) | dice.choice(FORMS)
         status, reply = self.ask(body)
         usual = status in (200, 429) or (status == 504 and "timeout_ms" in body)
         assert usual or reply["error"]["code"] == "context_length_exceeded", reply

@@ -1,4 +1,4 @@
-"""Whole models on the CUDA back end. Its kernels run on the host shim; nvcc's build of them is only linked and started."""
+"""Whole models on the CUDA back end. Its kernels run on the host shim; nvcc's build is only linked and started."""
 
 import json
 import os
@@ -18,8 +18,8 @@ from small_language_models import language_model
 from test_models import TOKENS, VARIANTS, worst_row_error
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-# A product's inputs are rounded to bf16, each by up to 2^-8 and typically by 0.4 of that. A layer has four products, and
-# generated models up to six layers. The worst of 150 rows is allowed three times the typical error of all that.
+# A product's inputs are rounded to bf16, each by up to 2^-8 and typically by 0.4 of that. A layer has four products,
+# and generated models up to six layers. The worst of 150 rows is allowed three times the typical error of all that.
 BF16_ERROR = 3 * 25**0.5 * 0.4 * 2.0**-8
 
 DENSE = {
