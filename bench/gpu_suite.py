@@ -84,9 +84,8 @@ def time_shape(program: Path, name: str, arguments: argparse.Namespace) -> None:
         rows = results(program, "time", kind, *astuple(SHAPES[name]), *arguments.cases.split(","))
         peer_speed = statistics.median(peer() for _ in range(3)) if peer else None
         [ceilings] = results(program, "ceilings")
-        print(
-            f"\n{name}, {kind}; copy {ceilings['memory'] / 1e9:.0f} GB/s, cuBLAS {ceilings['bf16'] / 1e12:.0f} TFLOP/s\n"
-        )
+        rates = f"copy {ceilings['memory'] / 1e9:.0f} GB/s, cuBLAS {ceilings['bf16'] / 1e12:.0f} TFLOP/s"
+        print(f"\n{name}, {kind}; {rates}\n")
         print("| case | tokens/s | of copy | of cuBLAS | target | ms by op, without graphs |\n|" + " --- |" * 6)
         for row in rows:
             speed = row["tokens"] / row["seconds"]
