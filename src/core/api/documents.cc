@@ -30,7 +30,9 @@ Chat with_documents_in_message(Chat chat) {
   if (last == messages.rend()) {
     messages.push_back({{"role", "user"}, {"content", std::move(blocks)}});
   } else {
-    (*last)["content"] = blocks + last->value("content", "");
+    // A relayed message may have none: that is for the upstream to refuse.
+    if (const Json* content = base::member(*last, "content")) blocks += content->get_ref<const std::string&>();
+    (*last)["content"] = std::move(blocks);
   }
   return chat;
 }
