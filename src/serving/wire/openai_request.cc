@@ -164,7 +164,7 @@ Result<GenerationCall> read_generation(Endpoint endpoint, Field& fields, const S
                                        base::TimePoint received, const IsRemote& is_remote) {
   GenerationCall call{.model = fields.take("model").text(), .form = {.endpoint = endpoint}};
   const bool relays = problem.ok() && is_remote && is_remote(call.model);
-  Json sent = relays ? copy_to_relay(fields.value()) : Json();
+  Json sent = !relays ? Json() : endpoint == Endpoint::chat ? copy_to_relay(fields.value()) : fields.value();
   api::Request common{.sampling = read_sampling(fields), .received = received};
   call.form.choices = common.choices = fields.take("n").integer(1, kMaxChoices).value_or(1);
   read_length(fields, common);
@@ -183,9 +183,14 @@ Result<GenerationCall> read_generation(Endpoint endpoint, Field& fields, const S
   } else {
     read_legacy_options(fields, common, call.form);
     refuse_context_options(fields);
-    prompts = read_prompts(fields.require("prompt"), common.choices);
+    // An upstream gets the prompt as it was read, so no earlier problem may hide one with it.
+    Status unread;
+    Field prompt(fields.take("prompt").release(), "prompt", unread);
+    if (!prompt) prompt.reject("is required");
+    prompts = read_prompts(std::move(prompt), common.choices);
+    if (!unread.ok()) return (relays || problem.ok() ? unread : problem).error();
   }
-  if (!relays || prompts.empty()) MISER_TRY(problem);
+  if (!relays) MISER_TRY(problem);
   call.form.logprobs = common.top_logprobs.has_value();
   common.unknown = fields.rest();
   MISER_ASSIGN(call.requests, one_for_each(std::move(prompts), std::move(common)));

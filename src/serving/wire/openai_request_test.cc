@@ -231,6 +231,17 @@ TEST(OpenAiRequest, CompletionsTakeEveryFormOfPrompt) {
                                {nine + R"(,"x":")" + std::string(1 << 20, 'a') + '"', "prompt", "unknown fields"}});
 }
 
+TEST(OpenAiRequest, ARelayedPromptIsReadWholeOrRefused) {
+  const auto relayed = [](const std::string& prompt) {
+    return parse_generation(Endpoint::completions, R"({"suffix":"s","prompt":)" + prompt + "}", {},
+                            [](const auto&) { return true; });
+  };
+  EXPECT_EQ(only(relayed("[1,2]")).beyond->field, "suffix");
+  const auto cut = relayed(R"([1,"a"])");
+  ASSERT_FALSE(cut.ok());
+  EXPECT_EQ(cut.error().field, "prompt[1]");
+}
+
 TEST(OpenAiRequest, TheBodyMustBeAnObject) {
   for (const char* body : {"", "{", "[]", "null", "{\"prompt\":\"\xff\"}"}) {
     const auto call = parse_generation(Endpoint::completions, body, {});

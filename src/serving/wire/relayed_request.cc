@@ -81,7 +81,6 @@ Status keep_as_sent(Json sent, const Status& problem, GenerationCall& call) {
   auto* const chat = std::get_if<api::Chat>(&call.requests.front().prompt);
   MISER_TRY(take_gateway_fields(sent, chat != nullptr));
   if (chat != nullptr && !keep_messages(std::move(sent["messages"]), *chat)) return problem;
-  if (!problem.ok() && chat == nullptr && problem.error().field.starts_with("prompt")) return problem;
   sent[chat != nullptr ? "messages" : "prompt"] = nullptr;
   sent = Field(std::move(sent), "", ignored).rest();
   if (base::member(sent, "stream_options") != nullptr) sent["stream_options"].erase("include_usage");

@@ -15,7 +15,7 @@ Status keep_as_sent(Json sent, const Status& problem, GenerationCall& call);
 // For a route whose reply is passed on unread. The body must be an object.
 Result<GenerationCall> verbatim_call(std::string_view route, Json body, base::TimePoint received);
 
-// The body for keep_as_sent(), without the messages that reading leaves as they are.
+// A chat's body for keep_as_sent(), without the messages that reading leaves as they are.
 Json copy_to_relay(const Json& body);
 
 }  // namespace miser::wire
