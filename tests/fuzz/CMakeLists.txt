@@ -1,0 +1,25 @@
+file(GLOB probes CONFIGURE_DEPENDS targets/*.cc)
+list(APPEND probes checks.cc outline.cc scratch.cc vocabulary.cc walk.cc)
+set(inputs corpus.cc mutator.cc)
+
+function(fuzz_program name)
+  add_executable(${name} ${ARGN} ${probes} ${inputs})
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_include_directories(${name} PRIVATE .)
+  target_compile_definitions(${name} PRIVATE MISER_FUZZ_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
+  target_link_libraries(${name} PRIVATE miser_isolate miser_measure miser_model miser_text)
+endfunction()
+
+if(MISER_FUZZ)
+  fuzz_program(fuzzer fuzzer.cc)
+  # Only miser's own code guides the search.
+  target_compile_options(fuzzer PRIVATE -fno-sanitize=fuzzer-no-link)
+  target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+  # No target reaches the kernels, which take minutes to optimise.
+  target_compile_options(miser_compute PRIVATE -O0 -fno-sanitize=fuzzer-no-link)
+else()
+  fuzz_program(fuzz_test replay_test.cc)
+  target_compile_options(fuzz_test PRIVATE -O0)
+  target_link_libraries(fuzz_test PRIVATE GTest::gtest_main)
+  add_test(NAME fuzz COMMAND fuzz_test)
+endif()

@@ -1,0 +1,61 @@
+#include <gtest/gtest.h>
+
+#include "mutator.h"
+#include "target.h"
+
+namespace miser::fuzz {
+namespace {
+
+constexpr int kMutants = 400;  // of each target's seeds
+
+class Fuzz : public ::testing::TestWithParam<Target> {
+ protected:
+  static Result<Verdict> probe(std::string_view input) { return GetParam().probe(input); }
+
+  const Corpus seeds = read_corpus("seeds", GetParam().name);
+};
+
+// A seed that is refused would lead the search nowhere.
+TEST_P(Fuzz, TakesEverySeed) {
+  ASSERT_FALSE(seeds.empty());
+  for (const auto& [path, input] : seeds) {
+    const Result<Verdict> verdict = probe(input);
+    ASSERT_TRUE(verdict.ok()) << path << ": " << verdict.error().message;
+    EXPECT_EQ(verdict->refusal, "") << path;
+  }
+}
+
+TEST_P(Fuzz, KeepsItsPropertiesOnMutants) {
+  const Mutator mutator(seeds);
+  std::minstd_rand dice(1);
+  int taken = 0;
+  for (int i = 0; i < kMutants; ++i) {
+    std::string input = std::next(seeds.begin(), i % std::ssize(seeds))->second;
+    do {
+      if (dice() % 3 == 0 || !mutator.change_json(input, dice)) mutator.change_bytes(input, dice);
+    } while (dice() % 2 == 0);
+    const Result<Verdict> verdict = probe(input);
+    ASSERT_TRUE(verdict.ok()) << verdict.error().message << "\non " << ::testing::PrintToString(input);
+    taken += verdict->refusal.empty() ? 1 : 0;
+  }
+  EXPECT_GT(taken, 0);
+  EXPECT_LT(taken, kMutants);
+}
+
+INSTANTIATE_TEST_SUITE_P(Targets, Fuzz, ::testing::ValuesIn(kTargets),
+                         [](const auto& each) { return std::string(each.param.name); });
+
+TEST(Regressions, KeepTheirTargetsProperties) {
+  int replayed = 0;
+  for (const Target& target : kTargets) {
+    for (const auto& [path, input] : read_corpus("regressions", target.name)) {
+      const Result<Verdict> verdict = target.probe(input);
+      EXPECT_TRUE(verdict.ok()) << path << ": " << verdict.error().message;
+      ++replayed;
+    }
+  }
+  EXPECT_GT(replayed, 0);
+}
+
+}  // namespace
+}  // namespace miser::fuzz
