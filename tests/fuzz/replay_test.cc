@@ -6,11 +6,18 @@
 namespace miser::fuzz {
 namespace {
 
-constexpr int kMutants = 400;  // of each target's seeds
+constexpr int kMutants = 1000;  // of each target's seeds
+
+// So that a failure can name its input.
+Result<Verdict> caught(const Target& target, std::string_view input) try {
+  return target.probe(input);
+} catch (const std::exception& error) {
+  return invalid("it threw {}", error.what());
+}
 
 class Fuzz : public ::testing::TestWithParam<Target> {
  protected:
-  static Result<Verdict> probe(std::string_view input) { return GetParam().probe(input); }
+  static Result<Verdict> probe(std::string_view input) { return caught(GetParam(), input); }
 
   const Corpus seeds = read_corpus("seeds", GetParam().name);
 };
@@ -49,7 +56,7 @@ TEST(Regressions, KeepTheirTargetsProperties) {
   int replayed = 0;
   for (const Target& target : kTargets) {
     for (const auto& [path, input] : read_corpus("regressions", target.name)) {
-      const Result<Verdict> verdict = target.probe(input);
+      const Result<Verdict> verdict = caught(target, input);
       EXPECT_TRUE(verdict.ok()) << path << ": " << verdict.error().message;
       ++replayed;
     }
