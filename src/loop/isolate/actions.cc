@@ -102,7 +102,7 @@ class Adviser {
   void capacity() {
     const int seen = finding_.attribution.timeline.most_streams();
     const int slots = endpoint_.slots.value_or(std::max(seen, 1));
-    const int wanted = std::min(power_of_two_over(most_open(finding_)), 8 * slots);
+    const auto wanted = static_cast<int>(std::min<int64_t>(power_of_two_over(most_open(finding_)), int64_t{8} * slots));
     if (short_of_kv_memory(finding_)) {
       offer("kv_memory", Price::free, removing({Item::behind_replies, Item::stall}, 0.5),
             "Make room for twice the tokens in the KV cache, with more memory or 8-bit values.");
