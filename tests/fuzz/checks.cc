@@ -66,6 +66,9 @@ Result<Verdict> probe_decoder(const weights::Checkpoint& checkpoint, const weigh
   const auto parameters = model::find_parameters(
       config, tensors, checkpoint.gguf() != nullptr ? model::Naming::gguf : model::Naming::transformers);
   MISER_TRY(verdict_on(parameters));
+  for (const float frequency : parameters.ok() ? parameters->rope_frequencies : std::vector<float>()) {
+    MISER_PROPERTY(std::isfinite(frequency), "{}", frequency);
+  }
   return Verdict();
 }
 

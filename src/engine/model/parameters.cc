@@ -86,10 +86,12 @@ LayerInputParameters find_layer_inputs(const Config& config, const Places& place
 
 // GGUF carries the scalings that it has no keys for as a divisor for each frequency.
 std::vector<float> find_divisors(const Config& config, Naming naming, Inventory& inventory) {
+  constexpr float kLeastDivisor = 1e-3F;  // as in a config; a tiny one would make a frequency infinite
   const auto read = [&](const std::string& name) {
     std::vector<float> divisors = inventory.vector(name, std::ssize(config.rope.frequencies));
     for (const float divisor : divisors) {
-      if (divisor <= 0) inventory.fail(invalid("tensor {} holds {}, which is not positive", name, divisor));
+      if (divisor >= kLeastDivisor) continue;
+      inventory.fail(invalid("tensor {} holds {}, which is not at least {}", name, divisor, kLeastDivisor));
     }
     return divisors;
   };

@@ -225,7 +225,7 @@ void read_rope_gguf(Fields& gguf, const RopeDefaults& defaults, Config& config) 
   }
   // Older files have only rope.scale_linear. A factor of 0 means none.
   const double stated = scaling.number("factor", 0, kMaxFactor, read_factor(gguf, "rope.scale_linear", 1));
-  const double factor = stated == 0 ? 1 : stated;
+  const double factor = stated == 0 ? 1 : read_factor(scaling, "factor", stated);
   const std::string type = scaling.text("type", "linear");
   if (type == "yarn") return read_yarn_gguf(scaling, base, factor, target);
   if (type != "none" && type != "linear") refuse_type(scaling, "type", "none, linear, yarn");
