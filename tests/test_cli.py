@@ -139,4 +139,4 @@ def test_running_out_of_memory_is_one_line(miser):
 
     if "Sanitizer" in run_in_200_mb("--version").stderr:
         pytest.skip("sanitizers need more address space")
-    assert_fails(run_in_200_mb("serve", "--config", "/dev/zero"), 1, "out of memory")
+    assert_fails(run_in_200_mb("serve", "--api-key-file", "/dev/zero"), 1, "out of memory")
