@@ -24,7 +24,8 @@ class TextStream {
   TextStream(const Tokenizer& tokenizer, const std::vector<std::string>& stops, Start start = Start::continuation,
              std::vector<api::TokenId> shown = {});
 
-  // The text that this token releases, often empty. A control token has none, and nothing follows a stop string.
+  // The text that this token releases, often empty. A control token has none unless it is shown, and nothing follows a
+  // stop string.
   std::string push(api::TokenId token);
 
   // At the end of the reply: what was held back, a cut-off character as U+FFFD.

@@ -11,14 +11,13 @@ namespace miser::text {
 namespace {
 
 using tokenizer::Blueprint;
+using tokenizer::ggml_key;
 using weights::GgufMetadata;
 
 // Touches each kind of rule that GGUF leaves to a family's name.
 constexpr std::string_view kTrickyText =
     "It's 12345.60 EUR, WE'LL see:  two   spaces\n\n\tif (camelCase/x) {}\r\n caf\u00e9 cafe\u0301 \ufb01 "
     "\u0928\u092e\u0938\u094d\u0924\u0947 \u4f60\u597d\u3002 \U0001f600 ";
-
-std::string ggml_key(std::string_view name) { return fmt::format("tokenizer.ggml.{}", name); }
 
 std::vector<std::string> write_tokens(const Blueprint& blueprint, int rows, GgufMetadata& out) {
   std::vector<std::string> spellings(rows);

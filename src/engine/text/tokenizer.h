@@ -30,7 +30,7 @@ class Tokenizer {
     bool marks_second = false;  // the second text and the suffix are of another segment
   };
 
-  // From a folder's tokenizer.json and tokenizer_config.json, or from a GGUF file's metadata.
+  // From a folder's tokenizer.json or vocab.txt with its tokenizer_config.json, or from a GGUF file's metadata.
   static Result<Tokenizer> load(const weights::Checkpoint& checkpoint);
   static Result<Tokenizer> parse(std::string tokenizer_json, std::string_view config_json = "{}");
 

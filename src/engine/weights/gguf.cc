@@ -111,10 +111,10 @@ double number_at(const Value& value, size_t index) {
 }
 
 Result<TensorType> tensor_type(std::string_view tensor, uint32_t code) {
-  std::vector<std::string_view> supported;
   for (const TypeFacts& type : all_types()) {
     if (static_cast<uint32_t>(type.type) == code) return type.type;
   }
+  std::vector<std::string_view> supported;
   for (const TypeFacts& type : all_types()) supported.push_back(type.name);
   static constexpr std::pair<uint32_t, std::string_view> kOthers[] = {
       {9, "q8_1"},   {10, "q2_k"},  {15, "q8_k"},  {16, "iq2_xxs"},  {17, "iq2_xs"},   {18, "iq3_xxs"},

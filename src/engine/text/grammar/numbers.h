@@ -38,7 +38,7 @@ struct NumberRule {
   // Whether an automaton can keep the remainders.
   static bool can_divide_by(const Decimal& divisor);
 
-  // Over bytes. Only an unlimited number may have an exponent, and none has more digits than a double keeps apart.
+  // Over bytes. Only a number that has no limits and need not be an integer may have an exponent.
   std::optional<Dfa> compile(Work& work) const;
 };
 

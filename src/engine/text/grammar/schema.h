@@ -31,7 +31,7 @@ class SchemaCompiler {
 
   Grammar& grammar_;
   Work& work_;
-  std::map<std::string, NodeId> shared_;  // numbers, strings and punctuation, by a description
+  std::map<std::string, NodeId> shared_;  // numbers by their rule, and fixed texts by themselves
 };
 
 }  // namespace miser::text::grammar

@@ -12,7 +12,6 @@ namespace miser::text::jinja {
 // What a call gave for one parameter.
 class Argument {
  public:
-  Argument() = default;
   explicit Argument(std::string_view name) : name_(name) {}
 
   bool given() const { return value_ != nullptr; }

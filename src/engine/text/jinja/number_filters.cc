@@ -85,11 +85,11 @@ Value rounded(const Value& value, const Arguments& arguments) {
   return Value(parse<double>(text).value_or(value.as_real())).from(value.origin());
 }
 
-constexpr Builtin kFilters[] = {{"abs", absolute}, {"float", to_float}, {"int", to_int}, {"round", rounded}};
+constexpr Builtin kNumberFilters[] = {{"abs", absolute}, {"float", to_float}, {"int", to_int}, {"round", rounded}};
 
 }  // namespace
 
-std::span<const Builtin> number_filters() { return kFilters; }
+std::span<const Builtin> number_filters() { return kNumberFilters; }
 
 Integer whole_part(double number) {
   if (!(std::abs(number) < 0x1p126)) fail("{} is too large for an integer", number);

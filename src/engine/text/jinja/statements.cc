@@ -4,8 +4,6 @@
 
 namespace miser::text::jinja {
 
-using Kind = Statement::Kind;
-
 Evaluator::Evaluator(const Program& program, const Dict& variables, int& line) : program_(program), line_(line) {
   globals_.resize(program.names.size());
   for (size_t symbol = 0; symbol < globals_.size(); ++symbol) {
@@ -37,32 +35,32 @@ Evaluator::Flow Evaluator::execute(const Block& block, Scope& scope, StrBuilder&
 
 Evaluator::Flow Evaluator::execute(const Statement& statement, Scope& scope, StrBuilder& out) {
   switch (statement.kind) {
-    case Kind::print:
+    case Statement::Kind::print:
       out.add(to_str(evaluate(*statement.value, scope)));
       break;
-    case Kind::choice:
-    case Kind::branch:
+    case Statement::Kind::choice:
+    case Statement::Kind::branch:
       return choose(statement, scope, out);
-    case Kind::loop:
+    case Statement::Kind::loop:
       return repeat(statement, evaluate(*statement.value, scope), 0, scope, out);
-    case Kind::assign:
+    case Statement::Kind::assign:
       assign(*statement.target, evaluate(*statement.value, scope), scope);
       break;
-    case Kind::capture:
+    case Statement::Kind::capture:
       return capture(statement, scope, out);
-    case Kind::scope:
+    case Statement::Kind::scope:
       return enter(statement, scope, out);
-    case Kind::macro:
+    case Statement::Kind::macro:
       assign(*statement.target, define_macro(statement, scope), scope);
       break;
-    case Kind::call: {
+    case Statement::Kind::call: {
       const Value caller = define_macro(statement, scope);
       out.add(to_str(call(*statement.value, scope, &caller)));
       break;
     }
-    case Kind::break_loop:
+    case Statement::Kind::break_loop:
       return Flow::break_loop;
-    case Kind::continue_loop:
+    case Statement::Kind::continue_loop:
       return Flow::continue_loop;
   }
   return Flow::normal;

@@ -29,8 +29,6 @@ struct CallFormat {
 
   // The tag at the start of `open`, such as <tool_call>. Without one, a call can only be the whole answer.
   std::string_view marker() const;
-
-  bool operator==(const CallFormat&) const = default;
 };
 
 // What a model's replies may hold beside their text.

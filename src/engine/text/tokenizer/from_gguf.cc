@@ -13,22 +13,20 @@ namespace {
 
 using weights::GgufMetadata;
 
-std::string key(std::string_view name) { return fmt::format("tokenizer.ggml.{}", name); }
-
 Result<bool> flag_or(const GgufMetadata& gguf, std::string_view name, bool absent) {
-  return gguf.has(key(name)) ? gguf.flag(key(name)) : absent;
+  return gguf.has(ggml_key(name)) ? gguf.flag(ggml_key(name)) : absent;
 }
 
 Status check_count(std::string_view name, size_t count, size_t tokens) {
   if (count == tokens) return {};
-  return invalid("{} has {} entries for {} tokens", key(name), count, tokens);
+  return invalid("{} has {} entries for {} tokens", ggml_key(name), count, tokens);
 }
 
 Status read_tokens(const GgufMetadata& gguf, Blueprint& out) {
-  MISER_ASSIGN(auto spellings, gguf.texts(key("tokens")));
+  MISER_ASSIGN(auto spellings, gguf.texts(ggml_key("tokens")));
   std::vector<int64_t> types(spellings.size(), kNormal);
-  if (gguf.has(key("token_type"))) {
-    MISER_ASSIGN(types, gguf.integers(key("token_type")));
+  if (gguf.has(ggml_key("token_type"))) {
+    MISER_ASSIGN(types, gguf.integers(ggml_key("token_type")));
     MISER_TRY(check_count("token_type", types.size(), spellings.size()));
   }
   for (size_t at = 0; at < types.size(); ++at) {
@@ -47,7 +45,7 @@ Status read_tokens(const GgufMetadata& gguf, Blueprint& out) {
 
 // The token that the file names for a role, if any. It becomes a control token, whatever its type.
 Result<TokenId> claim_token(const GgufMetadata& gguf, std::string_view role, Blueprint& out) {
-  const std::string name = key(fmt::format("{}_token_id", role));
+  const std::string name = ggml_key(fmt::format("{}_token_id", role));
   if (!gguf.has(name)) return kNoToken;
   MISER_ASSIGN(const int64_t number, gguf.integer(name));
   if (number < 0 || number >= out.vocabulary.size()) {
@@ -69,8 +67,8 @@ Status read_framing(const GgufMetadata& gguf, bool usually_adds_bos, Blueprint& 
   MISER_ASSIGN(const TokenId eom, claim_token(gguf, "eom", out));
   MISER_ASSIGN(const bool adds_bos, flag_or(gguf, "add_bos_token", usually_adds_bos && bos != kNoToken));
   MISER_ASSIGN(const bool adds_eos, flag_or(gguf, "add_eos_token", false));
-  if (adds_bos && bos == kNoToken) return invalid("{} is true, but no BOS token is named", key("add_bos_token"));
-  if (adds_eos && eos == kNoToken) return invalid("{} is true, but no EOS token is named", key("add_eos_token"));
+  if (adds_bos && bos == kNoToken) return invalid("{} is true, but no BOS token is named", ggml_key("add_bos_token"));
+  if (adds_eos && eos == kNoToken) return invalid("{} is true, but no EOS token is named", ggml_key("add_eos_token"));
 
   Framing& framing = out.framing;
   if (adds_bos) framing.prefix = {bos};
@@ -83,7 +81,7 @@ Status read_framing(const GgufMetadata& gguf, bool usually_adds_bos, Blueprint& 
 }
 
 Status read_merges(const GgufMetadata& gguf, Blueprint& out) {
-  MISER_ASSIGN(const auto lines, gguf.texts(key("merges")));
+  MISER_ASSIGN(const auto lines, gguf.texts(ggml_key("merges")));
   std::vector<MergeText> pairs(lines.size());
   for (size_t at = 0; at < lines.size(); ++at) {
     MISER_ASSIGN(pairs[at], split_merge(lines[at]));
@@ -93,14 +91,14 @@ Status read_merges(const GgufMetadata& gguf, Blueprint& out) {
 }
 
 Status read_scores(const GgufMetadata& gguf, Blueprint& out) {
-  MISER_ASSIGN(const auto scores, gguf.numbers(key("scores")));
+  MISER_ASSIGN(const auto scores, gguf.numbers(ggml_key("scores")));
   MISER_TRY(check_count("scores", scores.size(), out.vocabulary.size()));
   out.merges = Merges::scored(scores);
   return {};
 }
 
 Status read_byte_level(const GgufMetadata& gguf, Blueprint& out) {
-  MISER_ASSIGN(const std::string_view name, gguf.text(key("pre")));
+  MISER_ASSIGN(const std::string_view name, gguf.text(ggml_key("pre")));
   MISER_ASSIGN(const GgufFamily family, gguf_family(name));
   MISER_ASSIGN(const bool space_prefix, flag_or(gguf, "add_space_prefix", false));
   if (family.nfc) out.normalizer.emplace_back(UnicodeForm{.composed = true});
@@ -132,7 +130,7 @@ Status read_sentencepiece(const GgufMetadata& gguf, bool is_gemma4, Blueprint& o
 
   MISER_ASSIGN(const bool space_prefix, flag_or(gguf, "add_space_prefix", !is_gemma4));
   MISER_ASSIGN(const bool squeezes_spaces, flag_or(gguf, "remove_extra_whitespaces", false));
-  if (squeezes_spaces) return invalid("{} is not supported", key("remove_extra_whitespaces"));
+  if (squeezes_spaces) return invalid("{} is not supported", ggml_key("remove_extra_whitespaces"));
   if (space_prefix) out.normalizer.emplace_back(Prepend{" "});
   out.pre_tokenizer.emplace_back(MarkSpaces{std::string(kSpaceMark), MarkSpaces::Prefix::never});
   out.decoding = {.space_mark = std::string(kSpaceMark), .byte_fallback = true, .strips_leading_space = space_prefix};
@@ -146,10 +144,12 @@ Status read_sentencepiece(const GgufMetadata& gguf, bool is_gemma4, Blueprint& o
 
 }  // namespace
 
+std::string ggml_key(std::string_view name) { return fmt::format("tokenizer.ggml.{}", name); }
+
 Result<Pipeline> from_gguf(const GgufMetadata& gguf) {
-  MISER_ASSIGN(const std::string_view model, gguf.text(key("model")));
+  MISER_ASSIGN(const std::string_view model, gguf.text(ggml_key("model")));
   if (model != "gpt2" && model != "llama" && model != "gemma4") {
-    return invalid("{} {} is not supported; these are: gpt2, llama, gemma4", key("model"), quote(model));
+    return invalid("{} {} is not supported; these are: gpt2, llama, gemma4", ggml_key("model"), quote(model));
   }
   Blueprint blueprint;
   MISER_TRY(read_tokens(gguf, blueprint));
