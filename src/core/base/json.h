@@ -21,6 +21,8 @@ Result<Json> read_json_file(const std::string& path);
 std::string to_text(const Json& value);
 void append_string(std::string& out, std::string_view text);  // in quotes, and likewise
 
+inline Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
 // The start of a value, for an error message.
 std::string excerpt(const Json& value);
 

@@ -54,6 +54,10 @@ std::string lower_case(std::string_view text) {
   return lower;
 }
 
+bool is_visible_ascii(std::string_view text) {
+  return std::ranges::all_of(text, [](char c) { return c > ' ' && c <= '~'; });
+}
+
 std::vector<std::string> split(std::string_view text, char separator) {
   std::vector<std::string> pieces;
   for (size_t start = 0; start < text.size();) {

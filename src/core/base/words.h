@@ -12,6 +12,7 @@ namespace miser::base {
 
 std::string_view trimmed(std::string_view text);
 std::string lower_case(std::string_view text);
+bool is_visible_ascii(std::string_view text);  // so without spaces, and safe in a header
 
 // The trimmed pieces between separators, without the empty ones.
 std::vector<std::string> split(std::string_view text, char separator);

@@ -1,12 +1,11 @@
 #include "core/net/request_reader.h"
 
-#include <curl/curl.h>
-
 #include <algorithm>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
 
 #include "core/base/words.h"
+#include "core/net/url.h"
 
 namespace miser::net {
 namespace {
@@ -14,14 +13,6 @@ namespace {
 namespace http = boost::beast::http;
 
 std::string to_string(boost::beast::string_view text) { return {text.data(), text.size()}; }
-
-std::string percent_decoded(const std::string& text) {
-  int size = 0;
-  const std::unique_ptr<char, decltype(&curl_free)> decoded(curl_easy_unescape(nullptr, text.c_str(), 0, &size),
-                                                            curl_free);
-  if (!decoded) throw std::bad_alloc();
-  return {decoded.get(), static_cast<size_t>(size)};
-}
 
 }  // namespace
 
@@ -81,7 +72,7 @@ void RequestReader::copy_head() {
   const auto& head = parser_->beast.get();
   const std::string target = to_string(head.target());
   request_.method = to_string(head.method_string());
-  request_.path = percent_decoded(target.substr(0, target.find('?')));
+  request_.path = unescape_url(target.substr(0, target.find('?')));
   for (const auto& field : head) {
     request_.headers.emplace_back(base::lower_case(to_string(field.name_string())), to_string(field.value()));
   }

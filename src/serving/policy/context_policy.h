@@ -20,7 +20,7 @@ class ContextPolicy final : public Wrapper {
     api::ContextOptions defaults;   // for what a request leaves unset
     std::optional<int> output_cap;  // which no request can raise
     Ranker ranker = bm25;
-    std::string ranker_fingerprint;  // of another
+    std::string ranker_fingerprint;  // empty for BM25
   };
 
   // What can be told before there is a model. wrap() checks it too.

@@ -29,7 +29,7 @@ class Valkey {
   ~Valkey();
 
   // Commands run in the order of these calls.
-  Result<Reply> ask(Command command);  // blocks for about the timeout at most
+  Result<Reply> ask(Command command);  // blocks for twice the timeout at most
   void tell(Command command);          // returns at once; dropped if too many wait
 
   bool up() const { return up_; }

@@ -12,10 +12,6 @@
 namespace miser::server {
 namespace {
 
-bool fits_a_header(std::string_view key) {
-  return std::ranges::all_of(key, [](char c) { return c > ' ' && c <= '~'; });
-}
-
 Result<std::optional<api::Rate>> rate_of(const base::Entry& entry, std::string_view name) {
   if (!entry.has(name)) return std::nullopt;
   const std::vector<std::string> parts = base::split(entry.text(name), '/');
@@ -29,7 +25,7 @@ Result<std::optional<api::Rate>> rate_of(const base::Entry& entry, std::string_v
 
 Result<std::pair<std::string, api::Account>> read_key(const std::string& text) {
   MISER_ASSIGN(const base::Entry entry, base::Entry::parse(text, {"name", "regions", "requests", "tokens"}));
-  if (!fits_a_header(entry.head())) return failure(ErrorKind::usage, "it must be visible ASCII characters");
+  if (!base::is_visible_ascii(entry.head())) return failure(ErrorKind::usage, "it must be visible ASCII characters");
   api::Account account = {.name = entry.text("name"), .regions = entry.words("regions")};
   if (entry.has("regions") && account.regions.empty()) return entry.wrong("regions", "names such as eu|uk");
   MISER_ASSIGN(account.requests, rate_of(entry, "requests"));

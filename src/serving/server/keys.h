@@ -23,7 +23,8 @@ class Keys {
   // Each is "KEY [name=N] [regions=A|B] [requests=N/TIME] [tokens=N/TIME]". An error changes nothing.
   Result<std::vector<Account>> replace(const std::vector<std::string>& entries);
 
-  // From "Authorization: Bearer KEY" or "x-api-key: KEY"; null if there are no keys. Its time says nothing about any.
+  // From "Authorization: Bearer KEY" or "x-api-key: KEY"; null if there are no keys. The time that it takes tells
+  // nothing about a key.
   Result<Account> account_of(const net::IncomingRequest& request) const;
 
  private:

@@ -10,17 +10,16 @@
 namespace miser::server {
 
 std::string request_line(const Label& label, const Ending& ending) {
-  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
   const std::chrono::duration<double> since_epoch =
       std::chrono::system_clock::now().time_since_epoch() - (base::Clock::now() - label.received);
   Json line = {{"received", std::round(since_epoch.count() * 1000) / 1000},
                {"route", label.route},
-               {"model", or_null(label.model)},
+               {"model", base::text_or_null(label.model)},
                {"tenant", label.tenant},
                {"tier", wire::tier_name(label.tier)},
                {"outcome", ending.name()},
                {"total_ms", std::round(base::to_ms(ending.at - label.received) * 1000) / 1000}};
-  if (ending.error) line["code"] = or_null(ending.error->code);
+  if (ending.error) line["code"] = base::text_or_null(ending.error->code);
   if (ending.finished && ending.finished->served_by) line["served_by"] = ending.finished->served_by->text();
   if (ending.finished) line.update(Json::parse(wire::timings_text(*ending.finished, ending.at)));
   return base::to_text(line);

@@ -9,8 +9,10 @@ namespace miser::server {
 inline constexpr std::string_view kJsonType = "application/json";
 
 void send_json(net::Responder& responder, int status, const Json& document);
+Status send_result(net::Responder& responder, const Result<Json>& document);  // a 200; an error is returned unsent
 
 enum class ErrorShape { openai, anthropic, plain };  // the last is the Open Inference Protocol's
+ErrorShape error_shape(std::string_view path);
 
 // The error's kind decides the status, unless one is given.
 void send_error(net::Responder& responder, const Error& error, ErrorShape shape = ErrorShape::openai,

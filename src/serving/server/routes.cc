@@ -3,22 +3,12 @@
 #include "core/base/log.h"
 #include "serving/server/label.h"
 #include "serving/server/page.h"
-#include "serving/wire/cache_fields.h"
-#include "serving/wire/context_fields.h"
-#include "serving/wire/text_calls.h"
 
 namespace miser::server {
 namespace {
 
-constexpr std::string_view kModelPrefix = "/v1/models/";
 constexpr std::string_view kInferRoute = "/v2/models/NAME/infer";
 constexpr std::string_view kReadyRoute = "/v2/models/NAME/ready";
-constexpr std::string_view kDiagnosisPrefix = "/miser/diagnosis/";
-
-ErrorShape error_shape(std::string_view path) {
-  if (path.starts_with("/v2")) return ErrorShape::plain;
-  return path.starts_with("/v1/messages") ? ErrorShape::anthropic : ErrorShape::openai;
-}
 
 void answer_or_refuse(net::Responder& responder, ErrorShape shape, const std::function<Status()>& work) {
   try {
@@ -29,37 +19,7 @@ void answer_or_refuse(net::Responder& responder, ErrorShape shape, const std::fu
   }
 }
 
-Status send_result(net::Responder& responder, const Result<Json>& document) {
-  MISER_TRY(document);
-  send_json(responder, 200, *document);
-  return {};
-}
-
-// Answers {`output`: result}. An error that names no field is blamed on `input`.
-template <class Input, class Method>
-Status convert(const Catalog& catalog, const Result<wire::TextCall<Input>>& call, const char* input, Method method,
-               const char* output, net::Responder& responder) {
-  MISER_TRY(call);
-  MISER_ASSIGN(const Catalog::Model service, catalog.find(call->model));
-  auto result = ((*service).*method)(call->input);
-  if (result.ok()) return send_result(responder, Json::object({{output, *std::move(result)}}));
-  Error error = result.error();
-  if (error.field.empty()) error.field = input;
-  return error;
-}
-
 }  // namespace
-
-struct Routes::Route {
-  enum class Thread { io, by_size, worker };
-
-  std::string_view method;
-  std::string_view path;
-  Thread thread;
-  Status (Routes::*answer)(Visit&);
-  bool needs_key = true;
-  std::string_view operation;  // as traces name it
-};
 
 template <auto Kind>
 Status Routes::infer(Visit& visit) {
@@ -164,100 +124,6 @@ void Routes::post(const std::shared_ptr<net::Responder>& responder, ErrorShape s
   workers_.post([responder, shape, work = std::move(work)] {
     if (responder->wanted()) answer_or_refuse(*responder, shape, work);
   });
-}
-
-Status Routes::count_tokens(Visit& visit) {
-  MISER_ASSIGN(const wire::GenerationCall call,
-               wire::parse_generation(wire::Endpoint::messages, visit.request.body, {}));
-  MISER_ASSIGN(const Catalog::Model service, catalog_.find(call.model, can_generate));
-  MISER_ASSIGN(const int tokens, service->count_tokens(std::get<api::Chat>(call.requests.front().prompt)));
-  return send_result(*visit.responder, Json{{"input_tokens", tokens}});
-}
-
-Status Routes::tokenize(Visit& visit) {
-  return convert(catalog_, wire::parse_tokenize(visit.request.body), "content", &api::Service::tokenize, "tokens",
-                 *visit.responder);
-}
-
-Status Routes::detokenize(Visit& visit) {
-  return convert(catalog_, wire::parse_detokenize(visit.request.body), "tokens", &api::Service::detokenize, "content",
-                 *visit.responder);
-}
-
-Status Routes::apply_template(Visit& visit) {
-  MISER_ASSIGN(auto call, wire::parse_apply_template(visit.request.body));
-  MISER_ASSIGN(const Catalog::Model service, catalog_.find(call.model, can_generate));
-  call.input.tenant = visit.account ? visit.account->tenant : 0;
-  MISER_ASSIGN(api::Rendering rendering, service->apply_template(call.input));
-  Json answer = {{"prompt", std::move(rendering.prompt)}};
-  if (rendering.context) answer["context"] = wire::context_json(*rendering.context);
-  return send_result(*visit.responder, answer);
-}
-
-Status Routes::purge(Visit& visit) {
-  if (!responses_)
-    return Error{ErrorKind::not_found, "the response cache is off; see --response-cache", "", "cache_off"};
-  MISER_ASSIGN(const wire::PurgeCall call, wire::parse_purge(visit.request.body));
-  if (call.model) MISER_TRY(catalog_.find(call.model));
-  const int64_t own = responses_->purge(visit.account ? visit.account->tenant : 0, call.model, call.salt);
-  const Result<int64_t> shared =
-      shared_responses_ ? shared_responses_->purge(visit.account ? visit.account->id : "", call.model, call.salt) : 0;
-  if (!shared.ok()) return shared.error().within("the purge is not complete");
-  return send_result(*visit.responder, Json{{"purged", own + *shared}});
-}
-
-Status Routes::list_models(Visit& visit) { return send_result(*visit.responder, catalog_.list()); }
-
-Status Routes::describe_model(Visit& visit) {
-  return send_result(*visit.responder, catalog_.describe(visit.request.path.substr(kModelPrefix.size())));
-}
-
-Status Routes::metrics(Visit& visit) {
-  const auto stored = responses_ ? responses_->size(base::Clock::now()) : policy::ResponseStore::Size();
-  visit.responder->send(
-      200, "text/plain; version=0.0.4; charset=utf-8",
-      ledger_.metrics().text(catalog_.loads(), stored, valkey_ ? std::optional(valkey_->up()) : std::nullopt));
-  return {};
-}
-
-Status Routes::health(Visit& visit) {
-  const Catalog::Health health = catalog_.health(ledger_.draining());
-  send_json(*visit.responder, health.ok ? 200 : 503, health.report);
-  return {};
-}
-
-Status Routes::liveness(Visit& visit) { return send_result(*visit.responder, Json{{"status", "ok"}}); }
-
-Status Routes::diagnosis(Visit& visit) {
-  const bool is_named = visit.route->path == kDiagnosisPrefix;
-  MISER_ASSIGN(const Catalog::Model service, catalog_.find(is_named ? visit.request.path.substr(kDiagnosisPrefix.size())
-                                                                    : ledger_.traffic().busiest_model()));
-  Json report = ledger_.traffic().report(service->card().name, service->card().tensors ? "tensors" : "chat");
-  const api::Load load = service->load();
-  report["load"] = {{"running", load.running},           {"waiting", load.waiting},
-                    {"kv_pages", load.kv_pages},         {"kv_pages_used", load.kv_pages_used},
-                    {"busy_ms", base::to_ms(load.busy)}, {"loaded", !load.unloaded}};
-  if (service->card().remote) report["workers"] = Json::array();
-  for (const api::WorkerLoad& worker : load.workers) {
-    report["workers"].push_back({{"name", worker.name},
-                                 {"region", worker.region},
-                                 {"up", worker.up},
-                                 {"open", worker.open},
-                                 {"round_trip_ms", base::to_ms(worker.round_trip)},
-                                 {"requests", worker.requests},
-                                 {"failures", worker.failures}});
-  }
-  return send_result(*visit.responder, report);
-}
-
-Status Routes::page(Visit& visit) {
-  const PageFile file = page_file(visit.request.path).value_or(PageFile());
-  visit.responder->add_header("Content-Security-Policy",
-                              "default-src 'none'; script-src 'self'; style-src 'self'; "
-                              "img-src data:; connect-src 'self'; frame-ancestors 'none'");
-  visit.responder->add_header("Cache-Control", "no-cache");
-  visit.responder->send(200, file.type, file.text);
-  return {};
 }
 
 }  // namespace miser::server

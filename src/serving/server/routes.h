@@ -18,9 +18,11 @@
 
 namespace miser::server {
 
-// A generation request up to this size is parsed on the I/O thread, which saves it a hand-over.
+// A request to a model up to this size is parsed on the I/O thread, which saves it a hand-over.
 inline constexpr size_t kInlineBodyBytes = size_t{32} << 10;
 
+inline constexpr std::string_view kModelPrefix = "/v1/models/";
+inline constexpr std::string_view kDiagnosisPrefix = "/miser/diagnosis/";
 inline constexpr std::string_view kTensorPrefix = "/v2/models/";
 
 bool can_generate(const api::ModelCard& card);
@@ -45,7 +47,17 @@ class Routes {
  private:
   static constexpr int kWorkers = 4;
 
-  struct Route;
+  struct Visit;
+  struct Route {
+    enum class Thread { io, by_size, worker };
+
+    std::string_view method;
+    std::string_view path;
+    Thread thread;
+    Status (Routes::*answer)(Visit&);
+    bool needs_key = true;
+    std::string_view operation;  // as traces name it
+  };
   struct Tensors {};
   struct Visit {
     net::IncomingRequest request;

@@ -45,7 +45,7 @@ Json any_value(const Json& value) {
 
 Json request_attributes(const Label& label, const Ending& ending) {
   const auto known = [](const auto& value) { return value ? Json(*value) : Json(); };
-  const Json model = label.model.empty() ? Json() : Json(label.model);
+  const Json model = base::text_or_null(label.model);
   Json values = {{"gen_ai.operation.name", label.operation},
                  {"gen_ai.provider.name", "miser"},
                  {"gen_ai.request.model", model},

@@ -36,7 +36,7 @@ Tracer::Tracer(net::HttpClient::Request request, std::string service)
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 void Tracer::add(const Label& label, const Ending& ending) {
-  if (label.operation.empty()) return;  // it had no key
+  if (label.operation.empty()) return;  // it lacked its key, or ran no model
   const std::lock_guard lock(mutex_);
   if (waiting_.size() < kMostWaiting) {
     waiting_.emplace_back(label, ending).second.pieces.reset();

@@ -87,7 +87,7 @@ run::Run Traffic::run_of(const std::string& model) {
   auto requests = recent_[model].requests;
   lock.unlock();
 
-  run::Run run = {.endpoint = {.api = "chat", .model = model, .server = "miser"}, .slo = slo_.text()};
+  run::Run run = {.endpoint = {.model = model, .server = "miser"}, .slo = slo_.text()};
   std::ranges::sort(requests, {}, [](const auto& request) { return request.first.received; });
   for (const auto& [label, ending] : requests) {
     run.requests.push_back(record_of(label, ending, requests.front().first.received));

@@ -1,7 +1,5 @@
 #include "serving/upstream/spec.h"
 
-#include <algorithm>
-
 #include "core/base/entry.h"
 #include "core/base/file.h"
 #include "core/base/json.h"
@@ -9,10 +7,6 @@
 
 namespace miser::upstream {
 namespace {
-
-bool is_visible(std::string_view text) {
-  return std::ranges::all_of(text, [](char c) { return c > ' ' && c <= '~'; });
-}
 
 Result<std::string> key_of(const base::Entry& entry) {
   if (entry.has("key-env") && entry.has("key-file"))
@@ -29,7 +23,8 @@ Result<std::string> key_of(const base::Entry& entry) {
   const std::string_view key = base::trimmed(text);
   const char* const source = entry.has("key-file") ? "the file of key-file" : "the variable of key-env";
   if (key.empty()) return failure(ErrorKind::usage, "{} holds no key", source);
-  if (!is_visible(key)) return failure(ErrorKind::usage, "{} must hold one word of visible ASCII characters", source);
+  if (!base::is_visible_ascii(key))
+    return failure(ErrorKind::usage, "{} must hold one word of visible ASCII characters", source);
   return std::string(key);
 }
 
@@ -47,7 +42,7 @@ Result<Spec> Spec::parse(std::string_view text) {
   if (!url.ok()) return failure(ErrorKind::usage, "it is {}, such as http://10.0.0.5:8080", url.error().message);
   spec.url = *std::move(url);
   MISER_ASSIGN(spec.key, key_of(entry));
-  if (!is_visible(spec.key_header) || spec.key_header.find(':') != std::string::npos)
+  if (!base::is_visible_ascii(spec.key_header) || spec.key_header.find(':') != std::string::npos)
     return entry.wrong("key-header", "a header's name");
   MISER_ASSIGN(const std::optional<int> limit, entry.count("limit"));
   spec.limit = limit.value_or(spec.limit);

@@ -15,7 +15,8 @@ bool is_utf8(std::string_view bytes) {
 }
 
 void append_logprob(std::string& out, float logprob) {
-  constexpr float kFloor = -9999;  // JSON has no infinity, and an upstream may state any number
+  constexpr float kFloor = -9999;
+  // An upstream may state any number.
   fmt::format_to(std::back_inserter(out), "{}", logprob > kFloor ? std::min(logprob, -kFloor) : kFloor);
 }
 

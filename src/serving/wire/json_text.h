@@ -10,7 +10,8 @@ namespace miser::wire {
 
 using base::append_string;
 
-// Appends the shortest digits that read back as the same float. JSON has no infinity, so the floor is OpenAI's -9999.
+// Appends the shortest digits that read back as the same float. JSON has no infinity, so it is held between OpenAI's
+// floor, -9999, and 9999.
 void append_logprob(std::string& out, float logprob);
 
 // Adds the comma that a further item of a list needs, and returns `list`, which holds no brackets.

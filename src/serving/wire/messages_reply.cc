@@ -63,8 +63,7 @@ class MessagesReply final : public PartsReply {
                                : finish_reason() == api::FinishReason::filtered   ? "refusal"
                                : stop_string().empty()                            ? "end_turn"
                                                                                   : "stop_sequence";
-    const Json ending = {{"stop_reason", reason},
-                         {"stop_sequence", stop_string().empty() ? Json() : Json(stop_string())}};
+    const Json ending = {{"stop_reason", reason}, {"stop_sequence", base::text_or_null(stop_string())}};
     Json totals = {{"usage", usage_json(finished.usage)}};
     add_own_members(finished, now, totals);
     Json event = {{"type", "message_delta"}, {"delta", ending}};

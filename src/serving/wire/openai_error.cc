@@ -29,12 +29,13 @@ int http_status(const Error& error) {
 }
 
 Json error_json(const Error& error) {
-  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
   const char* type = http_status(error) >= 500 ? "server_error" : "invalid_request_error";
   if (error.kind == ErrorKind::overloaded) type = "rate_limit_error";
-  return {
-      {"error",
-       {{"message", error.message}, {"type", type}, {"param", or_null(error.field)}, {"code", or_null(error.code)}}}};
+  return {{"error",
+           {{"message", error.message},
+            {"type", type},
+            {"param", base::text_or_null(error.field)},
+            {"code", base::text_or_null(error.code)}}}};
 }
 
 Json anthropic_error_json(const Error& error, int status) {

@@ -55,12 +55,11 @@ std::string new_call_id() {
 }
 
 Json served_by_json(const api::ServedBy& by) {
-  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
   return {{"pool", by.pool},
           {"worker", by.worker},
           {"model", by.model},
-          {"region", or_null(by.region)},
-          {"reason", or_null(by.reason)},
+          {"region", base::text_or_null(by.region)},
+          {"reason", base::text_or_null(by.reason)},
           {"attempts", by.attempts}};
 }
 

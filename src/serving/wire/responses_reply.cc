@@ -2,7 +2,6 @@
 
 #include <ctime>
 
-#include "serving/wire/openai_error.h"
 #include "serving/wire/openai_logprobs.h"
 #include "serving/wire/parts_reply.h"
 

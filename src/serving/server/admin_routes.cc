@@ -1,0 +1,74 @@
+// The routes about the server itself: its cache, models, health, figures and page.
+#include "serving/server/page.h"
+#include "serving/server/routes.h"
+#include "serving/wire/cache_fields.h"
+
+namespace miser::server {
+
+Status Routes::purge(Visit& visit) {
+  if (!responses_)
+    return Error{ErrorKind::not_found, "the response cache is off; see --response-cache", "", "cache_off"};
+  MISER_ASSIGN(const wire::PurgeCall call, wire::parse_purge(visit.request.body));
+  if (call.model) MISER_TRY(catalog_.find(call.model));
+  const int64_t own = responses_->purge(visit.account ? visit.account->tenant : 0, call.model, call.salt);
+  const Result<int64_t> shared =
+      shared_responses_ ? shared_responses_->purge(visit.account ? visit.account->id : "", call.model, call.salt) : 0;
+  if (!shared.ok()) return shared.error().within("the purge is not complete");
+  return send_result(*visit.responder, Json{{"purged", own + *shared}});
+}
+
+Status Routes::list_models(Visit& visit) { return send_result(*visit.responder, catalog_.list()); }
+
+Status Routes::describe_model(Visit& visit) {
+  return send_result(*visit.responder, catalog_.describe(visit.request.path.substr(kModelPrefix.size())));
+}
+
+Status Routes::metrics(Visit& visit) {
+  const auto stored = responses_ ? responses_->size(base::Clock::now()) : policy::ResponseStore::Size();
+  visit.responder->send(
+      200, "text/plain; version=0.0.4; charset=utf-8",
+      ledger_.metrics().text(catalog_.loads(), stored, valkey_ ? std::optional(valkey_->up()) : std::nullopt));
+  return {};
+}
+
+Status Routes::health(Visit& visit) {
+  const Catalog::Health health = catalog_.health(ledger_.draining());
+  send_json(*visit.responder, health.ok ? 200 : 503, health.report);
+  return {};
+}
+
+Status Routes::liveness(Visit& visit) { return send_result(*visit.responder, Json{{"status", "ok"}}); }
+
+Status Routes::diagnosis(Visit& visit) {
+  const bool is_named = visit.route->path == kDiagnosisPrefix;
+  MISER_ASSIGN(const Catalog::Model service, catalog_.find(is_named ? visit.request.path.substr(kDiagnosisPrefix.size())
+                                                                    : ledger_.traffic().busiest_model()));
+  Json report = ledger_.traffic().report(service->card().name, service->card().tensors ? "tensors" : "chat");
+  const api::Load load = service->load();
+  report["load"] = {{"running", load.running},           {"waiting", load.waiting},
+                    {"kv_pages", load.kv_pages},         {"kv_pages_used", load.kv_pages_used},
+                    {"busy_ms", base::to_ms(load.busy)}, {"loaded", !load.unloaded}};
+  if (service->card().remote) report["workers"] = Json::array();
+  for (const api::WorkerLoad& worker : load.workers) {
+    report["workers"].push_back({{"name", worker.name},
+                                 {"region", worker.region},
+                                 {"up", worker.up},
+                                 {"open", worker.open},
+                                 {"round_trip_ms", base::to_ms(worker.round_trip)},
+                                 {"requests", worker.requests},
+                                 {"failures", worker.failures}});
+  }
+  return send_result(*visit.responder, report);
+}
+
+Status Routes::page(Visit& visit) {
+  const PageFile file = page_file(visit.request.path).value_or(PageFile());
+  visit.responder->add_header("Content-Security-Policy",
+                              "default-src 'none'; script-src 'self'; style-src 'self'; "
+                              "img-src data:; connect-src 'self'; frame-ancestors 'none'");
+  visit.responder->add_header("Cache-Control", "no-cache");
+  visit.responder->send(200, file.type, file.text);
+  return {};
+}
+
+}  // namespace miser::server
