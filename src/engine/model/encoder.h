@@ -18,7 +18,8 @@ class Encoder {
     int first_segment = 0;  // the number of tokens in it; the rest are of the second
   };
 
-  // Of the options it reads quant, kv, context, step_tokens, max_sequences and vocabulary.
+  // Of the options it reads quant, kv, context, step_tokens, max_sequences and vocabulary. A context beyond the model's
+  // own is no error.
   static Result<std::unique_ptr<Encoder>> load(const weights::Checkpoint& checkpoint,
                                                std::unique_ptr<compute::Backend> backend, const Options& options);
 
@@ -30,8 +31,6 @@ class Encoder {
 
   // For each text, its embedding or its labels' logits.
   std::vector<std::vector<float>> run(std::span<const Text* const> texts);
-
-  compute::Backend& backend() { return *backend_; }
 
  private:
   Encoder() = default;

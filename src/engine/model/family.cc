@@ -1,6 +1,5 @@
 #include "engine/model/family.h"
 
-#include <algorithm>
 #include <cmath>
 
 namespace miser::model {

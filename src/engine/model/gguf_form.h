@@ -20,7 +20,7 @@ struct GgufTensor {
 // How a model is written as GGUF: the inverse of read_config() and find_parameters().
 class GgufForm {
  public:
-  // Only models whose layers are all alike, each of attention and a feed-forward block, are.
+  // Only the families whose layers are plain, of attention and a feed-forward block, can be written.
   static Status check_writable(const Config& config);
 
   // A GGUF source keeps its keys, and must outlive this. The tokenizer of a folder is left to the caller.

@@ -7,7 +7,7 @@
 #include "engine/model/config.h"
 #include "engine/model/parameters.h"
 
-// The two halves of a plain layer, on a back end. Each run() enqueues ops that add to the residual.
+// The halves of a layer without experts, on a back end. Each run() enqueues ops that add to the residual.
 namespace miser::model {
 
 // Each is as wide as any layer needs.

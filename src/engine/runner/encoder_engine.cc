@@ -35,7 +35,7 @@ struct EncoderEngine::Job {
       : request(std::move(own)), channel(std::make_shared<api::BasicChannel<Result<api::Encoded>>>(std::move(sink))) {}
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
-  ~Job() { end(failure(ErrorKind::unavailable, "the model is shutting down")); }
+  ~Job() { end(shutting_down()); }
 
   void end(Result<api::Encoded> result) const {
     channel->send(std::move(result));
@@ -164,12 +164,8 @@ void EncoderEngine::drop_unwanted() {
       unwanted ? dropped.splice(dropped.end(), jobs_, job++) : void(++job);
     }
   }
-  for (const auto& job : dropped) {
-    job->end(Error{ErrorKind::timeout,
-                   fmt::format("the reply was not finished within {:.0f} ms",
-                               base::to_ms(job->request.timeout.value_or(base::Duration()))),
-                   "", "timeout"});
-  }
+  // A cancelled one has no reader left to hear this.
+  for (const auto& job : dropped) job->end(timed_out(job->request.timeout.value_or(base::Duration())));
 }
 
 void EncoderEngine::step() {

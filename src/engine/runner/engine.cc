@@ -1,7 +1,6 @@
 #include "engine/runner/engine.h"
 
 #include <algorithm>
-#include <functional>
 #include <future>
 #include <new>
 #include <utility>

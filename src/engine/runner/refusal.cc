@@ -34,4 +34,11 @@ Error explain(const schedule::Refusal& refusal) {
                  "room for: raise --kv-memory or lower --ctx");
 }
 
+Error timed_out(base::Seconds timeout) {
+  return {ErrorKind::timeout, fmt::format("the reply was not finished within {:.0f} ms", 1000 * timeout.count()), "",
+          "timeout"};
+}
+
+Error shutting_down() { return {ErrorKind::unavailable, "the model is shutting down"}; }
+
 }  // namespace miser::runner

@@ -1,11 +1,16 @@
 #pragma once
 
 #include "core/base/result.h"
+#include "core/base/time.h"
 #include "engine/schedule/prompt_queue.h"
 
+// What a caller is told in place of a reply.
 namespace miser::runner {
 
-// What the caller is told, with when to try again.
+// With when to try again.
 Error explain(const schedule::Refusal& refusal);
+
+Error timed_out(base::Seconds timeout);
+Error shutting_down();
 
 }  // namespace miser::runner

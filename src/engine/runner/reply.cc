@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "engine/runner/refusal.h"
+
 namespace miser::runner {
 
 Reply::Reply(std::shared_ptr<api::Channel> channel, int choices, Tally& tally)
@@ -9,7 +11,7 @@ Reply::Reply(std::shared_ptr<api::Channel> channel, int choices, Tally& tally)
 
 Reply::~Reply() {
   release(open_choices_);
-  if (!abandoned()) fail({ErrorKind::unavailable, "the model is shutting down"});
+  if (!abandoned()) fail(shutting_down());
 }
 
 void Reply::prepare(const api::Request& request, const ReplyPlan& plan, const text::Tokenizer& tokenizer) {

@@ -101,11 +101,7 @@ void StepLoop::take_arrivals() {
 
 std::optional<Error> StepLoop::overdue(const Choice& choice, base::TimePoint now) const {
   const base::Seconds age = now - choice.received;
-  if (age > choice.timeout) {
-    return Error{ErrorKind::timeout,
-                 fmt::format("the reply was not finished within {:.0f} ms", 1000 * choice.timeout.count()), "",
-                 "timeout"};
-  }
+  if (age > choice.timeout) return timed_out(choice.timeout);
   // With nothing running, no request is waiting for another.
   const bool queued = choice.index == 0 && !scheduler_.started(choice.id) && scheduler_.running() > 0;
   if (!queued || age <= max_queue_delay_) return std::nullopt;

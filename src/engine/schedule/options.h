@@ -22,7 +22,7 @@ struct Options {
   int max_queue = 1024;    // open sequences beyond those
   base::Seconds max_queue_delay = kNoLimit;
   double reserved = 0;  // the share of running sequences, pages and the queue that only `priority` may use
-  int tenants = 1;
+  int tenants = 1;      // with several, none may fill the queue
   Targets targets;
   std::vector<api::TokenId> stop_tokens;
 };

@@ -10,7 +10,7 @@ namespace miser::schedule {
 
 struct Refusal {
   enum class Reason {
-    too_long,  // the prompt is empty, or leaves no room for a token
+    too_long,  // the prompt is empty, leaves no room for a token, or is too long to pin
     queue_full,
     queue_delay,
     deadline,  // the job's own

@@ -1,6 +1,7 @@
 #include "engine/compute/cpu/ceilings.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 #include "core/base/machine.h"

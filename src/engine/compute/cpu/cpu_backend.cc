@@ -11,8 +11,8 @@ namespace miser::compute {
 namespace {
 
 constexpr int64_t kHugePageBytes = 2 << 20;
-constexpr int64_t kKvStagger =
-    316 << 12;  // a huge page over the golden ratio, which spreads any number of layers evenly
+// A huge page over the golden ratio, which spreads any number of layers evenly.
+constexpr int64_t kKvStagger = 316 << 12;
 
 // Records a step's ops, and runs them all in one parallel region when it is finished.
 class CpuBackend final : public Backend {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <span>
 
 #include "core/base/memory.h"
 #include "core/base/thread_pool.h"

@@ -4,7 +4,6 @@
 #include <cuda_runtime.h>
 
 #include <memory>
-#include <string>
 #include <string_view>
 
 #include "core/base/result.h"

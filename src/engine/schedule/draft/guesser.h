@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <vector>
 
 #include "engine/schedule/draft/odds.h"
 #include "engine/schedule/sequence.h"

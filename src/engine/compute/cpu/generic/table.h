@@ -16,6 +16,8 @@
 //   look_up(table, indices)     each byte through a table of 16
 //   conceal(vector)             keeps the compiler from reasoning about a value
 //   multiply_add, round_to_int, largest_lane, lane_sum, load_f16, store_f16, load_i8, load_i8_as_words, store_i8
+//
+// It may also have a store_block of its own, in place of the one in math.h.
 
 #include <utility>
 
