@@ -41,8 +41,9 @@ Status Routes::liveness(Visit& visit) { return send_result(*visit.responder, Jso
 
 Status Routes::diagnosis(Visit& visit) {
   const bool is_named = visit.route->path == kDiagnosisPrefix;
+  const auto is_served = [this](const std::string& name) { return catalog_.find(name).ok(); };
   MISER_ASSIGN(const Catalog::Model service, catalog_.find(is_named ? visit.request.path.substr(kDiagnosisPrefix.size())
-                                                                    : ledger_.traffic().busiest_model()));
+                                                                    : ledger_.traffic().busiest_model(is_served)));
   Json report = ledger_.traffic().report(service->card().name, service->card().tensors ? "tensors" : "chat");
   const api::Load load = service->load();
   report["load"] = {{"running", load.running},           {"waiting", load.waiting},

@@ -4,7 +4,6 @@
 #include <mutex>
 
 #include "serving/server/event_merger.h"
-#include "serving/server/respond.h"
 #include "serving/wire/reply_writer.h"
 
 namespace miser::server {
@@ -16,9 +15,9 @@ using TokenIds = std::vector<api::TokenId>;
 class Generation {
  public:
   Generation(const wire::GenerationCall& call, std::unique_ptr<wire::ReplyWriter> reply,
-             std::shared_ptr<net::Responder> responder, Witness witness)
+             std::shared_ptr<net::Responder> responder, ErrorShape shape, Witness witness)
       : stream_(call.form.stream),
-        error_shape_(call.form.endpoint == wire::Endpoint::messages ? ErrorShape::anthropic : ErrorShape::openai),
+        error_shape_(shape),
         warnings_(call.form.warnings),
         witness_(std::move(witness)),
         last_piece_(call.requests.size() * call.form.choices),
@@ -143,10 +142,11 @@ bool needs_detokenizing(const wire::GenerationCall& call) {
 }
 
 Status start_generation(const std::shared_ptr<api::Service>& service, wire::GenerationCall call,
-                        const std::shared_ptr<net::Responder>& responder, Witness witness) {
+                        const std::shared_ptr<net::Responder>& responder, ErrorShape shape, Witness witness) {
   MISER_ASSIGN(std::vector<std::string> prompts, prompt_texts(*service, call));
-  const auto generation = std::make_shared<Generation>(
-      call, wire::make_reply_writer(call.form, service->card(), std::move(prompts)), responder, std::move(witness));
+  const auto generation =
+      std::make_shared<Generation>(call, wire::make_reply_writer(call.form, service->card(), std::move(prompts)),
+                                   responder, shape, std::move(witness));
   responder->on_release([generation, service] { generation->release(); });
   for (size_t i = 0; i < call.requests.size() && responder->wanted(); ++i) {
     api::Ticket ticket = service->submit(std::move(call.requests[i]),

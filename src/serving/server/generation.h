@@ -6,6 +6,7 @@
 #include "core/api/service.h"
 #include "core/net/http_server.h"
 #include "serving/server/ending.h"
+#include "serving/server/respond.h"
 #include "serving/wire/openai_request.h"
 
 namespace miser::server {
@@ -21,6 +22,6 @@ struct Witness {
 
 // Submits the call and answers from its events. The work is cancelled when the client leaves or the server stops.
 Status start_generation(const std::shared_ptr<api::Service>& service, wire::GenerationCall call,
-                        const std::shared_ptr<net::Responder>& responder, Witness witness);
+                        const std::shared_ptr<net::Responder>& responder, ErrorShape shape, Witness witness);
 
 }  // namespace miser::server

@@ -53,11 +53,13 @@ Status Routes::submit(wire::Endpoint endpoint, Visit& visit, Label& label) {
     if (!call.as_chat.is_null()) replay = {"/v1/chat/completions", base::to_text(call.as_chat), label.received};
   }
   MISER_ASSIGN(Witness witness, ledger_.open(label, std::move(replay)));
-  if (!needs_detokenizing(call)) return start_generation(model, std::move(call), visit.responder, std::move(witness));
-  post(visit.responder, ErrorShape::openai,
-       [this, label, model, call = std::move(call), responder = visit.responder,
+  const ErrorShape shape = error_shape(label.route);
+  if (!needs_detokenizing(call))
+    return start_generation(model, std::move(call), visit.responder, shape, std::move(witness));
+  post(visit.responder, shape,
+       [this, label, model, shape, call = std::move(call), responder = visit.responder,
         witness = std::move(witness)]() mutable {
-         Status status = start_generation(model, std::move(call), responder, std::move(witness));
+         Status status = start_generation(model, std::move(call), responder, shape, std::move(witness));
          if (!status.ok()) ledger_.turn_away(label, status.error());
          return status;
        });
@@ -77,7 +79,7 @@ Result<bool> Routes::relay(Visit& visit, Label& label, const std::function<bool(
   if (!label.operation.empty()) label.model = (*model)->card().name;
   sign(label, call);
   MISER_ASSIGN(Witness witness, ledger_.open(label));
-  MISER_TRY(start_generation(*model, std::move(call), visit.responder, std::move(witness)));
+  MISER_TRY(start_generation(*model, std::move(call), visit.responder, error_shape(label.route), std::move(witness)));
   return true;
 }
 

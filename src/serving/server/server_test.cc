@@ -36,7 +36,9 @@ class ScriptedService final : public api::Service {
     }
   };
 
-  explicit ScriptedService(const std::string& name) : card_{name, 100, "fp_test"} {}
+  explicit ScriptedService(const std::string& name, bool remote = false) : card_{name, 100, "fp_test"} {
+    if (remote) card_.remote = api::Features();
+  }
 
   const api::ModelCard& card() const override { return card_; }
   api::Load load() const override {
@@ -284,6 +286,26 @@ TEST_F(ServerTest, FindsModelsByName) {
   EXPECT_EQ(refusal(chat(R"("model":"third",)"), 404)["message"],
             R"(the model "third" is not served here; the models are: org/first, second)");
   EXPECT_EQ(refusal(get("/v1/models/%ff"), 404)["code"], "model_not_found");
+}
+
+TEST_F(ServerTest, TheDiagnosisPassesOverAModelThatIsNoLongerServed) {
+  second_->at_once = {api::Accepted{}, api::Delta{0, "now", {}, FinishReason::stop}, finished(1, 1)};
+  serve();
+  EXPECT_EQ(ask(chat(R"("model":"second",)")).status, 200);
+  ASSERT_TRUE(second_->call(0).is_dropped());
+  EXPECT_EQ(json(ask(get("/miser/diagnosis")))["model"], "second");
+  server_->ready({first_});
+  EXPECT_EQ(json(ask(get("/miser/diagnosis")))["model"], "org/first");
+}
+
+TEST_F(ServerTest, ARelayedTokenCountFailsInAnthropicsShape) {
+  first_ = std::make_shared<ScriptedService>("remote", true);
+  first_->at_once = {api::Failed{{ErrorKind::upstream, "it is down"}}};
+  serve();
+  const Answer answer = ask(post("/v1/messages/count_tokens", R"({"messages":[{"role":"user","content":"Hi"}]})"));
+  EXPECT_EQ(answer.status, 502);
+  EXPECT_EQ(json(answer)["type"], "error");
+  EXPECT_EQ(json(answer)["error"]["type"], "api_error");
 }
 
 TEST_F(ServerTest, EveryRefusalHasOpenAisShape) {

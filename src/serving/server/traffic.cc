@@ -70,15 +70,19 @@ void Traffic::add(const Label& label, const Ending& ending) {
   forget_old(recent, ending.at);
 }
 
-std::optional<std::string> Traffic::busiest_model() const {
+std::optional<std::string> Traffic::busiest_model(const std::function<bool(const std::string&)>& is_served) const {
   const base::TimePoint since = base::Clock::now() - kWindow;
   const std::lock_guard lock(mutex_);
-  const auto count = [since](const auto& entry) {
-    return std::ranges::count_if(entry.second.requests,
-                                 [since](const auto& request) { return request.second.at > since; });
-  };
-  const auto busiest = std::ranges::max_element(recent_, {}, count);
-  return busiest == recent_.end() ? std::nullopt : std::optional(busiest->first);
+  std::optional<std::string> busiest;
+  int64_t most = -1;
+  for (const auto& [model, recent] : recent_) {
+    const int64_t count =
+        std::ranges::count_if(recent.requests, [since](const auto& request) { return request.second.at > since; });
+    if (count <= most || !is_served(model)) continue;
+    busiest = model;
+    most = count;
+  }
+  return busiest;
 }
 
 run::Run Traffic::run_of(const std::string& model) {

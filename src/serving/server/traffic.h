@@ -25,7 +25,8 @@ class Traffic {
 
   void add(const Label& label, const Ending& ending);
 
-  std::optional<std::string> busiest_model() const;
+  // A gateway may have dropped a model since its last request.
+  std::optional<std::string> busiest_model(const std::function<bool(const std::string&)>& is_served) const;
   // The diagnosis, with a summary. Takes milliseconds, so it is kept for a second.
   Json report(const std::string& model, std::string_view api);
 
