@@ -41,12 +41,11 @@ Json answers_json(const Answers& answers) {
 }
 
 Json reply_json(const TaskReply& reply) {
-  const auto text_or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
   return {{"answer", reply.answer},
           {"score", or_null(reply.record.score)},
-          {"finish_reason", text_or_null(reply.record.finish_reason)},
-          {"served_by", text_or_null(reply.record.served_by)},
-          {"error", text_or_null(reply.record.error)}};
+          {"finish_reason", base::text_or_null(reply.record.finish_reason)},
+          {"served_by", base::text_or_null(reply.record.served_by)},
+          {"error", base::text_or_null(reply.record.error)}};
 }
 
 }  // namespace

@@ -41,7 +41,7 @@ struct Answers {
 };
 
 struct Evaluation {
-  // The model has at least one reply, and so has a reference.
+  // The model has at least one reply, and so has the reference if there is one.
   Evaluation(Answers of_model, std::optional<Answers> of_reference);
 
   Answers model;

@@ -61,9 +61,6 @@ class Splitter {
   // The median while idle.
   Ms round_trip() const { return round_trip_; }
 
-  // The time from reaching the server to the first token, when nothing waits, against tokens_to_read().
-  const std::optional<Line>& envelope() const { return envelope_; }
-
  private:
   // What makes the inferred times of a phase agree with the means of /metrics.
   struct Calibration {
@@ -93,6 +90,7 @@ class Splitter {
   std::vector<double> sends_;  // these two: of all requests, sorted
   std::vector<double> endings_;
   Ms round_trip_;
+  // The time from reaching the server to the first token, when nothing waits, against tokens_to_read().
   std::optional<Line> envelope_;
   double overhead_ = 0;                    // before the model, even when nothing waits
   Ms per_token_;                           // of decode, where replies are not streamed

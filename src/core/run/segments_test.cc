@@ -58,7 +58,6 @@ TEST(Segments, InferPrefillFromTheLowerEnvelope) {
   EXPECT_NEAR(*split[Segment::prefill], 70, 0.01);
   EXPECT_NEAR(*split[Segment::queue], 250, 0.01);
   EXPECT_EQ(split.source(Segment::prefill), Source::inferred);
-  EXPECT_NEAR(Splitter(run).envelope()->slope, 0.1, 1e-6);
 }
 
 TEST(Segments, DoNotTakeADelayOfEveryRequestForAQueue) {

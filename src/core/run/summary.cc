@@ -181,7 +181,6 @@ Summary summarize(const Run& run, int phase, const std::optional<Slo>& slo) {
   if (!records.empty()) summary.throughput = throughput_of(run.phases[phase], records, slo);
   summary.cost = cost_of(records, run.prices);
   summary.accuracy = accuracy_of(records);
-  if (summary.accuracy) summary.quality = summary.accuracy->overall.mean;
   summary.server_memory_bytes = highest_reading(run, "memory_bytes", span_of(records));
   summary.kv_usage = highest_reading(run, "kv_usage", span_of(records));
 

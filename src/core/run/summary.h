@@ -89,7 +89,6 @@ struct Summary {
 
   std::optional<Throughput> throughput;
   std::optional<Cost> cost;
-  std::optional<double> quality;  // the mean score
   std::optional<Accuracy> accuracy;
   std::optional<double> server_memory_bytes;  // these two: the highest reading
   std::optional<double> kv_usage;

@@ -83,7 +83,7 @@ void add_usage(const Summary& summary, Json& json) {
                   {"per_request", field_or_null(summary.cost, &Cost::per_request)},
                   {"per_million_tokens", field_or_null(summary.cost, &Cost::per_million_tokens)},
                   {"per_million_output_tokens", field_or_null(summary.cost, &Cost::per_million_output_tokens)}};
-  json["quality"] = or_null(summary.quality);
+  json["quality"] = summary.accuracy ? Json(summary.accuracy->overall.mean) : Json();
   json["accuracy"] = summary.accuracy ? to_json(*summary.accuracy) : Json();
   json["server_memory_bytes"] = or_null(summary.server_memory_bytes);
   json["kv_usage"] = or_null(summary.kv_usage);
@@ -110,9 +110,7 @@ Json step_json(const Step& step) {
   return json;
 }
 
-}  // namespace
-
-Json to_json(const Verdict& verdict) {
+Json verdict_json(const Verdict& verdict) {
   Json limits = Json::array();
   for (const LimitVerdict& each : verdict.limits) {
     limits.push_back({{"name", each.limit.name()},
@@ -129,6 +127,8 @@ Json to_json(const Verdict& verdict) {
           {"limits", std::move(limits)}};
 }
 
+}  // namespace
+
 Json to_json(const Summary& summary) {
   Json json = {{"requests", summary.requests},       {"errors", summary.errors},
                {"successes", summary.successes},     {"cancelled", summary.cancelled},
@@ -142,7 +142,7 @@ Json to_json(const Summary& summary) {
   json["sweep"] = Json::array();
   for (const Step& step : summary.sweep) json["sweep"].push_back(step_json(step));
   json["max_rate"] = or_null(summary.max_rate);
-  json["target"] = summary.target ? to_json(*summary.target) : Json();
+  json["target"] = summary.target ? verdict_json(*summary.target) : Json();
   json["warnings"] = summary.warnings;
   return json;
 }

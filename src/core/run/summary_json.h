@@ -6,7 +6,6 @@
 namespace miser::run {
 
 Json to_json(const Summary& summary);
-Json to_json(const Verdict& verdict);
 
 // Null for what was not measured.
 template <class T>

@@ -4,9 +4,8 @@
 namespace miser::isolate {
 namespace {
 
+using base::text_or_null;
 using run::or_null;
-
-Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 Json share_json(const Share& share) {
   return {{"cause", name(share.cause)}, {"share", share.share}, {"ms", or_null(share.ms)}};

@@ -62,8 +62,7 @@ class Witness {
     const double backlog = budget_.share(cause) * slow_.total() - slow_.of(cause);
     if (backlog < 0.05 * slow_.total()) return;
     say("{} of that is waiting behind the {} of other requests. It is not counted as queue, because these requests "
-        "would "
-        "miss the limit even alone.",
+        "would miss the limit even alone.",
         format_ms(backlog), cause == Cause::prefill ? "prompts" : "replies");
   }
 
@@ -199,8 +198,7 @@ class Witness {
 
   void prompts(const PromptSplit& prompt) {
     say("A prompt has {:.0f} tokens: {:.0f} of system text, {:.0f} of history, {:.0f} of documents, {:.0f} of tools "
-        "and "
-        "{:.0f} of the question.",
+        "and {:.0f} of the question.",
         prompt.total(), prompt.system, prompt.history, prompt.documents, prompt.tools, prompt.question);
     const std::string cached =
         prompt.cached             ? fmt::format("{} came from the cache", format_share(*prompt.cached / prompt.total()))

@@ -12,7 +12,7 @@ namespace miser::isolate {
 enum class Item {
   lag,         // of the sender
   set_up,      // DNS, TCP and TLS
-  round_trip,  //
+  round_trip,  // of a request that needs no model
   buffering,   // tokens were written, but held on the way
   stages,      // that the application names in Server-Timing
   unnamed,     // a delay that every request has, whatever its size and the load

@@ -28,8 +28,8 @@ double repeated_tokens(const run::Record& record) {
 struct Waits::Request {
   const run::Record* record = nullptr;
   Parts* parts = nullptr;
-  Observation stated;          // prefill
-  Observation unstated;        //
+  Observation stated;          // the prefill that the server states
+  Observation unstated;        // the time that nothing accounts for
   double queue = 0;            // stated
   Item early = Item::writing;  // what the tokens before the first chunk count as
   double idle_before = 0;

@@ -3,7 +3,7 @@
 #include "core/run/summary.h"
 #include "core/run/usage.h"
 #include "loop/measure/spending.h"
-#include "loop/measure/virtual_run.h"
+#include "loop/measure/test_run.h"
 
 namespace miser::measure {
 namespace {

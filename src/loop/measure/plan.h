@@ -45,7 +45,7 @@ struct Load {
   run::Ms cancel_after;     // without it, they hang up after one of the first chunks
 };
 
-// All that a run does, in this order: cold requests, probes, the load, and the probe after a pause.
+// All that a run does, in this order: cold requests, calibration, probes, the load, and the probe after a pause.
 struct Plan {
   std::optional<int> cold_requests;  // without it 3, or fewer on a slow endpoint
   bool probes = false;

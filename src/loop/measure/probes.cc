@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/api/request.h"
 #include "loop/measure/spending.h"
 
 namespace miser::measure {
@@ -10,7 +11,6 @@ namespace {
 using PhaseKind = run::Phase::Kind;
 
 constexpr double kSeriesMs = 8000;
-constexpr size_t kBytesOfToken = 4;
 constexpr int kColdRequests = 3;
 constexpr int kShortPromptTokens = 8;
 constexpr int kShortReplyTokens = 16;
@@ -62,9 +62,8 @@ Series cold_series(const Plan& plan, const Workload& workload) {
 Series calibration_series(const Workload& workload) {
   Series series{{PhaseKind::probe, "calibration"}};
   for (Call& call : workload.calibration_calls()) {
-    size_t bytes = call.text.size() + call.tools.size();
-    for (const Message& message : call.messages) bytes += message.content.size();
-    series.turns.push_back({.call = std::move(call), .prompt_tokens = static_cast<int>(bytes / kBytesOfToken)});
+    const auto tokens = static_cast<int>(call.prompt_bytes() / api::kBytesPerToken);
+    series.turns.push_back({.call = std::move(call), .prompt_tokens = tokens});
   }
   return series;
 }

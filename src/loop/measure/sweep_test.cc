@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "loop/measure/virtual_run.h"
+#include "loop/measure/test_run.h"
 
 namespace miser::measure {
 namespace {

@@ -27,6 +27,7 @@ struct Watcher {
   std::function<void(const std::string&)> note = [](const std::string&) {};  // a sentence for the user
   std::function<void(const Progress&)> progress = [](const Progress&) {};
   std::function<bool()> stop = [] { return false; };  // true ends the run, keeping what it has
+  // Each request as it ends, before it is scored.
   std::function<void(const run::Record&, const std::string& text)> reply = [](const auto&, const auto&) {};
   double every_ms = 50;  // how often `progress` and `stop` are called
 };

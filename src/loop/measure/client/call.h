@@ -34,6 +34,13 @@ struct Call {
   // The client hangs up at whichever comes first, and the outcome is `cancelled`.
   std::optional<int> cancel_after_chunks;
   std::optional<double> cancel_after_ms;  // since it was sent
+
+  // Of the text, the messages' contents and the tools.
+  size_t prompt_bytes() const {
+    size_t bytes = text.size() + tools.size();
+    for (const Message& message : messages) bytes += message.content.size();
+    return bytes;
+  }
 };
 
 }  // namespace miser::measure

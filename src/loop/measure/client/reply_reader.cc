@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/api/request.h"
 #include "core/base/words.h"
 #include "loop/measure/client/server_figures.h"
 
@@ -16,15 +17,7 @@ constexpr std::string_view kWhiteSpace = " \t\r\n";
 
 bool is_success(int status) { return status >= 200 && status < 300; }
 
-size_t prompt_bytes_of(const Call& call) {
-  size_t bytes = call.text.size() + call.tools.size();
-  for (const Message& message : call.messages) bytes += message.content.size();
-  return bytes > 0 ? bytes : call.body.size();
-}
-
-int tokens_in_bytes(size_t bytes) {
-  return static_cast<int>((bytes + kBytesPerEstimatedToken - 1) / kBytesPerEstimatedToken);
-}
+int tokens_in_bytes(size_t bytes) { return api::estimated_tokens(static_cast<int64_t>(bytes)); }
 
 }  // namespace
 
@@ -33,7 +26,7 @@ ReplyReader::ReplyReader(const Target& target, const Faults& faults, const Call&
       faults_(faults),
       max_tokens_(call.max_tokens),
       cancel_after_chunks_(call.cancel_after_chunks),
-      prompt_bytes_(prompt_bytes_of(call)),
+      prompt_bytes_(call.prompt_bytes() > 0 ? call.prompt_bytes() : call.body.size()),
       record_(std::move(record)),
       needs_ending_(target.api != Api::custom) {}
 

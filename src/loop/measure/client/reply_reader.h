@@ -16,7 +16,6 @@ namespace miser::measure {
 
 inline constexpr size_t kMaxReplyBytes = size_t{256} << 20;
 inline constexpr size_t kMaxErrorBodyBytes = size_t{64} << 10;  // the rest is not read
-inline constexpr int kBytesPerEstimatedToken = 4;
 
 // Turns the stamped pieces of one reply, however they are split, into its record. It knows no clock and no socket.
 class ReplyReader {

@@ -10,7 +10,7 @@ namespace miser::measure {
 
 inline constexpr size_t kMaxQuotedBytes = 300;
 
-// A target's key, header values, URL password and query, which a server may echo.
+// A target's key and header values, and its URL's user, password and query, which a server may echo.
 class Secrets {
  public:
   explicit Secrets(const Target& target);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/api/request.h"
 #include "core/base/words.h"
 
 namespace miser::measure {
@@ -65,7 +66,7 @@ size_t guessed_document_bytes(const Message& message) {
 }  // namespace
 
 int estimated_tokens(std::string_view text) {
-  return static_cast<int>(std::min<size_t>((text.size() + 3) / 4, kMaxPlannedTokens));
+  return std::min(api::estimated_tokens(std::ssize(text)), kMaxPlannedTokens);
 }
 
 bool is_system(const Message& message) { return message.role == "system" || message.role == "developer"; }

@@ -5,7 +5,7 @@
 #include "core/run/timing.h"
 #include "loop/measure/measure.h"
 #include "loop/measure/schedule.h"
-#include "loop/measure/virtual_client.h"
+#include "loop/measure/test_client.h"
 
 namespace miser::measure {
 
