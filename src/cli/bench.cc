@@ -4,9 +4,11 @@
 #include "cli/command.h"
 #include "cli/common_settings.h"
 #include "cli/local_model.h"
+#include "cli/model_settings.h"
 #include "core/base/json.h"
 #include "core/base/log.h"
 #include "core/base/machine.h"
+#include "core/run/statistics.h"
 #include "engine/compute/cpu/ceilings.h"
 #include "engine/compute/cuda/cuda_backend.h"
 
@@ -45,11 +47,6 @@ constexpr base::Setting kProfile{
     .preset = "false",
     .help = "Also show the time of each kind of op.",
 };
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
-}
 
 Result<std::vector<BenchCase>> parse_cases(std::string_view list, int decode_tokens) {
   std::vector<BenchCase> cases;
@@ -115,7 +112,7 @@ Result<Json> time_case(const BenchCase& bench_case, const BenchCase& before, mod
 
   compute::OpCost total;
   for (const compute::OpCost& cost : costs) total += cost;
-  Json result = {{"name", bench_case.name}, {"tokens_per_s", median(speeds)}, {"rounds", speeds}};
+  Json result = {{"name", bench_case.name}, {"tokens_per_s", *run::median(speeds)}, {"rounds", speeds}};
   result.update(rates({"", probe == nullptr ? elapsed : total.time, total.bytes, total.multiply_adds}, peaks));
   result["ceilings"] = peaks.described;
   if (!settings.toggle(kProfile)) return result;

@@ -10,7 +10,7 @@
 
 namespace miser::cli {
 
-// One row of `miser bench`: prefill-N or decode, then optionally -N-streams, then optionally -at-N.
+// One row of `miser bench`: prefill-N, decode or decode-N-streams, then optionally -at-N.
 struct BenchCase {
   std::string name;
   bool prefill = false;

@@ -10,6 +10,7 @@
 #include "cli/console.h"
 #include "cli/find_model.h"
 #include "cli/local_model.h"
+#include "cli/model_settings.h"
 #include "core/base/log.h"
 #include "core/base/words.h"
 #include "serving/wire/timings.h"

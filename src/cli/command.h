@@ -9,7 +9,7 @@
 
 namespace miser::cli {
 
-// One subcommand. Each is made in a file of its name.
+// One subcommand. Each but `settings` is made in a file of its name.
 struct Command {
   std::string_view name;
   std::string_view summary;

@@ -1,8 +1,12 @@
 #pragma once
 
-#include "core/base/settings.h"
+#include <optional>
+#include <string>
 
-// Settings that main.cc acts on, or that several commands share.
+#include "core/base/settings.h"
+#include "core/run/slo.h"
+
+// Settings that main.cc acts on or that several commands share, and ways to read one that may be absent.
 namespace miser::cli {
 
 inline constexpr base::Setting kConfig{
@@ -33,12 +37,30 @@ inline constexpr base::Setting kShape{
         "is 1 and any other 32.",
 };
 
-// Comes with kConfig, undeclared, to a command whose operand is MODEL. It has no flag: the operands stand for one.
+// Comes with kConfig to a command whose operand is MODEL; `edge` declares it. The operands stand for its flag.
 inline constexpr base::Setting kModels{
     .name = "models",
     .kind = base::Setting::Kind::list,
     .unit = "MODEL",
     .help = "The models, when the command line names none. A command that takes one model uses the first.",
 };
+
+inline std::string text_or_empty(const base::Settings& settings, const base::Setting& setting) {
+  return settings.has(setting) ? settings.text(setting) : "";
+}
+
+inline std::optional<int> count_if_given(const base::Settings& settings, const base::Setting& setting) {
+  return settings.has(setting) ? std::optional(static_cast<int>(settings.integer(setting))) : std::nullopt;
+}
+
+inline std::optional<double> number_if_given(const base::Settings& settings, const base::Setting& setting) {
+  return settings.has(setting) ? std::optional(settings.number(setting)) : std::nullopt;
+}
+
+inline Result<std::optional<run::Slo>> slo_if_given(const base::Settings& settings) {
+  if (!settings.has(kSlo)) return std::nullopt;
+  MISER_ASSIGN(run::Slo slo, run::Slo::parse(settings.text(kSlo)));
+  return std::optional(std::move(slo));
+}
 
 }  // namespace miser::cli

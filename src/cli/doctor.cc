@@ -2,7 +2,7 @@
 
 #include "cli/command.h"
 #include "cli/common_settings.h"
-#include "cli/local_model.h"
+#include "cli/model_settings.h"
 #include "cli/version.h"
 #include "core/base/json.h"
 #include "core/base/machine.h"

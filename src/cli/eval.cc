@@ -2,8 +2,8 @@
 #include "cli/common_settings.h"
 #include "cli/eval_tasks.h"
 #include "cli/eval_text.h"
-#include "cli/local_model.h"
 #include "cli/measure_plan.h"
+#include "cli/model_settings.h"
 
 namespace miser::cli {
 namespace {

@@ -1,10 +1,8 @@
 #include "cli/eval_subject.h"
 
-#include <algorithm>
-
-#include "cli/local_model.h"
 #include "cli/measure_flags.h"
 #include "cli/measure_plan.h"
+#include "cli/model_settings.h"
 #include "core/base/words.h"
 #include "core/net/http_client.h"
 
@@ -59,18 +57,13 @@ bool names_url(const std::string& text) {
   return host.ends_with(':') || (colon != std::string_view::npos && base::parse_number<int>(host.substr(colon + 1)));
 }
 
-const Setting& engine_setting(std::string_view name) {
-  const SettingList all = engine_settings();
-  return **std::ranges::find(all, name, &Setting::name);
-}
-
 Status refuse_unused_settings(const Subjects& subjects, const Settings& settings) {
   const bool url = subjects.model.is_url;
   const bool reference_url = subjects.reference && subjects.reference->is_url;
   const bool reference_local = subjects.reference && !reference_url;
   MISER_TRY(refuse_unless(url, {&flag::kModel, &flag::kApiKey, &flag::kApiKeyVariable, &flag::kHeader}, settings,
                           "when a URL is evaluated; the reference has flags of its own"));
-  MISER_TRY(refuse_unless(!url, {&engine_setting("quant"), &engine_setting("kv")}, settings,
+  MISER_TRY(refuse_unless(!url, {&kQuant, &kKv}, settings,
                           "when a local model is evaluated; the reference has flags of its own"));
   MISER_TRY(refuse_unless(url || reference_url,
                           {&flag::kBodyTemplate, &flag::kTextPointer, &flag::kNoStream, &flag::kTimeout}, settings,
@@ -89,8 +82,8 @@ Subject reference_of(const Subject& model) {
   const Result<std::string> other = net::origin_of(model.given);
   const bool one_origin = model.is_url && origin.ok() && other.ok() && *origin == *other;
   Settings& own = reference.settings;
-  own.replace(engine_setting("quant"), given.list(kReferenceQuant));
-  own.replace(engine_setting("kv"), given.list(kReferenceKv));
+  own.replace(kQuant, given.list(kReferenceQuant));
+  own.replace(kKv, given.list(kReferenceKv));
   own.replace(flag::kModel, given.list(kReferenceModel));
   if (!one_origin || given.has(kReferenceHeader)) own.replace(flag::kHeader, given.list(kReferenceHeader));
   if (!one_origin || given.has(kReferenceApiKey)) {

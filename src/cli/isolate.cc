@@ -18,10 +18,7 @@ Result<run::Run> run_to_isolate(const std::string& operand, const base::Settings
 }
 
 Status isolate_cause(const std::vector<std::string>& operands, const base::Settings& settings) {
-  std::optional<run::Slo> given;
-  if (settings.has(kSlo)) {
-    MISER_ASSIGN(given, run::Slo::parse(settings.text(kSlo)));
-  }
+  MISER_ASSIGN(const std::optional<run::Slo> given, slo_if_given(settings));
   MISER_ASSIGN(const run::Run run, run_to_isolate(operands[0], settings));
   const run::Slo slo = given ? *given : run::slo_of(run).value_or(run::Slo::chat());
   const isolate::Diagnosis diagnosis = isolate::diagnose(run, slo);

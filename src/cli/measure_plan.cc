@@ -20,14 +20,6 @@ using measure::Load;
 
 constexpr std::string_view kOpenAiOrigin = "https://api.openai.com:443";
 
-std::string text_or_empty(const Settings& settings, const Setting& setting) {
-  return settings.has(setting) ? settings.text(setting) : "";
-}
-
-std::optional<double> number_if_given(const Settings& settings, const Setting& setting) {
-  return settings.has(setting) ? std::optional(settings.number(setting)) : std::nullopt;
-}
-
 run::Ms time_if_given(const Settings& settings, const Setting& setting) {
   const auto time = settings.duration(setting);
   return time ? run::Ms(base::to_ms(*time)) : std::nullopt;
@@ -223,11 +215,8 @@ Result<measure::Plan> plan_from(const Settings& settings, const measure::Target&
     plan.idle_ms = pause.value_or(plan.idle_ms);
   }
   MISER_ASSIGN(plan.load, load_from(settings, workload));
-  if (settings.has(kSlo)) {
-    MISER_ASSIGN(plan.slo, run::Slo::parse(settings.text(kSlo)));
-  } else if (plan.load.kind == Load::Kind::sweep) {
-    plan.slo = run::Slo::chat();
-  }
+  MISER_ASSIGN(plan.slo, slo_if_given(settings));
+  if (!plan.slo && plan.load.kind == Load::Kind::sweep) plan.slo = run::Slo::chat();
   MISER_TRY(add_prices(settings, plan));
   MISER_TRY(check_against_target(plan, target, workload.options()));
   return plan;

@@ -1,7 +1,7 @@
 #include "cli/onnx_model.h"
 
 #include "cli/common_settings.h"
-#include "cli/local_model.h"
+#include "cli/model_settings.h"
 #include "core/base/log.h"
 #include "core/base/words.h"
 #include "engine/onnx/tensor_engine.h"
@@ -66,9 +66,8 @@ std::vector<const base::Setting*> onnx_settings() {
 Result<std::shared_ptr<api::Service>> load_onnx(const hub::LocalModel& model, const base::Settings& settings,
                                                 const runner::Options& service, bool quiet) {
   MISER_ASSIGN(const api::Shapes shapes, api::parse_shapes(settings.list(kShape)));
-  auto session =
-      onnx::Session::open(model.path, {settings.has(kOnnxRuntime) ? settings.text(kOnnxRuntime) : "",
-                                       settings.text(kOnnxProvider), thread_count(settings), !service.cores});
+  auto session = onnx::Session::open(model.path, {text_or_empty(settings, kOnnxRuntime), settings.text(kOnnxProvider),
+                                                  thread_count(settings), !service.cores});
   if (!session.ok()) return session.error().within(model.path);
   const Result<onnx::Warmed> warmed = onnx::warm_up(**session, shapes);
   if (!warmed.ok()) return warmed.error().within(model.path);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "cli/common_settings.h"
 #include "core/api/documents.h"
 #include "serving/policy/response_cache.h"
 
@@ -90,11 +91,9 @@ constexpr base::Setting kResponseCacheMemory{
 };
 
 Result<policy::ContextPolicy::Options> context_options(const base::Settings& settings) {
-  const auto count_of = [&](const base::Setting& setting) {
-    return settings.has(setting) ? std::optional(static_cast<int>(settings.integer(setting))) : std::nullopt;
-  };
-  policy::ContextPolicy::Options options = {.output_cap = count_of(kOutputCap)};
-  options.defaults = {.prompt_budget = count_of(kPromptBudget), .keep_documents = count_of(kKeepDocuments)};
+  policy::ContextPolicy::Options options = {.output_cap = count_if_given(settings, kOutputCap)};
+  options.defaults = {.prompt_budget = count_if_given(settings, kPromptBudget),
+                      .keep_documents = count_if_given(settings, kKeepDocuments)};
   if (settings.toggle(kSummarizeHistory)) options.defaults.summarize_history = true;
   if (settings.toggle(kDropRepeats)) options.defaults.drop_repeats = true;
   if (settings.has(kDocumentDelimiter)) options.defaults.document_delimiter = settings.text(kDocumentDelimiter);

@@ -18,10 +18,7 @@ Result<run::Run> read_measured_run(const std::string& path) {
 }
 
 Status reassess_runs(const std::vector<std::string>& operands, const base::Settings& settings) {
-  std::optional<run::Slo> slo;
-  if (settings.has(kSlo)) {
-    MISER_ASSIGN(slo, run::Slo::parse(settings.text(kSlo)));
-  }
+  MISER_ASSIGN(const std::optional<run::Slo> slo, slo_if_given(settings));
   MISER_ASSIGN(const run::Run before, read_measured_run(operands[0]));
   MISER_ASSIGN(const run::Run after, read_measured_run(operands[1]));
   const reassess::Comparison comparison = reassess::compare(before, after, slo);

@@ -42,10 +42,7 @@ Result<ReportForm> report_form(const std::vector<std::string>& inputs, const bas
 
 Status report_runs(const std::vector<std::string>& operands, const base::Settings& settings) {
   MISER_ASSIGN(const ReportForm form, report_form(operands, settings));
-  std::optional<run::Slo> slo;
-  if (settings.has(kSlo)) {
-    MISER_ASSIGN(slo, run::Slo::parse(settings.text(kSlo)));
-  }
+  MISER_ASSIGN(const std::optional<run::Slo> slo, slo_if_given(settings));
   std::vector<report::NamedRun> runs;
   for (const std::string& path : operands) {
     MISER_ASSIGN(run::Run run, run::read_run(path));

@@ -1,7 +1,7 @@
 #include "cli/command.h"
 #include "cli/common_settings.h"
 #include "cli/find_model.h"
-#include "cli/local_model.h"
+#include "cli/model_settings.h"
 #include "cli/onnx_model.h"
 #include "cli/served_models.h"
 #include "cli/server_process.h"

@@ -5,6 +5,7 @@
 #include "cli/common_settings.h"
 #include "cli/find_model.h"
 #include "cli/local_model.h"
+#include "cli/model_settings.h"
 #include "cli/onnx_model.h"
 #include "cli/service_settings.h"
 #include "cli/warm_prompts.h"

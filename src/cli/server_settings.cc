@@ -203,7 +203,7 @@ Result<server::Options> server_options(const Settings& settings, const std::vect
                              .allowed_hosts = settings.list(kAllowHost),
                              .allowed_origins = settings.list(kAllowOrigin),
                              .keys = keys,
-                             .record_path = settings.has(kRecord) ? settings.text(kRecord) : "",
+                             .record_path = text_or_empty(settings, kRecord),
                              .log_requests = settings.toggle(kLogRequests),
                              .responses = policies.responses,
                              .shared_responses = policies.shared_responses,

@@ -3,7 +3,7 @@
 #include "cli/command.h"
 #include "cli/common_settings.h"
 #include "cli/find_model.h"
-#include "cli/local_model.h"
+#include "cli/model_settings.h"
 #include "cli/shrink_report.h"
 #include "cli/text_samples.h"
 #include "core/base/machine.h"

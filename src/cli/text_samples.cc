@@ -4,7 +4,8 @@
 #include <boost/algorithm/string/replace.hpp>
 #include <filesystem>
 
-#include "cli/local_model.h"
+#include "cli/model_settings.h"
+#include "core/api/event.h"
 #include "core/base/file.h"
 #include "core/base/log.h"
 #include "core/base/words.h"

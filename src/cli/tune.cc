@@ -144,8 +144,7 @@ Status write_config(const std::string& path, const tune::Tuning& tuning, const S
 
 Status conclude(const tune::Tuning& tuning, const Start& start, const Settings& settings, tune::Journal& journal) {
   const std::string& path = settings.text(kTunedConfig);
-  const std::optional<double> price =
-      settings.has(flag::kHourlyPrice) ? std::optional(settings.number(flag::kHourlyPrice)) : std::nullopt;
+  const std::optional<double> price = number_if_given(settings, flag::kHourlyPrice);
   Json json = tune::to_json(tuning, price);
   json.update({{"config", path}, {"folder", journal.folder()}, {"report", journal.path_of("report.html")}});
   MISER_TRY(base::write_file(journal.path_of("report.html"), tune::report_page(tuning, price)));
@@ -185,7 +184,7 @@ Result<bool> is_for_gateway(const std::vector<std::string>& operands, const std:
 }
 
 Result<Start> start_from(const std::vector<std::string>& operands, const Settings& settings) {
-  const std::string path = settings.has(kStartConfig) ? settings.text(kStartConfig) : "";
+  const std::string path = text_or_empty(settings, kStartConfig);
   if (settings.has(kStartConfig) && path.empty()) return failure(ErrorKind::usage, "--config needs a file's name");
   MISER_ASSIGN(const bool is_remote, is_for_gateway(operands, path));
   for (const Setting* setting : remote_tuning_settings()) {

@@ -90,7 +90,7 @@ Result<Start> remote_start(const std::vector<std::string>& urls, const base::Set
                            const std::string& path) {
   Start start = {.command = "edge", .site = {.space = tune::Space(gateway_tunables()), .deploy = deploy_gateway}};
   MISER_TRY(fill_start(edge_command(), policy_settings(), settings, path, start));
-  const std::string given = settings.has(flag::kModel) ? settings.text(flag::kModel) : "";
+  const std::string given = text_or_empty(settings, flag::kModel);
   std::vector<std::string> entries;
   for (const std::string& url : urls) {
     MISER_ASSIGN(const std::string key, key_option(url, settings));

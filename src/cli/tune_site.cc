@@ -6,6 +6,7 @@
 #include "cli/common_settings.h"
 #include "cli/find_model.h"
 #include "cli/local_model.h"
+#include "cli/model_settings.h"
 #include "cli/onnx_model.h"
 #include "cli/policy_settings.h"
 #include "cli/service_settings.h"

@@ -3,6 +3,8 @@
 #include <filesystem>
 #include <random>
 
+#include "cli/common_settings.h"
+
 namespace miser::cli {
 namespace {
 
@@ -107,11 +109,6 @@ constexpr base::Setting kCalibration{
     .help = "How many tokens generated text becomes, as a run's settings give it. Without it, the endpoint is asked.",
 };
 
-std::optional<int> given_count(const base::Settings& settings, const base::Setting& setting) {
-  if (!settings.has(setting)) return std::nullopt;
-  return static_cast<int>(settings.integer(setting));
-}
-
 Result<std::optional<measure::Range>> given_range(const base::Settings& settings, const base::Setting& setting,
                                                   int most) {
   if (!settings.has(setting)) return std::nullopt;
@@ -129,11 +126,11 @@ std::vector<const base::Setting*> workload_settings() {
 }
 
 Result<measure::Workload> load_workload(const base::Settings& settings, bool mix) {
-  measure::WorkloadOptions options{.shared_prefix = given_count(settings, kSharedPrefix),
-                                   .max_tokens = given_count(settings, kReplyLimit),
+  measure::WorkloadOptions options{.shared_prefix = count_if_given(settings, kSharedPrefix),
+                                   .max_tokens = count_if_given(settings, kReplyLimit),
                                    .shuffle = settings.toggle(kShuffle),
-                                   .max_prompt_tokens = given_count(settings, kMaxPromptTokens),
-                                   .block_tokens = given_count(settings, kBlockTokens)};
+                                   .max_prompt_tokens = count_if_given(settings, kMaxPromptTokens),
+                                   .block_tokens = count_if_given(settings, kBlockTokens)};
   options.mix = mix;
   if (settings.has(kWorkload)) options.source = settings.text(kWorkload);
   if (settings.has(kWorkloadSeed)) options.seed = settings.integer(kWorkloadSeed);

@@ -8,7 +8,7 @@
 #include "loop/report/page.h"
 #include "loop/report/waterfall.h"
 
-// The numbers behind the page's charts, in the shapes that page/charts.js draws. Times are milliseconds.
+// The numbers behind the page's charts, in the shapes that the scripts of page/ draw. Times are milliseconds.
 namespace miser::report {
 
 // Requests drawn one by one, of all runs together; no run gets fewer than the second figure.

@@ -54,9 +54,7 @@ Table key_figures(const run::Run& run, const run::Summary& summary) {
     return cell;
   };
   for (const run::Metric metric : metrics_to_show(summary, run.endpoint.streamed)) {
-    const bool limited =
-        summary.target && std::ranges::count(summary.target->slo.limits, metric, &run::Limit::metric) > 0;
-    if (limited || metric == run::Metric::tpot) continue;
+    if (has_limit(summary, metric) || metric == run::Metric::tpot) continue;
     add(fmt::format("{}, p95", label(metric)), run::format_ms(summary[metric]->p95.value),
         {"", "median " + run::format_ms(summary[metric]->p50.value)});
   }

@@ -19,6 +19,7 @@ std::string_view caveat(run::Source source);
 
 // "1 request", "12,800 requests"
 std::string counted(int64_t count, std::string_view noun);
+// "12,800"
 std::string grouped(int64_t count);
 
 // "4 requests/s" or "8 clients"; empty if the phase had neither.

@@ -43,10 +43,6 @@ class Clauses {
 run::Ms median_of(const run::Spread& spread) { return spread ? run::Ms(spread->p50.value) : std::nullopt; }
 run::Ms p95_of(const run::Spread& spread) { return spread ? run::Ms(spread->p95.value) : std::nullopt; }
 
-bool has_limit(const run::Summary& summary, Metric metric) {
-  return summary.target && std::ranges::count(summary.target->slo.limits, metric, &run::Limit::metric) > 0;
-}
-
 std::optional<Cell> sweep_verdict(const run::Summary& summary) {
   if (summary.sweep.empty() || !summary.target) return std::nullopt;
   const auto all = [&](bool met) {
@@ -127,6 +123,10 @@ Focus focus_of(const run::Summary& summary, bool streamed) {
     focus = {verdict.limit.metric, verdict.limit.percentile, verdict.limit.ms};
   }
   return focus;
+}
+
+bool has_limit(const run::Summary& summary, Metric metric) {
+  return summary.target && std::ranges::count(summary.target->slo.limits, metric, &run::Limit::metric) > 0;
 }
 
 std::vector<Metric> metrics_to_show(const run::Summary& summary, bool streamed) {

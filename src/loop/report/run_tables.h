@@ -17,6 +17,7 @@ struct Focus {
 };
 Focus focus_of(const run::Summary& summary, bool streamed);
 
+bool has_limit(const run::Summary& summary, run::Metric metric);
 // Those that were measured and are not merely another one again.
 std::vector<run::Metric> metrics_to_show(const run::Summary& summary, bool streamed);
 

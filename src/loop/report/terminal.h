@@ -7,9 +7,12 @@
 #include "loop/isolate/diagnosis.h"
 #include "loop/reassess/comparison.h"
 
-// What measure, isolate and reassess print. Each text starts with its verdict, ends with a newline and fits 100
-// columns. Text from users and servers cannot command the terminal.
+// What the loop's commands print. Each text starts with its verdict, ends with a newline and fits 100 columns.
+// Text from users and servers cannot command the terminal.
 namespace miser::report {
+
+struct Report;
+struct Story;
 
 struct Style {
   bool colour = false;
@@ -18,7 +21,7 @@ struct Style {
 // Colour only if standard output is a terminal that has it, and NO_COLOR is unset.
 Style standard_output_style();
 
-// The run's main phase against `slo`, which is null if there is no target; then its cold requests and sweep steps.
+// The run's main phase against `slo`, which is null if there is no target, with its sweep steps and cold requests.
 std::string run_text(const run::Run& run, const run::Slo* slo, Style style = standard_output_style());
 
 // `diagnosis` is that of `run` against `slo`.
@@ -28,10 +31,8 @@ std::string diagnosis_text(const run::Run& run, const run::Slo& slo, const isola
 std::string comparison_text(const reassess::Comparison& comparison, Style style = standard_output_style());
 
 // That of the comparison, if it is of two runs; otherwise that of the last run.
-struct Report;
 std::string report_text(const Report& report, Style style = standard_output_style());
 
-struct Story;
 std::string story_text(const Story& story, Style style = standard_output_style());
 
 }  // namespace miser::report

@@ -10,7 +10,7 @@
 #include "loop/tune/tap.h"
 #include "serving/policy/context_policy.h"
 
-// What a Config means. The command line supplies it, from the same code that `miser serve` runs.
+// What a Config means. The command line supplies it, from the same code that `miser serve` or `miser edge` runs.
 namespace miser::tune {
 
 // A server in this process. It stops when this is destroyed.
@@ -35,8 +35,8 @@ struct Blueprint {
 struct Site {
   Space space{{}};
   std::function<Result<Deployment>(const Config&)> deploy;
-  std::function<Result<Blueprint>(const Config&, const std::string& model_name)>
-      blueprint;  // empty where nothing can be simulated
+  // Empty where nothing can be simulated.
+  std::function<Result<Blueprint>(const Config&, const std::string& model_name)> blueprint;
   // Fills in what lets `miser measure --like` repeat a run.
   std::function<void(run::Run&, const measure::Workload&, const measure::Load&)> describe;
 };

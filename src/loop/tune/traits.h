@@ -21,15 +21,15 @@ struct Traits {
   std::string delimiter;  // between them, if the config lacks one and they have no tags
   bool history = false;
   bool priorities = false;
+  bool repeats = false;   // of whole requests
   std::string openings;   // instructions that many requests begin with, as the text of a file for `warm`
   std::string warm_file;  // where that is
   int context = 0;
-  bool repeats = false;                      // of whole requests
   std::vector<std::string> small_upstreams;  // of a gateway's pool "small"
   std::vector<Model> models;                 // the slowest first
 };
 
-// Of the first requests. Sets the members down to `openings`, and `repeats`.
+// Of the first requests. Sets the members down to `openings`.
 Result<Traits> traits_of(const measure::Workload& workload, const measure::Target& target, int64_t requests,
                          const Config& config);
 

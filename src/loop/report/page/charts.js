@@ -21,7 +21,7 @@ function drawWaterfall(group, {span, allowed, metric}, width) {
     const cut = start > axis.scale.end;
     const outline =
       `M${at(from)} ${y - 9}H${at(cut ? to - 8 : to)}L${at(to)} ${y}L${at(cut ? to - 8 : to)} ${y + 9}H${at(from)}Z`;
-    
+
     parts.push(svg("g", {class: `segment ${segment}`},
       words(segment, 0, y + (caveat ? 0 : 4), "start", "strong"), caveat && words(caveat, 0, y + 12),
       svg("path", {class: "bar", d: outline}), caveat && svg("path", {class: "hatch", d: outline}),

@@ -112,7 +112,7 @@ function timelineSection(run, details) {
 
 function drawPromptLengths(requests, {shown, label, allowed}, details, width) {
   const lengths = shown.map(request => request.read);
-  
+
   const title =
     `Prompt tokens${requests.cached ? ", less those cached" : ""}${requests.estimated ? " (estimated)" : ""}`;
   const scale = linearScale(Math.max(...lengths) * 1.04, ticksFor(width), {whole: true, exact: true});

@@ -163,6 +163,13 @@ run::Records pointers_to(const std::deque<run::Record>& records) {
   return pointers;
 }
 
+// `same` is how many of its count agree.
+Result<Quality> with_share(Quality quality, double same) {
+  if (quality.count == 0) return invalid("quality cannot be compared: the untuned server answers no request");
+  quality.after = same / quality.count;
+  return quality;
+}
+
 Result<Quality> compare_words(const std::vector<Sheet>& lead, const std::vector<Sheet>& sheets) {
   Quality quality{.kind = Quality::Kind::wording};
   int64_t same = 0;
@@ -173,9 +180,7 @@ Result<Quality> compare_words(const std::vector<Sheet>& lead, const std::vector<
       quality.count += static_cast<int>(words.size());
     }
   }
-  if (quality.count == 0) return invalid("quality cannot be compared: the untuned server answers no request");
-  quality.after = static_cast<double>(same) / quality.count;
-  return quality;
+  return with_share(quality, static_cast<double>(same));
 }
 
 Result<Quality> compare_tokens(const Config& untuned, const Config& config, const Slice& slice,
@@ -193,9 +198,7 @@ Result<Quality> compare_tokens(const Config& untuned, const Config& config, cons
       quality.count += answer.places;
     }
   }
-  if (quality.count == 0) return invalid("quality cannot be compared: the untuned server answers no request");
-  quality.after = agreed / quality.count;
-  return quality;
+  return with_share(quality, agreed);
 }
 
 }  // namespace

@@ -22,7 +22,7 @@ class Lab final : public Bench {
   Result<run::Run> simulate(const Config& config, const Slice& slice, const Trial& basis) override;
   Result<Quality> quality(const Config& untuned, const Config& config, const Slice& slice) override;
 
-  // With what the runs that are not repeated once took.
+  // Includes the time that the runs recalled from the journal once took.
   double elapsed_ms() const override { return recalled_ms_ + base::to_ms(base::Clock::now() - start_); }
 
  private:

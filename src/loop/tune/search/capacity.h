@@ -10,8 +10,8 @@ namespace miser::tune {
 // How many machines a load takes.
 struct Capacity {
   run::Slo slo;  // that the plan is for
-  std::optional<run::Verdict>
-      alone;                   // of requests sent one at a time, if even they miss the target, which `slo` then relaxes
+  // Of requests sent one at a time, if even they miss the target, which `slo` then relaxes.
+  std::optional<run::Verdict> alone;
   double rate = 0;             // requests a second that one machine holds
   std::optional<int> clients;  // likewise, in a closed loop
   int replicas = 0;
