@@ -19,6 +19,9 @@ namespace {
 
 using EndingKind = AsyncHttp::Ending::Kind;
 
+// Of one reply, read and not yet handed on. Beyond it the rest stays in the socket, which slows the sender.
+constexpr size_t kMostWaitingBytes = size_t{1} << 20;
+
 struct OpenRequest : std::enable_shared_from_this<OpenRequest> {
   EventLoop* loop = nullptr;
   AsyncHttp::Id id = 0;
@@ -30,27 +33,37 @@ struct OpenRequest : std::enable_shared_from_this<OpenRequest> {
   AsyncHttp::OnEnd on_end;
   AsyncHttp::Ending ending;
   EventLoop::Timer deadline = 0;
+  size_t waiting_bytes = 0;
+  bool paused = false;
   std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> curl{curl_easy_init(), curl_easy_cleanup};
 
-  void take_header(std::string_view line) {
+  size_t take_header(std::string_view line) {
     ending.head.take_line(line);
     if (!ending.answered && ending.head.status >= 200 && ending.connected) ending.answered = base::Clock::now();
+    return line.size();
   }
 
-  void take_body(std::string_view bytes) {
+  size_t take_body(std::string_view bytes) {
+    paused = waiting_bytes > kMostWaitingBytes;
+    if (paused) return CURL_WRITEFUNC_PAUSE;
     const base::TimePoint now = base::Clock::now();
     // Once a reply has begun, libcurl does not send the request again.
     if (!body.empty() && info<curl_off_t>(CURLINFO_SIZE_UPLOAD_T) >= std::ssize(body)) std::string().swap(body);
-    loop->defer([self = shared_from_this(), piece = std::string(bytes), now] {
-      self->on_piece(self->ending.head, piece, now);
-    });
+    loop->defer([self = shared_from_this(), piece = std::string(bytes), now] { self->hand_on(piece, now); });
+    waiting_bytes += bytes.size();
+    return bytes.size();
   }
 
-  template <void (OpenRequest::*take)(std::string_view)>
+  void hand_on(const std::string& piece, base::TimePoint read_at) {
+    waiting_bytes -= piece.size();
+    on_piece(ending.head, piece, read_at);
+    if (waiting_bytes == 0 && std::exchange(paused, false) && curl) curl_easy_pause(curl.get(), CURLPAUSE_CONT);
+  }
+
+  template <size_t (OpenRequest::*take)(std::string_view)>
   static size_t receive(char* bytes, size_t size, size_t count, void* self) {
     try {
-      (static_cast<OpenRequest*>(self)->*take)({bytes, size * count});
-      return size * count;
+      return (static_cast<OpenRequest*>(self)->*take)({bytes, size * count});
     } catch (const std::bad_alloc&) {  // must not unwind through libcurl
       return 0;
     }

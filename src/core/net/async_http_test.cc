@@ -58,6 +58,26 @@ TEST_F(AsyncRequests, ConnectionsAreKeptAndOnlyTheirFirstRequestPaysForThem) {
   EXPECT_TRUE(last.started <= last.connected && last.connected <= last.answered && last.answered <= last.ended);
 }
 
+TEST_F(AsyncRequests, AFastReplyIsReadOnlyALittleAheadOfItsCallbackAndArrivesWhole) {
+  answer_in_batches(1);
+  std::string body;
+  for (int i = 0; body.size() < size_t{12} << 20; ++i) body += std::to_string(i);
+  std::string echoed;
+  std::vector<std::pair<base::TimePoint, size_t>> handed;  // when, and how much in all
+  size_t furthest_ahead = 0;
+  send(body, [&](const ReplyHead&, std::string_view piece, base::TimePoint read_at) {
+    const auto after_reading = std::ranges::lower_bound(handed, std::pair(read_at, size_t{0}));
+    if (after_reading != handed.end()) furthest_ahead = std::max(furthest_ahead, echoed.size() - after_reading->second);
+    std::this_thread::sleep_for(200us);
+    echoed += piece;
+    handed.emplace_back(Clock::now(), echoed.size());
+  });
+  loop->run();
+  EXPECT_EQ(endings.at(0).kind, Ending::Kind::complete);
+  EXPECT_TRUE(echoed == body);
+  EXPECT_LT(furthest_ahead, size_t{2} << 20);
+}
+
 TEST_F(AsyncRequests, ASlowCallbackDoesNotShiftTheStampOfWhatHadArrived) {
   server->start([](IncomingRequest, const std::shared_ptr<Responder>& responder) {
     responder->begin("text/plain");
