@@ -75,6 +75,21 @@ def test_a_real_worker_answers_as_it_does_alone(rig, smollm):
     assert edge.send("/miser/diagnosis").json["workers"][0]["up"]
 
 
+def test_calls_that_take_turns_are_streamed_whole_in_the_other_apis(rig):
+    turns = [(0, "f", '{"a"'), (1, "g", '{"b"'), (0, None, ": 1"), (1, None, ": 2}"), (0, None, "}")]
+    calls = [{"index": index, "function": {"name": name, "arguments": text}} for index, name, text in turns]
+    pieces = [event({"choices": [{"delta": {"tool_calls": [call]}}]}) for call in calls]
+    edge = rig.edge(rig.upstream(Answer([*pieces, piece("", "tool_calls"), DONE], headers=STREAM.headers)))
+    expected = [("f", {"a": 1}), ("g", {"b": 2})]
+    with edge.client.responses.stream(model=MODEL, input="Hello") as stream:
+        assert [(call.name, json.loads(call.arguments)) for call in stream.get_final_response().output] == expected
+    with (
+        anthropic.Anthropic(base_url=f"http://127.0.0.1:{edge.port}", api_key="none") as client,
+        client.messages.stream(model=MODEL, messages=[{"role": "user", "content": "Hello"}], max_tokens=8) as stream,
+    ):
+        assert [(call.name, call.input) for call in stream.get_final_message().content] == expected
+
+
 def test_unknown_fields_pass_both_ways(rig):
     head = {"index": 0, **CALL, "function": {"name": "f", "arguments": '{"a"'}}
     usage = {"prompt_tokens": 7, "completion_tokens": 3, "cost": 0.5, "prompt_tokens_details": {"audio_tokens": 2}}

@@ -1,5 +1,7 @@
 #include "serving/wire/parts_reply.h"
 
+#include "core/base/words.h"
+
 namespace miser::wire {
 
 std::string PartsReply::begin(const api::Accepted& accepted) {
@@ -9,19 +11,46 @@ std::string PartsReply::begin(const api::Accepted& accepted) {
 
 std::string PartsReply::add(const api::Delta& delta) {
   unplaced_.insert(unplaced_.end(), delta.scores.begin(), delta.scores.end());
-  append(Part::Kind::reasoning, delta.reasoning);
-  append(Part::Kind::text, delta.text, unplaced_);
-  if (delta.says_anything()) unplaced_.clear();
+  if (!(delta.reasoning.empty() && delta.text.empty()) && must_wait()) {
+    waiting_->reasoning += delta.reasoning;
+    waiting_->text += delta.text;
+  } else {
+    add_words(delta);
+  }
   for (const api::CallDelta& call : delta.calls) {
-    if (!call.name.empty()) open(Part::Kind::call, call.name);
-    append(Part::Kind::call, call.arguments);
+    const bool continues = call.name.empty() && call.index == open_call_;
+    !continues&& must_wait() ? api::join_calls({call}, waiting_ -> calls) : add_call(call);
   }
   finish_ = delta.finish;
   stop_ = delta.stop;
   return std::exchange(out_, {});
 }
 
+// An upstream's calls may take turns, but a part cannot be opened again.
+bool PartsReply::must_wait() {
+  if (!waiting_ && open_call_ && !Json::accept(parts_.back().text)) waiting_.emplace();
+  return waiting_.has_value();
+}
+
+void PartsReply::add_words(const api::Delta& delta) {
+  append(Part::Kind::reasoning, delta.reasoning);
+  append(Part::Kind::text, delta.text, unplaced_);
+  if (delta.says_anything()) unplaced_.clear();
+}
+
+void PartsReply::add_call(const api::CallDelta& call) {
+  if (!call.name.empty()) {
+    open(Part::Kind::call, call.name);
+    open_call_ = call.index;
+  }
+  if (call.index == open_call_ || !base::trimmed(call.arguments).empty()) append(Part::Kind::call, call.arguments);
+}
+
 std::string PartsReply::finish(const api::Finished& finished, base::TimePoint now) {
+  if (waiting_) {
+    add_words(*waiting_);
+    for (const api::CallDelta& call : waiting_->calls) add_call(call);
+  }
   if (parts_.empty()) open(Part::Kind::text);
   if (stream_) closed(parts_.back());
   const Json whole = ended(finished, now);
@@ -40,6 +69,7 @@ void PartsReply::emit(const Json& event) {
 void PartsReply::open(Part::Kind kind, const std::string& name) {
   if (stream_ && !parts_.empty()) closed(parts_.back());
   parts_.push_back({kind, new_call_id(), name});
+  open_call_.reset();
   if (stream_) opened(parts_.back());
 }
 

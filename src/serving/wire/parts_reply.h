@@ -43,11 +43,16 @@ class PartsReply : public ReplyWriter {
   const std::string& stop_string() const { return stop_; }
 
  private:
+  bool must_wait();
+  void add_words(const api::Delta& delta);
+  void add_call(const api::CallDelta& call);
   void open(Part::Kind kind, const std::string& name = "");
   void append(Part::Kind kind, const std::string& piece, std::span<const api::ScoredToken> scores = {});
 
   bool stream_;
   std::vector<Part> parts_;
+  std::optional<int> open_call_;            // the index of the last part, if that is a call
+  std::optional<api::Delta> waiting_;       // until the end: what came while that call was unfinished
   std::vector<api::ScoredToken> unplaced_;  // of tokens whose text has not come yet
   std::optional<api::FinishReason> finish_;
   std::string stop_;
