@@ -1,33 +1,23 @@
-"""Just past a limit of docs/limits.md comes a refusal that names it, from a process whose memory is capped."""
+"""A request just past a limit of docs/limits.md gets a refusal that names it, from a server with capped memory."""
 
-import json
-import shutil
-import struct
-import subprocess
-
+import onnx
 import pytest
-from generated_models import edit_json
-from report_runs import run_of, traffic
+from capped import SERVER_CAP
 from running_server import CHAT, COMPLETIONS, MODEL, chat_body, serving
 from small_language_models import language_model
 
-# Of all writable mappings, touched or not. A model's arenas and the threads' stacks take most of a server's.
-SERVER_CAP = ["prlimit", f"--data={1536 << 20}"]
-COMMAND_CAP = ["prlimit", f"--data={200 << 20}"]
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TENSOR = {"name": "x", "datatype": "FP32", "shape": [1], "data": [0]}
 USER = {"role": "user", "content": ""}
 CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return language_model(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(scope="module")
-def server(miser, model, tmp_path_factory):
-    with serving(
-        [*SERVER_CAP, miser, "serve", f"{MODEL}={model}", "--threads=1"], tmp_path_factory.mktemp("log")
-    ) as own:
+def server(miser, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    command = [*SERVER_CAP, miser, "serve", f"{MODEL}={language_model(folder / 'model')}", "--threads=1"]
+    with serving(command, folder) as own:
         yield own
 
 
@@ -68,92 +58,67 @@ REQUESTS = {
     "a pattern": (lambda: matching("a" * 65_537), "pattern"),
     "a pattern's groups": (lambda: matching("(" * 65 + ")" * 65), "pattern"),
     "a pattern's states": (lambda: matching("^((a{100}){100}){100}$"), "pattern"),
+    "alternatives": (
+        lambda: under_schema({"allOf": [{"anyOf": [{"type": "string"}, {"type": "null"}]} for _ in range(65)]}),
+        "64",
+    ),
+    "a schema's steps": (
+        lambda: under_schema(
+            {
+                "type": "array",
+                "prefixItems": [{"type": "string", "pattern": f"^[ab]*a[ab]{{10}}{i}$"} for i in range(500)],
+            }
+        ),
+        "steps",
+    ),
+    "listed choices' bytes": (lambda: chat_body(choice=["a" * (1 << 20), "b"]), "1048576"),
+    "documents in a message": (
+        lambda: chat_body("a|" * 10_002 + "?", document_delimiter="|", keep_documents=1),
+        "10000",
+    ),
+    "a delimiter": (lambda: chat_body(document_delimiter="a" * 257, keep_documents=1), "256"),
+    "top tokens": (lambda: chat_body(logprobs=True, top_logprobs=21), "20"),
+    "timeout": (lambda: chat_body(timeout_ms=86_400_001), "86400000"),
 }
+INFER = "/v2/models/same/infer"
+OTHER_ROUTES = {
+    "texts to embed": ("/v1/embeddings", {"model": EMBEDDER, "input": ["a"] * 8193}, "8192"),
+    "documents to rank": ("/v1/rerank", {"model": RERANKER, "query": "a", "documents": ["a"] * 8193}, "8192"),
+    "copies of a query": (
+        "/v1/rerank",
+        {"model": RERANKER, "query": "a" * 8193, "documents": ["a"] * 8192},
+        "67108864",
+    ),
+    "inputs": (INFER, {"inputs": [TENSOR] * 1025}, "1024"),
+    "outputs": (INFER, {"inputs": [TENSOR], "outputs": [{"name": "y"}] * 1025}, "1024"),
+    "dimensions": (INFER, {"inputs": [TENSOR | {"shape": [1] * 33}]}, "32"),
+}
+
+
+def assert_refused(reply, cause):
+    error = reply.json["error"]
+    said = error if isinstance(error, str) else error["message"]
+    assert reply.status in (400, 413, 431) and cause in said.replace(",", ""), reply.text[:300]
 
 
 @pytest.mark.parametrize("name", REQUESTS)
 def test_a_request_past_a_limit_is_refused_and_the_server_goes_on(server, name):
     make, cause = REQUESTS[name]
     body = make()
-    reply = server.send(COMPLETIONS if isinstance(body, dict) and "prompt" in body else CHAT, body)
-    assert reply.status in (400, 413) and cause in reply.json["error"]["message"].replace(",", ""), reply.text[:300]
+    assert_refused(server.send(COMPLETIONS if isinstance(body, dict) and "prompt" in body else CHAT, body), cause)
     assert server.send(CHAT, chat_body("Hi", max_tokens=1)).status == 200
 
 
-def sparse(path, size, start=b""):
-    with path.open("wb") as file:
-        file.write(start)
-        file.truncate(size)
-    return path
+def test_so_is_a_long_head(server):
+    assert_refused(server.send(CHAT, chat_body(), {"X-Filler": "a" * (64 << 10)}), "65536")
 
 
-def written(path, content):
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
-
-
-def gguf_of(folder, keys):
-    return ["bench", sparse(folder / "m.gguf", 1 << 30, b"GGUF" + struct.pack("<IQQ", 3, 0, keys))]
-
-
-def configured(folder, **settings):
-    edit_json(folder / "config.json", **settings)
-    return ["bench", folder]
-
-
-def templated(folder, source):
-    return ["chat", folder, "-p", "Hi", "--threads=1", "--chat-template", written(folder / "t.jinja", source)]
-
-
-def tasks(folder, path):
-    return ["eval", folder, "--tasks", path]
-
-
-FILES = {
-    "a config": (lambda at: ["serve", "--config", sparse(at / "c.yaml", 1 << 32)], "1 MiB"),
-    "tokenizer.json": (lambda at: ["tokenize", sparse(at / "tokenizer.json", 1 << 32).parent], "256 MiB"),
-    "config.json": (lambda at: ["bench", sparse(at / "config.json", 1 << 32).parent], "256 MiB"),
-    "a safetensors header": (
-        lambda at: ["bench", sparse(at / "model.safetensors", 1 << 32, struct.pack("<Q", 100_000_001)).parent],
-        "100000001",
-    ),
-    "GGUF keys": (lambda at: gguf_of(at, 65_537), "65537"),
-    "layers": (lambda at: configured(at, num_hidden_layers=1025), "1024"),
-    "heads": (lambda at: configured(at, num_attention_heads=1025), "1024"),
-    "width": (lambda at: configured(at, hidden_size=65_537), "65536"),
-    "inner width": (lambda at: configured(at, intermediate_size=1_048_577), "1048576"),
-    "vocabulary": (lambda at: configured(at, vocab_size=4_194_305), "4194304"),
-    "a run file": (lambda at: ["isolate", sparse(at / "run.json", 4001 << 20, b"{")], "4000 MiB"),
-    "runs": (
-        lambda at: ["report", *[written(at / "r.json", json.dumps(run_of(traffic(5, 4))))] * 101, "-o", at / "r.html"],
-        "usage",
-    ),
-    "a workload": (lambda at: tasks(at, sparse(at / "w.jsonl", (2 << 30) + 1, b"{")), "2 GiB"),
-    "a workload's depth": (lambda at: tasks(at, written(at / "w.jsonl", '{"a":' * 129 + "1" + "}" * 129)), "128"),
-    "a table's columns": (lambda at: tasks(at, written(at / "w.csv", "prompt" + ",a" * 4096 + "\nHi\n")), "4096"),
-}
-TEMPLATES = {
-    "size": ("a" * ((1 << 20) + 1), "1048576"),
-    "nesting": ("{{" + "(" * 101 + "1" + ")" * 101 + "}}", "100"),
-    "recursion": ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "2000 levels"),
-    "range": ("{{ range(100001) | length }}", "100000"),
-    "a string": ("{{ 'a' * 70000000 }}", "67108864"),
-}
-
-
-def assert_refused(command, cause):
-    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=60)
-    said = done.stderr.splitlines()[-1]
-    assert done.returncode in (1, 2) and cause in said.replace(",", "") and "out of memory" not in said, said[:300]
-
-
-@pytest.mark.parametrize("name", FILES)
-def test_a_file_past_a_limit_is_refused_without_being_read(miser, model, tmp_path, name):
-    make, cause = FILES[name]
-    assert_refused([*COMMAND_CAP, miser, *make(shutil.copytree(model, tmp_path / "m"))], cause)
-
-
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_a_template_past_a_limit_is_refused(miser, model, tmp_path, name):
-    source, cause = TEMPLATES[name]
-    assert_refused([*SERVER_CAP, miser, *templated(shutil.copytree(model, tmp_path / "m"), source)], cause)
+@pytest.mark.parametrize("name", OTHER_ROUTES)
+def test_so_is_a_request_to_an_encoder_or_a_tensor_model(miser, tmp_path, name):
+    route, body, cause = OTHER_ROUTES[name]
+    graph = '<ir_version: 8, opset_import: ["" : 17]> same (float[N] x) => (float[N] y) { y = Identity(x) }'
+    onnx.save(onnx.parser.parse_model(graph), tmp_path / "same.onnx")
+    model = body.get("model", f"same={tmp_path / 'same.onnx'}")
+    with serving([*SERVER_CAP, miser, "serve", model, "--threads=1"], tmp_path) as own:
+        assert_refused(own.send(route, body), cause)
+        assert own.send("/health").status == 200

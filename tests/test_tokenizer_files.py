@@ -296,6 +296,11 @@ def test_broken_gguf_is_refused(driver, tmp_path, changes, message):
     assert message in driver.refusal(v.write_gguf(tmp_path / "broken.gguf", **fields))
 
 
+def test_gguf_may_name_no_token_for_a_role(driver, tmp_path):
+    fields = {"model": "gpt2", "pre": "gpt-2", "tokens": ["a", "b", "ab"], "merges": ["a b"], "eos_token_id": -1}
+    assert driver.facts(v.write_gguf(tmp_path / "none.gguf", **fields))["stops"] == []
+
+
 def test_gguf_names_its_stop_tokens(driver, tmp_path):
     tokens = ["a", "b", "ab", "<one>", "<two>", "<three>", "</s>", "<|im_end|>"]
     ids = {"eos_token_id": 3, "eot_token_id": 4, "eom_token_id": 5}

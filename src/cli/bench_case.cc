@@ -40,7 +40,7 @@ Result<BenchCase> BenchCase::parse(std::string_view name, int decode_tokens) {
 Result<BenchTrial> BenchTrial::prepare(const BenchCase& bench_case, const BenchCase& before, api::Executor& executor) {
   const api::ExecutorLimits& limits = executor.limits();
   const int64_t length = int64_t{bench_case.depth} + bench_case.tokens;
-  const int64_t pages = (length + api::kPageTokens - 1) / api::kPageTokens;
+  const int64_t pages = api::pages_for(length);
   const auto too_large = [&](std::string_view what, int64_t needed, int most, std::string_view flag) {
     return failure(ErrorKind::usage, "{} needs {} {}, but there are {}; see {}", bench_case.name, needed, what, most,
                    flag);

@@ -29,7 +29,7 @@ bool input_arrives(int timeout_ms) {
 }
 
 std::string as_message(std::string_view text) {
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  text = base::without_bom(text);
   std::string message;
   for (const char c : text) {
     if (c == '\n' && message.ends_with('\r')) message.pop_back();
@@ -58,6 +58,8 @@ std::string without_controls(std::string_view text) {
 }  // namespace
 
 bool input_is_terminal() { return isatty(STDIN_FILENO) == 1; }
+
+bool can_draw_on_stderr() { return isatty(STDERR_FILENO) == 1 && base::environment_variable("TERM") != "dumb"; }
 
 Result<std::string> read_piped_message() {
   std::string text;
@@ -107,7 +109,7 @@ bool write_reply_text(std::string_view text) {
 void write_reasoning(std::string_view text) { std::fputs(without_controls(text).c_str(), stderr); }
 
 void write_aside(std::string_view line) {
-  const bool dim = isatty(STDERR_FILENO) == 1 && base::environment_variable("NO_COLOR").empty();
+  const bool dim = can_draw_on_stderr() && base::environment_variable("NO_COLOR").empty();
   std::fputs((dim ? fmt::format("\x1b[2m{}\x1b[0m\n", line) : fmt::format("{}\n", line)).c_str(), stderr);
 }
 

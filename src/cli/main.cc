@@ -83,6 +83,9 @@ Status run_command(const Command& command, const CLI::App& app, const Words& aft
     if (most == 1 && operands.size() > 1) operands.resize(1);
   }
   if (operands.size() > most) {
+    if (most > 2)
+      return failure(ErrorKind::usage, "{} takes at most {} of {}, not {}", command.name, most, command.operand,
+                     operands.size());
     return failure(ErrorKind::usage, "unexpected \"{}\"; usage: {}", operands[most], synopsis(command));
   }
   if (std::ssize(operands) < command.min_operands) {

@@ -1,11 +1,10 @@
 #include "cli/measure_progress.h"
 
-#include <unistd.h>
-
 #include <atomic>
 #include <cstdio>
 #include <utility>
 
+#include "cli/console.h"
 #include "core/base/log.h"
 #include "core/base/words.h"
 #include "core/run/units.h"
@@ -46,7 +45,7 @@ std::string progress_text(const measure::Progress& progress) {
 }  // namespace
 
 RunProgress::RunProgress()
-    : on_terminal_(isatty(STDERR_FILENO) != 0 && base::environment_variable("TERM") != "dumb"),
+    : on_terminal_(can_draw_on_stderr()),
       on_interrupt_(std::signal(SIGINT, ask_to_stop)),
       on_terminate_(std::signal(SIGTERM, ask_to_stop)) {}
 

@@ -34,8 +34,8 @@ constexpr Setting kKvMemory{
     .unit = "BYTES",
     .min = 1,
     .help =
-        "The most memory for the KV cache, which takes it only as needed. Without it, half of what is available "
-        "once the weights are loaded, divided among the models.",
+        "The most memory for the KV cache, which on a CPU takes it only as needed. Without it, half of what is "
+        "available once the weights are loaded, divided among the models.",
 };
 constexpr Setting kSnapshotMemory{
     .name = "snapshot-memory",

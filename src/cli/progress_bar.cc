@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "cli/console.h"
 #include "core/base/log.h"
 #include "core/base/words.h"
 
@@ -32,7 +33,7 @@ void draw_bar(std::string_view file, double share, const std::string& figures) {
 
 }  // namespace
 
-ProgressBar::ProgressBar() : on_terminal_(isatty(STDERR_FILENO) != 0 && base::environment_variable("TERM") != "dumb") {}
+ProgressBar::ProgressBar() : on_terminal_(can_draw_on_stderr()) {}
 
 ProgressBar::~ProgressBar() {
   if (bar_drawn_) std::fputs("\n", stderr);

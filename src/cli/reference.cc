@@ -98,7 +98,8 @@ bool reads_models(const Command& command) {
 }
 
 std::string synopsis(const Command& command) {
-  std::string operands = fmt::format("{}{}", command.operand, command.max_operands > 1 ? "..." : "");
+  std::string operands =
+      fmt::format("{}{}", command.operand, command.max_operands > std::max(1, command.min_operands) ? "..." : "");
   if (command.max_operands > 0 && command.min_operands == 0) operands = fmt::format("[{}]", operands);
   return fmt::format("miser {}{}{}{}", command.name, operands.empty() ? "" : " ", operands,
                      command.settings.empty() ? "" : " [OPTIONS]");

@@ -1,10 +1,9 @@
 #include "cli/stage_progress.h"
 
-#include <unistd.h>
-
 #include <cmath>
 #include <csignal>
 
+#include "cli/console.h"
 #include "core/base/log.h"
 
 namespace miser::cli {
@@ -21,7 +20,7 @@ std::string minutes_and_seconds(double seconds) {
 
 }  // namespace
 
-StageProgress::StageProgress() : on_terminal_(isatty(STDERR_FILENO) != 0) {
+StageProgress::StageProgress() : on_terminal_(can_draw_on_stderr()) {
   for (const int signal : {SIGINT, SIGTERM}) {
     std::signal(signal, [](int caught) {
       stage_interrupted = 1;

@@ -5,7 +5,6 @@
 #include <filesystem>
 
 #include "cli/model_settings.h"
-#include "core/api/event.h"
 #include "core/base/file.h"
 #include "core/base/log.h"
 #include "core/base/words.h"

@@ -46,7 +46,7 @@ Status run(const std::vector<std::string>& operands, const base::Settings& /*set
 Command tokenize_command() {
   return {
       .name = "tokenize",
-      .summary = "Print the token ids of standard input as a JSON list",
+      .summary = "Print the token ids of standard input as a JSON list.",
       .operand = "MODEL",
       .min_operands = 1,
       .max_operands = 1,

@@ -16,6 +16,8 @@ enum class PageId : int32_t { none = -1 };
 inline constexpr int kPageTokens = 32;
 inline constexpr int kMaxPageGroups = 2;
 
+constexpr int pages_for(int64_t tokens) { return static_cast<int>((tokens + kPageTokens - 1) / kPageTokens); }
+
 // Applied in this order: penalties, bias and bans, temperature, top-k, top-p, min-p.
 struct Sampling {
   float temperature = 1;  // 0 takes the most likely token, the lowest id among equals

@@ -1,5 +1,7 @@
 #include "core/base/file.h"
 
+#include "core/base/words.h"
+
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -41,7 +43,7 @@ Result<std::string> read_text_file(const std::string& path, size_t most_bytes) {
     if (std::ferror(file.get()) != 0) return from_errno("read", path);
     if (text.size() > most_bytes) return too_large();  // a pipe states no size
   }
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  text.erase(0, text.size() - without_bom(text).size());
   return text;
 }
 

@@ -11,6 +11,7 @@
 namespace miser::base {
 
 std::string_view trimmed(std::string_view text);
+std::string_view without_bom(std::string_view text);  // UTF-8's byte-order mark
 std::string lower_case(std::string_view text);
 bool is_visible_ascii(std::string_view text);  // so without spaces, and safe in a header
 

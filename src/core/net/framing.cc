@@ -38,7 +38,7 @@ void LineFramer::finish(const OnLine& on_line) {
 
 void LineFramer::emit(std::string_view line, const OnLine& on_line) {
   if (!partial_.empty()) line = partial_ += line;
-  if (std::exchange(first_, false) && line.starts_with("\xEF\xBB\xBF")) line.remove_prefix(3);
+  if (std::exchange(first_, false)) line = base::without_bom(line);
   on_line(line);
   partial_.clear();
 }

@@ -194,7 +194,7 @@ Result<Run> run_from(dom::element root) {
 }
 
 Result<simdjson::padded_string> padded(std::string_view text) {
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  text = base::without_bom(text);
   if (text.size() > kMaxRunFileBytes) return invalid("the file is larger than {} MiB", kMaxRunFileBytes >> 20);
   if (base::trimmed(text).empty()) return invalid("the file is empty");
   simdjson::padded_string copy(text);

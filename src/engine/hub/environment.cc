@@ -52,7 +52,7 @@ Result<std::string> read_token() {
     if (file.ok()) token = *file;
   }
   const std::string_view bare = base::trimmed(token);
-  if (!std::ranges::all_of(bare, [](char c) { return c > ' ' && c <= '~'; })) {
+  if (!base::is_visible_ascii(bare)) {
     return failure(ErrorKind::usage, "the Hugging Face token, from HF_TOKEN or the token file, must be one ASCII word");
   }
   return std::string(bare);

@@ -130,7 +130,10 @@ Result<Reply> Remote::follow(Request request, const net::HttpClient::OnBody& on_
 
 bool Remote::retries(const Error& error) {
   const auto requested = std::exchange(retry_after_, {});
-  if (error.kind != ErrorKind::unavailable || !reached_ || failures_ == kMaxRetries || requested > kMaxRetryAfter) {
+  if (error.kind != ErrorKind::unavailable || !reached_ || failures_ == kMaxRetries) return false;
+  if (requested > kMaxRetryAfter) {
+    base::log("the hub asks for a pause of {} s, and miser waits at most {}", requested.count(),
+              kMaxRetryAfter.count());
     return false;
   }
   if (requested.count() > 0) base::log("{}; waiting {} s, as it asks", error.message, requested.count());

@@ -31,7 +31,7 @@ std::vector<std::vector<float>> Encoder::run(std::span<const Text* const> texts)
   plan_.sequences.clear();
   std::span<const api::PageId> free = pages_;
   for (const Text* text : texts) {
-    const size_t pages = (text->tokens.size() + api::kPageTokens - 1) / api::kPageTokens;
+    const size_t pages = api::pages_for(std::ssize(text->tokens));
     MISER_CHECK(pages > 0 && pages <= free.size() && std::ssize(text->tokens) <= config_.context);
     const int first_segment = config_.segments > 1 ? text->first_segment : config_.context;
     plan_.sequences.push_back({.tokens = text->tokens, .prompt_tokens = first_segment, .pages = {free.first(pages)}});

@@ -16,7 +16,7 @@ constexpr double kSnapshotShare = 0.25;
 constexpr int kSnapshotsPerSequence = 2;
 constexpr int64_t kMaxSnapshots = 1 << 20;
 
-int64_t pages_for(int64_t tokens) { return (tokens + api::kPageTokens - 1) / api::kPageTokens; }
+int64_t pages_for(int64_t tokens) { return api::pages_for(tokens); }  // wide, for sums of bytes
 
 // The most that one sequence holds at once. A window spans a step's tokens too, and may start anywhere in a page.
 int64_t sequence_pages(const GroupCost& group, int64_t context, int step_tokens) {

@@ -1,5 +1,7 @@
 #include "engine/runner/intake.h"
 
+#include "engine/text/reply/tools_as_text.h"
+
 #include <algorithm>
 #include <atomic>
 #include <limits>

@@ -1,5 +1,6 @@
 #include "engine/runner/guidance.h"
 #include "engine/runner/test_bed.h"
+#include "engine/text/reply/tools_as_text.h"
 
 namespace miser::runner {
 namespace {

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "engine/runner/engine.h"
-#include "engine/schedule/fake_executor.h"
+#include "engine/schedule/test_executor.h"
 
 // What the runner's tests share.
 namespace miser::runner {

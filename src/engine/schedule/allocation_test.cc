@@ -1,8 +1,8 @@
 #include <gtest/gtest.h>
 
 #include "core/base/count_allocations.h"
-#include "engine/schedule/fake_executor.h"
 #include "engine/schedule/scheduler.h"
+#include "engine/schedule/test_executor.h"
 
 namespace miser::schedule {
 namespace {

@@ -11,7 +11,7 @@ namespace miser::schedule {
 
 class PageLease;
 
-inline int pages_for(int64_t tokens) { return static_cast<int>((tokens + api::kPageTokens - 1) / api::kPageTokens); }
+using api::pages_for;
 
 // The ids of the KV cache's pages; the back end owns their bytes. A page is free, held by leases, or cached: in the
 // prefix tree with no holder. The back end commits memory as a page is first written, so the page freed last is reused

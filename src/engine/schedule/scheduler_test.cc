@@ -43,6 +43,35 @@ TEST(Scheduler, PreemptsTheYoungestAndResumesItWithoutThrashing) {
   EXPECT_EQ(rig.scheduler.preemptions(), 1);
 }
 
+// A pool of n pages denies the next one. As n grows, that falls on every page of prompts, replies and drafts in turn.
+TEST(Scheduler, DenyingTheNthPageChangesNoTokenAndLeaksNoPage) {
+  enum class Layers { full, windowed, recurrent };
+  const auto most_pages_held = [](Layers layers, int pages) {
+    api::ExecutorLimits limits = roomy_limits(pages);
+    if (layers == Layers::windowed) limits.page_groups.push_back({.pages = pages, .window = 70});
+    if (layers == Layers::recurrent) std::tie(limits.states, limits.snapshots) = std::pair(8, 4);
+    Rig rig(limits);
+    for (unsigned index = 0; index < 8; ++index) {
+      const Job added = job(20 + 13 * static_cast<int>(index), 120, index % 3);
+      rig.add(added, index % 2 == 0 ? rig.reply_alone(added) : Tokens());
+    }
+    int most = 0;
+    while (!rig.scheduler.idle()) {
+      rig.step([&] { most = std::max(most, pages - rig.scheduler.pool().available(0)); });
+    }
+    rig.finish_and_check();
+    return most;
+  };
+  for (const Layers layers : {Layers::full, Layers::windowed, Layers::recurrent}) {
+    const int wanted = most_pages_held(layers, 2000);
+    ASSERT_GT(wanted, 20);
+    for (int pages = 4; pages < wanted; ++pages) {
+      SCOPED_TRACE(pages);
+      EXPECT_EQ(most_pages_held(layers, pages), pages) << "the pool never ran out";
+    }
+  }
+}
+
 TEST(Scheduler, CancellingFreesPagesAtOnceInEveryState) {
   Rig rig;
   for (const int prompt_tokens : {10, 1000, 1000}) rig.add(job(prompt_tokens, 50));

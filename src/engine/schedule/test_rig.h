@@ -8,8 +8,8 @@
 
 #include "engine/schedule/calibration.h"
 #include "engine/schedule/draft/speculator.h"
-#include "engine/schedule/fake_executor.h"
 #include "engine/schedule/scheduler.h"
+#include "engine/schedule/test_executor.h"
 
 // What the scheduler's tests share: a machine on a virtual clock.
 namespace miser::schedule {

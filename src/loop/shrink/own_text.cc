@@ -66,7 +66,7 @@ class Writer {
   Status extend(std::span<std::vector<api::TokenId>> samples, int added, int length, bool may_stop,
                 const Workshop& workshop) {
     const api::Sampling sampling = {.top_p = 0.95F, .banned = may_stop ? std::vector<api::TokenId>() : stops_};
-    const int pages = (length + api::kPageTokens - 1) / api::kPageTokens;
+    const int pages = api::pages_for(length);
     const int room = std::ranges::min(model_->limits().page_groups, {}, &api::PageGroup::pages).pages;
     if (room < pages)
       return invalid("there is too little memory to write calibration text: give a text file as --calibration");

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kStepPages = 4 * kMaxSampleTokens / api::kPageTokens;  // short samples leave pages part empty
 
-int pages_of(size_t tokens) { return static_cast<int>((tokens + api::kPageTokens - 1) / api::kPageTokens); }
+int pages_of(size_t tokens) { return api::pages_for(static_cast<int64_t>(tokens)); }
 
 }  // namespace
 

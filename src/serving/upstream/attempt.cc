@@ -67,6 +67,7 @@ void Attempt::take(const net::ReplyHead& head, std::string_view piece, base::Tim
     if (!framed.ok()) fail(cut_short(framed.error().message));
   } else if (head.status != 200) {
     held_ += piece.substr(0, kMostErrorBytes - held_.size());
+    if (held_.size() == kMostErrorBytes) link_.http->hang_up(id_);
   } else if ((held_ += piece).size() > kMaxHeldBytes) {
     fail(cut_short("its reply is longer than " + base::format_bytes(kMaxHeldBytes)));
   }

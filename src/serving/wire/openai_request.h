@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/api/event.h"
 #include "core/api/request.h"
 #include "core/base/result.h"
 #include "serving/wire/field.h"

@@ -3,6 +3,7 @@
 
 #include "checks.h"
 #include "engine/text/reply/reply_grammar.h"
+#include "engine/text/reply/tools_as_text.h"
 #include "input.h"
 #include "outline.h"
 #include "serving/wire/cache_fields.h"

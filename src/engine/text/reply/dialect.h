@@ -53,7 +53,4 @@ struct Dialect {
   static Dialect of(const ChatTemplate& chat_template, bool generic_tools);
 };
 
-// The same conversation for a template that drops past calls, or knows no tools at all.
-api::Chat with_tools_as_text(api::Chat chat, const Dialect& dialect);
-
 }  // namespace miser::text

@@ -48,6 +48,7 @@ Result<TokenId> claim_token(const GgufMetadata& gguf, std::string_view role, Blu
   const std::string name = ggml_key(fmt::format("{}_token_id", role));
   if (!gguf.has(name)) return kNoToken;
   MISER_ASSIGN(const int64_t number, gguf.integer(name));
+  if (number == -1 || number == UINT32_MAX) return kNoToken;  // converters write these for "none"
   if (number < 0 || number >= out.vocabulary.size()) {
     return invalid("{} is {}, but there are {} tokens", name, number, out.vocabulary.size());
   }

@@ -19,7 +19,8 @@ class Rewriter {
   std::string_view text() const { return source_.text; }
 
   void replace(Span old, std::string_view with) {
-    if (result_.text.size() > kMaxRewrittenBytes) return;
+    too_large_ |= result_.text.size() + with.size() > kMaxRewrittenBytes;
+    if (too_large_) return;
     copy_to(old.begin);
     if (result_.text.empty() && with.empty() && old.end > old.begin) result_.at_start = false;
     // An insertion takes after the byte that follows it.
@@ -30,8 +31,8 @@ class Rewriter {
   }
 
   Result<Passage> finish() {
-    copy_to(source_.text.size());
-    if (result_.text.size() <= kMaxRewrittenBytes) return std::move(result_);
+    if (!too_large_) copy_to(source_.text.size());
+    if (!too_large_ && result_.text.size() <= kMaxRewrittenBytes) return std::move(result_);
     return invalid("the normalizer makes the text larger than {} MiB", kMaxRewrittenBytes >> 20);
   }
 
@@ -44,6 +45,7 @@ class Rewriter {
   const Passage& source_;
   Passage result_;
   size_t copied_ = 0;
+  bool too_large_ = false;
 };
 
 bool is_ascii(char byte) { return (byte & 0x80) == 0; }

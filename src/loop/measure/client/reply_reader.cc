@@ -53,8 +53,7 @@ void ReplyReader::take(const net::ReplyHead& head, std::string_view piece, doubl
 void ReplyReader::choose_form(const net::ReplyHead& head, bool at_end) {
   const std::string type = base::lower_case(head.header("content-type"));
   const auto type_has = [&type](const char* word) { return type.find(word) != std::string::npos; };
-  std::string_view start = held_;
-  if (start.starts_with("\xEF\xBB\xBF")) start.remove_prefix(3);
+  std::string_view start = base::without_bom(held_);
   start.remove_prefix(std::min(start.find_first_not_of(kWhiteSpace), start.size()));
   const bool any_bytes = target_.api == Api::custom && target_.text_pointer.empty() && !type_has("json");
   const auto starts = [start](std::initializer_list<std::string_view> words, bool so_far) {
@@ -89,6 +88,7 @@ void ReplyReader::feed(std::string_view bytes) {
     if (!bytes.empty()) take_content({.text = std::string(binary_ ? "" : bytes), .other_output = binary_});
   } else if (form_ == Form::refusal) {
     held_ += bytes.substr(0, kMaxErrorBodyBytes - held_.size());
+    if (held_.size() == kMaxErrorBodyBytes) settled_at_ = now_;
   } else {
     framed = lines_.feed(bytes, [this](auto line) { take_line(line); });
   }

@@ -162,7 +162,7 @@ Result<FileContents> read_workload_file(const std::string& path) {
   if (text.size() > kMaxWorkloadFileBytes) {
     return invalid("{} is larger than {}; use a part of it", path, base::format_bytes(kMaxWorkloadFileBytes));
   }
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  text = base::without_bom(text);
 
   EntryList entries;
   const Status read = read_entries(text, base::lower_case(path.substr(path.rfind('.') + 1)), entries);

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/api/request.h"
+#include "engine/text/reply/dialect.h"
+
+namespace miser::text {
+
+// The same conversation for a template that drops past calls, or knows no tools at all.
+api::Chat with_tools_as_text(api::Chat chat, const Dialect& dialect);
+
+}  // namespace miser::text
