@@ -62,15 +62,7 @@ REQUESTS = {
         lambda: under_schema({"allOf": [{"anyOf": [{"type": "string"}, {"type": "null"}]} for _ in range(65)]}),
         "64",
     ),
-    "a schema's steps": (
-        lambda: under_schema(
-            {
-                "type": "array",
-                "prefixItems": [{"type": "string", "pattern": f"^[ab]*a[ab]{{10}}{i}$"} for i in range(500)],
-            }
-        ),
-        "steps",
-    ),
+    "a schema's steps": (lambda: under_schema({"enum": [f"{i:020}" for i in range(400_000)]}), "5 million steps"),
     "listed choices' bytes": (lambda: chat_body(choice=["a" * (1 << 20), "b"]), "1048576"),
     "documents in a message": (
         lambda: chat_body("a|" * 10_002 + "?", document_delimiter="|", keep_documents=1),
