@@ -30,10 +30,12 @@ REPLIES = {
 
 
 @pytest.mark.parametrize("name", REPLIES)
-def test_measure_gives_up_a_reply(miser, name):
+def test_measure_gives_up_a_reply(miser, tmp_path, name):
     make, cause = REPLIES[name]
     with scripted_endpoint(on_post(lambda _: make())) as (url, _):
-        assert_refused([*SERVER_CAP, miser, "measure", url, "--model=m", "--requests=1"], cause)
+        assert_refused(
+            [*SERVER_CAP, miser, "measure", url, "--model=m", "--requests=1", "-o", tmp_path / "r.json"], cause
+        )
 
 
 def test_measure_gives_up_a_list_of_models(miser):
