@@ -49,16 +49,17 @@ void quantize_activations(const float* in, int cols, Activations out, int stride
     }
     for (int i = 0; i < count; ++i, in += kBlock, out.codes += stride * kCodeBytes, out.terms += stride) {
       Int codes[kBlock / kLanes];
-      Int sums[kBlock / L.sub_block] = {};
+      Bits sums[kBlock / L.sub_block] = {};  // unsigned, since the codes of a NaN overflow
       MISER_UNROLL
       for (int v = 0; v < kBlock / kLanes; ++v) {
         codes[v] = round_to_int(load<Float>(in + v * kLanes) * inverses[i]);
-        sums[v * kLanes / L.sub_block] += codes[v];
+        sums[v * kLanes / L.sub_block] += as<Bits>(codes[v]);
       }
       store_block(out.codes, codes);
       MISER_UNROLL
       for (int sub = 0; sub < kBlock / L.sub_block; ++sub) {
-        out.terms->sums[sub] = out.terms->scale * (lane_sum(to_float(sums[sub])) * (L.affine ? 1 : -kZeroCode<L>));
+        out.terms->sums[sub] =
+            out.terms->scale * (lane_sum(to_float(as<Int>(sums[sub]))) * (L.affine ? 1 : -kZeroCode<L>));
       }
     }
   }
