@@ -19,7 +19,11 @@ std::string PartsReply::add(const api::Delta& delta) {
   }
   for (const api::CallDelta& call : delta.calls) {
     const bool continues = call.name.empty() && call.index == open_call_;
-    !continues&& must_wait() ? api::join_calls({call}, waiting_ -> calls) : add_call(call);
+    if (!continues && must_wait()) {
+      api::join_calls({call}, waiting_->calls);
+    } else {
+      add_call(call);
+    }
   }
   finish_ = delta.finish;
   stop_ = delta.stop;
