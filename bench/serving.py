@@ -38,8 +38,9 @@ def spread_over(prompts: list[str], count: int) -> list[str]:
 
 
 def article_tokens(server: Served, args: argparse.Namespace, count: int, key: str = "none") -> list[int]:
+    """Behind a unique line, since two draws may start with the same article and would then share a cached prefix."""
     articles = read_prompts(args.prompts)["summarization"]
-    return server.tokenize("\n".join(random.sample(articles, 20)), key)[:count]
+    return server.tokenize("\n".join([uuid.uuid4().hex, *random.sample(articles, 20)]), key)[:count]
 
 
 def gaps(args: argparse.Namespace) -> None:
