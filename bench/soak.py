@@ -56,7 +56,8 @@ class Soak:
         content = " ".join(dice.choices(WORDS, k=dice.randint(1, words)))
         return {
             "messages": [{"role": "system", "content": opening}, {"role": "user", "content": content}],
-            "max_tokens": dice.randint(1, 48),
+            # Long replies outgrow the pages that they started with, and preempt others.
+            "max_tokens": dice.randint(1, dice.choice([48, 48, 200])),
             "seed": dice.randrange(1 << 30),
             "temperature": dice.choice([0, 1]),
             "logprobs": True,
