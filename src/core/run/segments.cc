@@ -66,6 +66,10 @@ bool is_own(const Stage& stage) {
   return std::ranges::count(kNotOwn, base::lower_case(stage.name)) == 0;
 }
 
+bool may_hide_prefill(const Record& record) {
+  return !record.server.prefill && (record.tokens.estimated || !record.server.stages.empty());
+}
+
 OwnStages own_stages(const Record& record) {
   OwnStages own;
   double longest = 0;
@@ -85,8 +89,8 @@ OwnStages own_stages(const Record& record) {
 }
 
 std::string_view name(Segment segment) {
-  constexpr std::array<std::string_view, kSegments.size()> kNames = {"client", "network", "application", "load",
-                                                                     "queue",  "prefill", "decode"};
+  constexpr std::array<std::string_view, kSegments.size()> kNames = {"client", "network", "application", "unknown",
+                                                                     "load",   "queue",   "prefill",     "decode"};
   return kNames[static_cast<size_t>(segment)];
 }
 
@@ -119,6 +123,7 @@ Splitter::Splitter(const Run& run) : run_(run), round_trip_(median(run.endpoint.
   if (!run.endpoint.streamed) learn_per_token(records);
   learn_envelope(records);
   learn_overhead(records);
+  learn_whether_it_queues();
   for (const Records& phase : phases) corrections_.push_back(calibrate(phase));
 }
 
@@ -196,6 +201,18 @@ void Splitter::learn_overhead(const Records& basis) {
   }
   if (2 * all.size() <= basis.size()) return;
   overhead_ = alone.size() >= kFewestAlone ? *median(alone) : alone.empty() ? 0 : std::ranges::min(all);
+}
+
+void Splitter::learn_whether_it_queues() {
+  std::vector<Point> points;
+  for (const Record& record : run_.requests) {
+    if (!is_usable(record) || record.server.queue) continue;
+    points.push_back({static_cast<double>(others(record)),
+                      known_part(record).left - (record.server.prefill ? 0 : expected_prefill(record))});
+  }
+  Trend trend;
+  trend.add(points);
+  queues_ = trend.z() >= Trend::kBeyondChance;
 }
 
 double Splitter::expected_prefill(const Record& record) const {
@@ -293,11 +310,18 @@ SegmentTimes Splitter::split(const Record& record) const {
                  source(calibration.prefill_factor.has_value()));
   }
   if (!record.server.queue) {
-    partial.take(Segment::queue, partial.left - calibration.not_queue.value_or(overhead_),
-                 source(calibration.not_queue.has_value()));
+    const double surplus = partial.left - calibration.not_queue.value_or(overhead_);
+    const bool queued = calibration.not_queue || (queues_ && partial.split.others > 0);
+    partial.take(Segment::queue, queued ? surplus : 0, source(calibration.not_queue.has_value()));
+    partial.take(Segment::unknown, queued ? 0 : surplus, Source::inferred);
   }
   const bool prefill_is_known = record.server.prefill || calibration.prefill_factor;
-  partial.take(Segment::application, prefill_is_known ? partial.left : overhead_, Source::inferred);
+  if (!prefill_is_known && may_hide_prefill(record)) partial.take(Segment::unknown, overhead_, Source::inferred);
+  partial.take(Segment::application,
+               prefill_is_known           ? partial.left
+               : may_hide_prefill(record) ? 0
+                                          : overhead_,
+               Source::inferred);
   if (!prefill_is_known) partial.take(Segment::prefill, partial.left, Source::inferred);
   return partial.split;
 }

@@ -17,13 +17,14 @@ enum class Segment {
   client,       // the load generator's own lag
   network,      // connection set-up, one round trip, and time for which something held the stream back
   application,  // Server-Timing stages, and any other time before the model that is not waiting for it
+  unknown,      // time before the first chunk that neither the prompt nor the load explains
   load,         // getting the model ready, where the server states it
   queue,
   prefill,
   decode,  // to the end of the reply
 };
-inline constexpr std::array kSegments = {Segment::client, Segment::network, Segment::application, Segment::load,
-                                         Segment::queue,  Segment::prefill, Segment::decode};
+inline constexpr std::array kSegments = {Segment::client, Segment::network, Segment::application, Segment::unknown,
+                                         Segment::load,   Segment::queue,   Segment::prefill,     Segment::decode};
 std::string_view name(Segment segment);
 
 // From the most direct to the least.
@@ -59,9 +60,13 @@ struct OwnStages {
 };
 OwnStages own_stages(const Record& record);
 
+// Whether a delay that no length explains may still be the model's. An application that gives no token counts, or names
+// its stages but not the model's time, may add any amount of text to the prompt.
+bool may_hide_prefill(const Record& record);
+
 // Splits each request's time into segments. What the server does not report is inferred from the whole run, which must
-// outlive this. Unreported time counts as `application` up to what requests that ran alone also had, and beyond that as
-// `queue`.
+// outlive this. Unreported time counts as `application` up to what requests that ran alone also had. Beyond that it is
+// `queue` if it grows with the load, and else `unknown`.
 class Splitter {
  public:
   explicit Splitter(const Run& run);
@@ -94,6 +99,7 @@ class Splitter {
   void learn_per_token(const Records& basis);
   void learn_envelope(const Records& basis);
   void learn_overhead(const Records& basis);
+  void learn_whether_it_queues();
   Correction calibrate(const Records& phase) const;
   int others(const Record& record) const;
 
@@ -104,6 +110,7 @@ class Splitter {
   // The time from reaching the server to the first token, when nothing waits, against prefill_tokens().
   std::optional<Line> envelope_;
   double overhead_ = 0;                  // before the model, even when nothing waits
+  bool queues_ = false;                  // the time beyond the envelope grows with the load
   Ms per_token_;                         // of decode, where replies are not streamed
   std::vector<Correction> corrections_;  // by phase
 };

@@ -38,7 +38,7 @@ TEST(Segments, TakeTheServersOwnTimes) {
   record.connection = {.dns = 1, .connect = 4, .tls = 6};
   record.server.stages.push_back({"Total", 120});
   const SegmentTimes split = split_of(test_run({record}, 4));
-  EXPECT_EQ(split.ms, (std::array<Ms, 7>{2, 15, 30, std::nullopt, 40, 50, 70}));
+  EXPECT_EQ(split.ms, (std::array<Ms, 8>{2, 15, 30, std::nullopt, std::nullopt, 40, 50, 70}));
   for (const Segment segment : {Segment::application, Segment::queue, Segment::prefill}) {
     EXPECT_EQ(split.source(segment), Source::server);
   }
@@ -67,6 +67,15 @@ TEST(Segments, DoNotTakeADelayOfEveryRequestForAQueue) {
     EXPECT_NEAR(*split[Segment::queue], 250, 0.01);
     EXPECT_EQ(split.source(Segment::application), Source::inferred);
   }
+}
+
+TEST(Segments, DoNotTakeStallsAtAnyLoadForAQueue) {
+  const auto run =
+      test_run(200, 50, Stated::nothing, [](int i, TestRequest& request) { request.queue = i % 10 == 3 ? 2000 : 0; });
+  const SegmentTimes split = split_of(run, 103);
+  EXPECT_GT(split.others, 0);
+  EXPECT_EQ(split[Segment::queue], 0);
+  EXPECT_NEAR(*split[Segment::unknown], 2000, 0.01);
 }
 
 TEST(Segments, AgreeWithTheMeansOfMetrics) {

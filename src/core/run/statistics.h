@@ -80,6 +80,8 @@ std::optional<Line> fit_line(std::span<const Point> points, double p = 50);
 // outermost 2.5% at each end, so that a slight trend does not show through a large scatter.
 class Trend {
  public:
+  static constexpr double kBeyondChance = 2.5;  // of z(); chance alone reaches it about once in a hundred times
+
   void add(std::span<const Point> group);
 
   // In standard errors of a random pairing; 0 if x or y never varies.

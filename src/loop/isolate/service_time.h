@@ -2,6 +2,8 @@
 
 #include <span>
 
+#include "core/run/statistics.h"
+
 // Fits what a request takes without waiting, and tests whether the time beyond that follows the load.
 namespace miser::isolate {
 
@@ -35,7 +37,7 @@ struct ServiceTime {
   double cache_hits = 0;
 
   // Chance alone reaches the first in one run of a hundred, and the second in one of a thousand.
-  static constexpr double kQueueEffect = 2.5;
+  static constexpr double kQueueEffect = run::Trend::kBeyondChance;
   static constexpr double kCertainEffect = 3.3;
   bool queues() const { return load_effect >= kQueueEffect; }
 

@@ -20,12 +20,6 @@ constexpr double kUsuallyPrefilledPerStep = 20;
 
 bool is_answered(const run::Record& record) { return !record.chunks.empty() && !run::failed(record); }
 
-// Whether a delay that no length explains may still be the model's. An application that gives no token counts, or names
-// its stages but not the model's time, may add any amount of text to the prompt.
-bool may_hide_prefill(const run::Record& record) {
-  return !record.server.prefill && (record.tokens.estimated || !record.server.stages.empty());
-}
-
 }  // namespace
 
 double prompt_tokens(const run::Record& record) {
@@ -218,7 +212,7 @@ void Waits::take_service_time(Request& request) {
   const double pass = std::min(forward_pass_, unstated_.fixed);
   parts[Activity::prefill] += scale * (pass + unstated_.per_prompt_token * unstated.prompt);
   parts[request.early] += scale * unstated_.per_output_token * unstated.output;
-  parts[may_hide_prefill(*request.record) ? Activity::unexplained : Activity::fixed_delay] +=
+  parts[run::may_hide_prefill(*request.record) ? Activity::unexplained : Activity::fixed_delay] +=
       scale * (unstated_.fixed - pass);
   unstated.ms -= own;
 }

@@ -250,6 +250,8 @@ Table percentile_table(const run::Run& run, const run::Summary& summary) {
   for (const run::Segment segment : run::kSegments) {
     const auto& [ms, source] = summary[segment];
     if (segment == run::Segment::client || !ms || ms->max == 0) continue;
+    // Every run has a little noise.
+    if (segment == run::Segment::unknown && ms->p95.value < 0.05 * summary[Metric::ttft]->p95.value) continue;
     table.rows.push_back(percentile_row({std::string(name(segment)), std::string(caveat(source))}, *ms));
   }
   std::vector<run::StageSummary> stages = summary.stages;
