@@ -103,7 +103,7 @@ class ActionRanker {
     if (finding_.attribution.waits.drift())
       return {"look_inside", "Measure again when the endpoint's speed is steady."};
     return {"look_inside",
-            "Look inside the application: send its traces to `miser watch`, or put `miser edge` between it and its "
+            "Look inside the application: add --watch to receive its traces, or put `miser edge` between it and its "
             "model and read /miser/diagnosis."};
   }
 

@@ -117,6 +117,14 @@ std::string application_text(const isolate::ApplicationDiagnosis& application, S
   return screen.text();
 }
 
+std::string stages_text(const isolate::ApplicationDiagnosis& application, Style style) {
+  Screen screen(style.colour);
+  draw_slow_request(screen, application.slow_request);
+  screen.table(stage_table(application));
+  screen.list("Notes", application.notes);
+  return screen.text();
+}
+
 std::string comparison_text(const reassess::ApplicationComparison& compared, Style style) {
   Screen screen(style.colour);
   screen.verdict(comparison_verdict(compared.comparison), compared.comparison.findings);

@@ -23,6 +23,9 @@ Table stage_table(const reassess::ApplicationComparison& compared);
 std::string span_note(const isolate::DrawnSpan& span);
 
 std::string application_text(const isolate::ApplicationDiagnosis& application, Style style = standard_output_style());
+
+// Only where the time goes, without a verdict or advice.
+std::string stages_text(const isolate::ApplicationDiagnosis& application, Style style = standard_output_style());
 std::string comparison_text(const reassess::ApplicationComparison& compared, Style style = standard_output_style());
 
 }  // namespace miser::report

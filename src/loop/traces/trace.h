@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -56,6 +57,10 @@ struct Trace {
   double started = 0;       // ms since 1970
   std::vector<Span> spans;  // never empty; the root is first, and siblings are in order of their start
   bool repaired = false;    // its root was missing, or a span's parent was
+
+  // Set by a join with a run: the request as the load generator saw it, from its planned time on.
+  std::shared_ptr<const Span> caller;
+  bool is_bystander = false;  // it adds to the load, but is not judged
 };
 
 struct TraceSet {

@@ -1,1 +1,1 @@
-miser_room(watch USES miser_app miser_report ZLIB::ZLIB TESTS_USE miser_no_cuda)
+miser_room(watch USES miser_loadtest miser_report ZLIB::ZLIB TESTS_USE miser_no_cuda)

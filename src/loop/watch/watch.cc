@@ -20,7 +20,6 @@ using base::Clock;
 constexpr std::chrono::milliseconds kTick{100};
 constexpr std::chrono::seconds kLeastPause{1};  // between two diagnoses
 constexpr int kPauseFactor = 10;                // they take at most a tenth of a core
-constexpr std::chrono::seconds kLateness{6};    // OpenTelemetry's SDKs export every 5 s
 
 struct WatchOptions {
   Receiver::Options receiver;
@@ -44,7 +43,7 @@ const base::SettingTable<WatchOptions> kWatchTable = {
       .help = "How long to watch. Without it, until Ctrl-C or SIGTERM."}},
     {MISER_FIELD(window.most_traces),
      {.name = "window",
-      .type = takes::integer("TRACES", 1, 100'000),
+      .type = takes::integer("TRACES", 1, kMostTraces),
       .preset = "10000",
       .help = "How many of the latest traces are judged."}},
     {MISER_FIELD(receiver.listen.host),

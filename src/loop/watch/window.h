@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -11,6 +12,9 @@
 #include "loop/traces/assemble.h"
 
 namespace miser::watch {
+
+inline constexpr std::chrono::seconds kLateness{6};  // of a span; OpenTelemetry's SDKs export every 5 s
+inline constexpr size_t kMostTraces = 100'000;
 
 enum class Encoding { protobuf, json };
 

@@ -16,6 +16,7 @@ Cause cause_of(Role role, Part part) {
   if (role == Role::throttled) return Cause::rate_limit;
   if (role == Role::retried) return Cause::application;
   if (role == Role::transport) return Cause::network;
+  if (role == Role::caller && (part == Part::work || part == Part::jitter)) return Cause::network;
   switch (part) {
     case Part::queue:
     case Part::slowdown:
@@ -79,11 +80,12 @@ Budget sum_up(const Subject& subject, const std::map<StageAndCause, Tally>& tall
   for (const auto& [key, tally] : tallies) {
     if (!(tally.score > 0)) continue;
     const auto [stage, cause] = key;
+    const Node& node = subject.requests.nodes[tally.node];
     Share& share = shares.try_emplace(cause, Share{cause}).first->second;
     share.share += tally.score / all;
     if (timed) share.ms = share.ms.value_or(0) + tally.ms;
     budget.items.push_back({{.stage = subject.requests.stages.name(stage),
-                             .span = subject.requests.path(subject.requests.nodes[tally.node]).name,
+                             .span = node.role == Role::caller ? node.span->name : subject.requests.path(node).name,
                              .cause = cause,
                              .share = tally.score / all,
                              .ms = tally.ms,
@@ -113,10 +115,12 @@ std::vector<Charge> charges_of(const Subject& subject, const Measured& measured)
   for (const traces::Stretch& stretch : path_of(measured)) {
     charge_stretch(subject, request, stretch, 1 / measured.wait.tokens, charges);
   }
-  if (const double lag = measured.wait.lag; lag > 0) {
-    charges.push_back(request.delivery_seen ? Charge{0, Cause::application, lag}
-                                            : Charge{request.reply, Cause::network, lag});
+  if (measured.wait.lag <= 0) return charges;
+  if (request.lag > 0) {
+    charges.push_back(request.delivery_seen ? Charge{request.from_caller() ? 1 : 0, Cause::application, request.lag}
+                                            : Charge{request.reply, Cause::network, request.lag});
   }
+  if (request.lag_outside > 0) charges.push_back({0, Cause::network, request.lag_outside});
   return charges;
 }
 

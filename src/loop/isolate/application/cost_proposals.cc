@@ -42,6 +42,9 @@ class CostProposer {
         halve("shorter_replies", Part::decode, "output_factor",
               "Halve the replies of {}: ask for brevity, or lower max_tokens.");
         break;
+      case Cause::network:
+        shorten_path();
+        break;
       case Cause::queue:
         more_slots();
         break;
@@ -113,6 +116,29 @@ class CostProposer {
         1, 0.05);
     proposal.change.amounts = {{"time_factor", 0.5}};
     for (const size_t node : nodes_of_stage(Role::work)) {
+      edit(proposal, node)[Part::work] /= 2;
+      edit(proposal, node)[Part::jitter] /= 2;
+    }
+  }
+
+  void shorten_path() {
+    const Role role = requests_.nodes[item_.node].role;
+    if (role == Role::caller && subject_.awaits_first_token()) {
+      add("stop_buffering",
+          fmt::format("Make the proxy before {} pass each chunk on at once: turn off its compression and buffering (in "
+                      "nginx, proxy_buffering off).",
+                      stage()),
+          kHarmless, 0.03)
+          .unbuffered = true;
+    }
+    Proposal& proposal =
+        add("move_closer",
+            fmt::format("Halve the time on the way to {} and back: serve from nearer, keep connections open, or take a "
+                        "slow proxy out of the path.",
+                        stage()),
+            1, 0.05);
+    proposal.change.amounts = {{"time_factor", 0.5}};
+    for (const size_t node : nodes_of_stage(role == Role::caller ? role : Role::transport)) {
       edit(proposal, node)[Part::work] /= 2;
       edit(proposal, node)[Part::jitter] /= 2;
     }

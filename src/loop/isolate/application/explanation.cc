@@ -68,7 +68,7 @@ class Explainer {
         explain_unknown();
         break;
       default:
-        say("That is the time between the client's span and the server's.");
+        explain_network();
     }
     explain_delivery();
     explain_background();
@@ -171,7 +171,20 @@ class Explainer {
     doubt_steady_load();
   }
 
+  void explain_network() {
+    if (node_.role != Role::caller) return say("That is the time between the client's span and the server's.");
+    std::vector<double> held;
+    for (const Measured& each : subject_.slow()) held.push_back(each.request->lag_outside);
+    if (subject_.awaits_first_token() && *run::median(held) > 0.5 * leader_.cost.ms) {
+      return say("The application sends its first token {} before the client has it.", format_ms(run::median(held)));
+    }
+    say("The client waits that long before the root span begins or after it ends: for the network, a proxy, or "
+        "middleware that has no span.");
+    doubt_steady_load();
+  }
+
   void explain_queue() {
+    if (node_.role == Role::caller) say("Requests wait before their root span begins, as for a web server's workers.");
     if (resource_->states_queue) say("The server's own spans state that wait.");
     if (resource_->slots) {
       say("A call waits when {} {} open, and goes on just as one ends; up to {} were open at once.", *resource_->slots,
@@ -261,7 +274,7 @@ class Explainer {
     }
     const auto may_be_held = [](const Request& each) {
       const traces::Interval& root = each.timeline[0];
-      return each.streams() && !each.delivery_seen &&
+      return each.reply >= 0 && each.streams() && !each.delivery_seen &&
              root.end - each.timeline[each.reply].end > 0.1 * (root.end - root.start);
     };
     if (most_are(may_be_held)) {
@@ -280,8 +293,10 @@ class Explainer {
     if (!longest) return;
     say("{} often goes on after its request has ended, so it counts only where something waited for it.",
         longest->name);
-    if (std::ranges::none_of(subject_.slow(), [](const Measured& each) { return each.request->reply >= 0; }) &&
-        !requests_.calls.empty()) {
+    const auto is_covered = [](const Measured& each) {
+      return each.request->reply >= 0 || each.request->from_caller();
+    };
+    if (std::ranges::none_of(subject_.slow(), is_covered) && !requests_.calls.empty()) {
       doubt(
           "The root span ends before the model's reply does. If the user waits for that reply, the root span should "
           "cover it.");

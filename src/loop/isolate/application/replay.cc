@@ -21,7 +21,7 @@ bool is_closed_loop(const Subject& subject) {
   std::ranges::sort(ends);
   const auto after_an_end = [&](double delay) {
     return static_cast<size_t>(std::ranges::count_if(subject.members, [&](const Request* request) {
-      const double start = request->trace->started + delay;
+      const double start = request->trace->started + request->timeline[0].start + delay;
       const auto end = std::ranges::lower_bound(ends, start - kPromptMs);
       return end != ends.end() && *end <= start + traces::kOverlapMs;
     }));
@@ -60,6 +60,10 @@ std::vector<double> Replayer::replay(const Proposal& proposal, const std::vector
     values.push_back(wait_for(subject_.limit->metric, subject_.requests, *request, request->timeline.replay(changes),
                               std::span(parts).subspan(request->first), request->streams() || proposal.streams)
                          ->value());
+    // The way back takes the first chunk as long as the last.
+    if (proposal.unbuffered && request->from_caller()) {
+      values.back() -= std::max(0.0, request->lag_outside - (request->timeline[0].end - request->timeline[1].end));
+    }
   }
   std::ranges::sort(values);
   return values;

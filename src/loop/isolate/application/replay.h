@@ -20,6 +20,7 @@ struct Proposal {
   std::unordered_map<size_t, Parts> parts;      // of the nodes that it changes, by their index in Requests::nodes
   std::unordered_map<size_t, int> starts_with;  // likewise: the sibling that each now starts together with
   bool streams = false;                         // replies reach the user as they are made
+  bool unbuffered = false;                      // and nothing outside the application holds them back
 
   bool rearranges = false;        // it makes fewer calls, or makes them together, and leaves each as it is
   double error = 0.05;            // of the gain, as a share of it, nine times in ten

@@ -58,11 +58,20 @@ class RequestBuilder {
     }
     find_calls(0, 0);
     const size_t first = requests_.nodes.size();
-    emit(0, -1, Role::work);
+    const Span* caller = trace_.caller.get();
+    if (caller != nullptr) {
+      add_node({.span = caller, .path = drafts_[0].path, .role = Role::caller},
+               {.start = caller->start, .end = caller->end});
+    }
+    emit(0, caller != nullptr ? 0 : -1, Role::work);
+    if (caller != nullptr) {
+      requests_.nodes[first].own =
+          static_cast<float>(caller->end - caller->start - (intervals_[1].end - intervals_[1].start));
+    }
     Request request{.trace = &trace_,
                     .timeline = traces::Timeline(std::move(intervals_)),
                     .first = first,
-                    .failed = has_failed(trace_.spans.front())};
+                    .failed = has_failed(caller != nullptr ? *caller : trace_.spans.front())};
     find_reply(request);
     return request;
   }
@@ -370,24 +379,40 @@ class RequestBuilder {
     return static_cast<size_t>(std::max(from, std::ranges::lower_bound(sends_, call.end - kOverlapMs)) - from);
   }
 
+  static void place_first_token(Request& request, double moment) {
+    const std::vector<traces::Stretch> path = request.timeline.critical_path(0, moment);
+    if (path.empty()) return;
+    const traces::Interval& span = request.timeline[path.back().span];
+    request.shown_in = {path.back().span, (moment - span.start) / (span.end - span.start)};
+    request.delivery = moment < request.timeline[0].end - closing_slack(0) ? Delivery::streamed : Delivery::whole;
+    request.delivery_seen = true;
+  }
+
   // The reply is the last call on the critical path that the user saw being streamed, or else that was streamed, or
   // else of any kind.
   void find_reply(Request& request) {
     constexpr size_t kSendsOfAStream = 3;
     const traces::Timeline& timeline = request.timeline;
-    const Span& root = trace_.spans.front();
-    const run::Ms stated = root.kind != SpanKind::model && root.call.first_token
-                               ? run::Ms(root.start + *root.call.first_token)
-                               : std::nullopt;
+    const auto first_token_of = [](const Span& span) {
+      return span.kind != SpanKind::model && span.call.first_token ? run::Ms(span.start + *span.call.first_token)
+                                                                   : std::nullopt;
+    };
+    const run::Ms received = trace_.caller ? first_token_of(*trace_.caller) : std::nullopt;
+    run::Ms stated = first_token_of(trace_.spans.front());
+    if (!stated && sends_.size() < 2) stated = received;
+    const run::Ms shown = stated ? stated : received;
     int best = -1;
     for (const traces::Stretch& stretch : timeline.critical_path(0, timeline[0].end)) {
       const traces::Interval& call = timeline[stretch.span];
-      if (requests_.node(request, stretch.span).role != Role::call || (stated && call.start >= *stated)) continue;
+      if (requests_.node(request, stretch.span).role != Role::call || (shown && call.start >= *shown)) continue;
       const int rank = stated ? 0 : sends_during(call) >= kSendsOfAStream ? 2 : call.streams ? 1 : 0;
       if (rank >= best) request.reply = stretch.span;
       best = std::max(best, rank);
     }
-    if (request.reply < 0) return;
+    if (request.reply < 0) {
+      if (shown) place_first_token(request, received.value_or(*shown));
+      return;
+    }
     const traces::Interval& reply = timeline[request.reply];
     Call& call = requests_.calls[requests_.node(request, request.reply).call];
     request.delivery_seen = stated || !sends_.empty();
@@ -405,6 +430,7 @@ class RequestBuilder {
       if (!call.first_token) call.first_token = std::clamp(*seen - reply.start, 0.0, reply.end - reply.start);
       request.delivery = Delivery::streamed;
       request.lag = std::max(0.0, *seen - reply.start - *call.first_token);
+      request.lag_outside = std::max(0.0, received.value_or(*seen) - *seen);
     } else if (reply.streams) {
       request.delivery = call.first_token ? Delivery::streamed : Delivery::estimated;
     } else if (call.streamed == false) {

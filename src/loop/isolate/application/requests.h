@@ -5,6 +5,7 @@
 #include <numeric>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "core/run/timing.h"
@@ -36,6 +37,7 @@ enum class Role : uint8_t {
   work,       // the application's own
   call,       // a model generating
   transport,  // around a call that the server recorded too
+  caller,     // the load generator's request, around the root span
   throttled,  // an attempt that got a 429, or the wait after it
   retried,    // one that failed otherwise, or the wait after it
 };
@@ -79,10 +81,16 @@ struct Request {
   size_t first = 0;           // its root in Requests::nodes, which the others follow
   int reply = -1;             // the node of the call whose text the user gets
   Delivery delivery = Delivery::unrecorded;
-  bool delivery_seen = false;  // the root or its messages show it, and not only the model's span
-  double lag = 0;              // from the model's first token to the user's
+  bool delivery_seen = false;    // the root or its messages show it, and not only the model's span
+  bool hides_reasoning = false;  // the model streams its reasoning, but the user does not get it
+  double lag = 0;                // from the model's first token until the application sends it
+  double lag_outside = 0;        // from then until the caller has it
   bool failed = false;
 
+  // When the user got a first token that no call to a model explains: in which node, and after what share of it.
+  std::optional<std::pair<int, double>> shown_in;
+
+  bool from_caller() const { return trace->caller != nullptr; }
   int size() const { return static_cast<int>(timeline.spans().size()); }
   bool streams() const { return delivery == Delivery::streamed || delivery == Delivery::estimated; }
 };

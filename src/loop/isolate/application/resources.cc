@@ -56,6 +56,8 @@ void find_resources(const Requests& requests, Costs& costs) {
     int& group = costs.resource_of[i];
     if (node.role == Role::call) {
       group = group_of(true, requests.calls[node.call].model);
+    } else if (node.role == Role::caller) {
+      group = group_of(false, node.span->name);
     } else if (node.role == Role::work) {
       // One name can stand for unlike work, as "POST" does under different tools.
       const CallPath& path = requests.path(node);
@@ -317,6 +319,16 @@ void divide_visits(const Requests& requests, Resource& resource, std::vector<Par
   }
 }
 
+// An application that drops a model's streamed reasoning sends its first token about that much after the model's.
+void find_hidden_reasoning(Requests& requests, const Costs& costs) {
+  for (Request& request : requests.all) {
+    if (request.reply < 0 || !requests.calls[requests.node(request, request.reply).call].reasoning_streamed) continue;
+    const double reasoning = costs.parts[request.first + static_cast<size_t>(request.reply)][Part::reasoning];
+    request.hides_reasoning = reasoning > 0 && request.lag > 0.5 * reasoning;
+    if (request.hides_reasoning) request.lag -= reasoning;
+  }
+}
+
 }  // namespace
 
 Costs divide_time(Requests& requests) {
@@ -334,6 +346,7 @@ Costs divide_time(Requests& requests) {
     if (resource.is_model) describe_calls(requests, resource);
     divide_visits(requests, resource, costs.parts);
   }
+  find_hidden_reasoning(requests, costs);
   return costs;
 }
 

@@ -50,7 +50,7 @@ struct Costs {
   std::vector<Resource> resources;
 };
 
-// Also settles each call's `reasoning_streamed`.
+// Also settles each call's `reasoning_streamed`, and each request's `hides_reasoning`.
 Costs divide_time(Requests& requests);
 
 }  // namespace miser::isolate::application

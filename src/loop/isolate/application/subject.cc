@@ -113,6 +113,7 @@ std::vector<Endpoint> set_aside(std::vector<Endpoint>& endpoints, Match match) {
 std::vector<Endpoint> find_endpoints(const Requests& requests, std::vector<std::string>& notes) {
   std::map<int, Endpoint> by_path;
   for (const Request& request : requests.all) {
+    if (request.trace->is_bystander) continue;
     Endpoint& endpoint = by_path[requests.node(request, 0).path];
     endpoint.members.push_back(&request);
     endpoint.with_ai += uses_ai(request) ? 1 : 0;
@@ -169,17 +170,22 @@ std::pair<int, double> badness(const Endpoint& endpoint) {
 std::optional<Wait> wait_for(Metric metric, const Requests& requests, const Request& request,
                              std::span<const traces::Interval> times, std::span<const Parts> parts, bool streams) {
   if (metric == Metric::itl || (metric == Metric::tpot && request.reply < 0)) return std::nullopt;
+  if (metric != Metric::total && request.shown_in) {
+    const auto [node, share] = *request.shown_in;
+    return Wait{.node = node, .from = times[0].start, .until = std::lerp(times[node].start, times[node].end, share)};
+  }
   if (metric == Metric::total || request.reply < 0 || (!streams && metric != Metric::tpot)) {
     return Wait{.from = times[0].start, .until = times[0].end};
   }
   const Call& call = requests.calls[requests.node(request, request.reply).call];
   const traces::Interval& reply = times[request.reply];
-  const bool counts_reasoning = call.reasoning_streamed && metric != Metric::ttfa;
+  const bool counts_reasoning = call.reasoning_streamed && !request.hides_reasoning && metric != Metric::ttfa;
   const double first = reply.start + parts[request.reply].before(counts_reasoning ? Part::reasoning : Part::decode);
   if (metric != Metric::tpot)
-    return Wait{.node = request.reply, .from = times[0].start, .until = first, .lag = request.lag};
+    return Wait{
+        .node = request.reply, .from = times[0].start, .until = first, .lag = request.lag + request.lag_outside};
   const double steps =
-      call.output_tokens.value_or(0) - 1.0 - (call.reasoning_streamed ? 0 : call.reasoning_tokens.value_or(0));
+      call.output_tokens.value_or(0) - 1.0 - (counts_reasoning ? 0 : call.reasoning_tokens.value_or(0));
   if (!call.first_token || steps < 1) return std::nullopt;
   return Wait{.node = request.reply, .from = std::min(first, reply.end), .until = reply.end, .tokens = steps};
 }
