@@ -10,7 +10,7 @@ import yaml
 from gateways import DONE, ask, piece, said
 from quiz import run, saying, task_file
 from running_server import MODEL
-from scripted_endpoint import STREAM, Answer
+from scripted_endpoint import NOT_FOUND, STREAM, Answer, event, scripted_endpoint
 
 LOAD = ["--workload=tasks.jsonl", "--requests=10", "--confirm-requests=10"]
 
@@ -64,6 +64,54 @@ def test_it_trims_writes_a_config_for_edge_and_advises(rig, tune, answers):
     reply = ask(edge, "What is in crate 5?", documents=[f"Crate {j} holds item{j}." for j in range(8)])
     assert said(reply) == "item5" and reply.json["context"]["documents_dropped"] >= 4
     assert tune("--config=miser.yaml", "-o", "again.yaml", "--slo=ttft.p60=10s", THEIR_KEY="k")["changes"] == {}
+
+
+def spoken(api, text):
+    """The least that makes a reply in each API."""
+    if api == "ollama":
+        return Answer([json.dumps({"message": {"content": text}, "done": True, "done_reason": "stop"}) + "\n"])
+    events = {
+        "messages": [
+            {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}},
+            {"type": "message_delta", "delta": {"stop_reason": "end_turn"}},
+            {"type": "message_stop"},
+        ],
+        "responses": [
+            {"type": "response.output_text.delta", "output_index": 0, "delta": text},
+            {"type": "response.completed", "response": {"status": "completed"}},
+        ],
+    }
+    return Answer([f"event: {each['type']}\n{event(each)}" for each in events[api]], headers=STREAM.headers)
+
+
+@pytest.mark.parametrize(
+    ("api", "route", "by_flag"),
+    [
+        ("messages", "/v1/messages", True),
+        ("responses", "/v1/responses", False),
+        ("ollama", "/api/chat", True),
+        ("ollama", "/api/chat", False),
+    ],
+)
+def test_an_upstream_may_speak_only_its_own_api(rig, tune, api, route, by_flag):
+    pages = {"/api/version": {"version": "0.24.0"}, "/api/tags": {"models": [{"name": MODEL}]}}
+
+    def script(visit):
+        if api == "ollama" and visit.path in pages:
+            return Answer([json.dumps(pages[visit.path])])
+        if visit.path != route:
+            return NOT_FOUND
+        time.sleep(0.02 * json.dumps(visit.body).count("<document>"))
+        return spoken(api, "word")
+
+    url, visits = rig.stack.enter_context(scripted_endpoint(script))
+    write_questions(answer="word")
+    words = [url, f"--api={api}"] if by_flag else [url + route]
+    words += [] if api == "ollama" else [f"--model={MODEL}"]
+    result = tune(*words, "--slo=ttft.p60=150ms", "--max-quality-loss=2%", "--concurrency=10")
+    assert list(result["changes"]) == ["keep_documents"]
+    assert said(ask(rig.edge("--config=miser.yaml"))) == "word"
+    assert {visit.path for visit in visits if visit.method == "POST"} == {route}
 
 
 def test_it_hedges_against_stalls(rig, tune):

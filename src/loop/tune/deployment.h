@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "core/api/step.h"
 #include "engine/runner/input/input_processor.h"
@@ -57,8 +58,13 @@ struct Deployment {
   std::shared_ptr<api::Service> service;                    // behind the routes, with its policies
   const runner::InputProcessor* input_processor = nullptr;  // these two: only of miser's own engine
   InstrumentedExecutor* executor = nullptr;
+  std::vector<std::shared_ptr<api::Service>> models;  // all that it serves
   std::shared_ptr<void> server;
 };
+
+inline bool is_greedy(const api::Request& request, const api::ModelCard& model) {
+  return request.sampling.temperature ? request.sampling.temperature == 0 : model.greedy;
+}
 
 // A config's options, as the simulator needs them.
 struct ServerOptions {

@@ -8,6 +8,7 @@
 #include "core/run/units.h"
 #include "loop/report/cell.h"
 #include "loop/report/page.h"
+#include "loop/tune/application/model_times.h"
 
 namespace miser::tune {
 namespace {
@@ -196,6 +197,19 @@ Section advice_section(const Tuning& tuning) {
   return section;
 }
 
+Section application_section(const Tuning& tuning) {
+  Section section{"application", "The application"};
+  if (tuning.base_url.empty()) return section;
+  section.sentences.push_back(
+      fmt::format("Its own stages take {} before the first chunk, at the median. Keep its model's base URL at {}.",
+                  run::format_ms(own_time(*tuning.result.run, 50)), tuning.base_url));
+  if (tuning.stop != Tuning::Stop::application) return section;
+  section.sentences.emplace_back(
+      "No setting behind the application shortens that time. Its traces show which stage takes it: send them to "
+      "`miser watch`, or give their file to `miser isolate`.");
+  return section;
+}
+
 Section upstream_section(const Tuning& tuning) {
   Section section{"upstream", "For whoever runs the upstream"};
   for (const isolate::Action& action : tuning.upstream_advice.value_or(std::vector<isolate::Action>())) {
@@ -342,9 +356,10 @@ std::string headline_of(const Tuning& tuning) {
         changes == 0 ? "Nothing had to change." : fmt::format("It took {}.", counted(changes, "change")));
   }
   return fmt::format("{} {} after {}.", verdict,
-                     tuning.stop == Tuning::Stop::time_budget ? "The time budget is spent"
-                     : tuning.upstream_advice                 ? "No lever of the gateway is left"
-                                                              : "No lever is left on one machine",
+                     tuning.stop == Tuning::Stop::time_budget   ? "The time budget is spent"
+                     : tuning.stop == Tuning::Stop::application ? "The application's own time is the cause"
+                     : tuning.upstream_advice                   ? "No lever of the gateway is left"
+                                                                : "No lever is left on one machine",
                      counted(changes, "change"));
 }
 
@@ -352,13 +367,14 @@ report::Overview overview_of(const Tuning& tuning, std::optional<double> hourly_
   const run::Run& untuned = *tuning.trials.front().run;
   const run::Phase& load = untuned.phases[static_cast<size_t>(untuned.main_phase)];
   return {{headline_of(tuning), "", report::met_cell(is_met(tuning)).tone},
-          {fmt::format("{} at {}. Untuned: {}", untuned.endpoint.model, report::load_text(load.rate, load.concurrency),
+          {fmt::format("{} at {}. Untuned: {}", tuning.base_url.empty() ? untuned.endpoint.model : untuned.endpoint.url,
+                       report::load_text(load.rate, load.concurrency),
                        verdict_text(tuning.trials.front(), tuning.goal.slo)),
            fmt::format("{}{} in {}", counted(std::ssize(tuning.trials), "real run"),
                        tuning.simulated ? " and " + counted(tuning.simulations, "simulated candidate") : "",
                        run::format_ms(tuning.elapsed_ms))},
           {passes_section(tuning), confirmation_section(tuning), capacity_section(tuning, hourly_price),
-           advice_section(tuning), upstream_section(tuning)}};
+           advice_section(tuning), application_section(tuning), upstream_section(tuning)}};
 }
 
 Result<Prediction> predict(Testbed& testbed, const Trial& basis, const run::Slo& slo,
@@ -392,7 +408,7 @@ report::Overview overview_of(const Prediction& prediction) {
 }
 
 Json to_json(const Tuning& tuning, std::optional<double> hourly_price) {
-  constexpr std::array kStops = {"met", "time_budget", "no_lever"};
+  constexpr std::array kStops = {"met", "time_budget", "no_lever", "application"};
   const run::Slo& slo = tuning.goal.slo;
   Json json = {{"headline", headline_of(tuning)},
                {"met", run::or_null(is_met(tuning))},
@@ -415,6 +431,9 @@ Json to_json(const Tuning& tuning, std::optional<double> hourly_price) {
     Json& entry = json["confirmations"].emplace_back(trial_json(confirmation.trial, slo));
     entry["unseen"] = confirmation.unseen;
     entry["quality"] = quality_json(confirmation.quality);
+  }
+  if (!tuning.base_url.empty()) {
+    json["application"] = {{"base_url", tuning.base_url}, {"own_ms", run::or_null(own_time(*tuning.result.run, 50))}};
   }
   if (tuning.upstream_advice) json["upstream_advice"] = Json::array();
   for (const isolate::Action& action : tuning.upstream_advice.value_or(std::vector<isolate::Action>())) {

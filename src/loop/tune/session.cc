@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <memory>
+#include <optional>
 #include <string>
 
 #include "app/common_settings.h"
@@ -20,6 +22,7 @@
 #include "loop/loadtest/progress.h"
 #include "loop/measure/schedule.h"
 #include "loop/report/terminal.h"
+#include "loop/tune/application/flags.h"
 #include "loop/tune/lab/journal.h"
 #include "loop/tune/lab/lab.h"
 #include "loop/tune/results.h"
@@ -172,7 +175,34 @@ Settings as_measurement(const Settings& settings) {
   values[std::string(loadtest::kColdRequests.name)] = {"0"};
   // The gateway has the upstream's key and its model.
   for (const Setting* setting : remote_tuning_settings()) values[std::string(setting->name)] = {};
+  if (!settings.has(kApplication)) {
+    for (const Setting* setting : application_settings()) values[std::string(setting->name)] = {};
+    // Ollama's API is spoken only behind the gateway.
+    if (settings.text_or_empty(loadtest::kApi) == "ollama") values[std::string(loadtest::kApi.name)] = {};
+    return Settings::of(std::move(values));
+  }
+  values[std::string(loadtest::kModel.name)] = settings.list(kApplicationModel);
+  values[std::string(loadtest::kApiKeyVariable.name)] = settings.list(kApplicationKeyVariable);
   return Settings::of(std::move(values));
+}
+
+// A variable may be meant for another command, as MISER_PORT is, so only a flag is refused.
+Status check_application_flags(const Settings& settings) {
+  if (settings.has(kApplication)) {
+    for (const Setting* setting : {&kPredict, &loadtest::kHourlyPrice}) {
+      if (!settings.has(*setting)) continue;
+      return failure(ErrorKind::usage, "--{} needs the simulator, which cannot run an application", setting->name);
+    }
+    const bool lacks_key = settings.has(kApplicationKeyVariable) &&
+                           base::environment_variable(settings.text(kApplicationKeyVariable)).empty();
+    if (lacks_key) return failure(ErrorKind::usage, "the variable that --application-key-variable names is not set");
+    return {};
+  }
+  for (const Setting* setting : application_settings()) {
+    if (settings.is_on(*setting) && base::environment_variable(setting->variable()).empty())
+      return failure(ErrorKind::usage, "--{} needs --application", setting->name);
+  }
+  return {};
 }
 
 // At most half of a file, so that the rest stays unseen.
@@ -321,6 +351,11 @@ Result<Start> start_from(const std::vector<std::string>& operands, const Setting
     if (start.factory.server_options || !settings.has(*setting)) continue;
     return failure(ErrorKind::usage, "--{} needs the simulator, which knows only miser's own engine", setting->name);
   }
+  if (!is_remote && settings.has(kApplication) && app::is_onnx(start.config.model))
+    return failure(ErrorKind::usage, "--application needs a language model or a URL, not an ONNX model");
+  if ((!is_remote || operands.empty()) && !settings.has(kApplication) &&
+      settings.text_or_empty(loadtest::kApi) == "ollama")
+    return failure(ErrorKind::usage, "--api ollama needs a URL or --application, since miser does not serve that API");
   if (app::is_onnx(start.config.model) && !is_remote && settings.has(kMaxQualityLoss)) {
     return failure(ErrorKind::usage,
                    "--max-quality-loss has no use with an ONNX model, none of whose levers changes a result");
@@ -328,14 +363,19 @@ Result<Start> start_from(const std::vector<std::string>& operands, const Setting
   return start;
 }
 
-// What Isolate would tell the upstream's owner about the run that missed, less what the gateway can do itself.
+// What Isolate would tell the upstream's owner about the run that missed, less what the gateway can do itself, and what
+// is up to an application.
 std::vector<isolate::Action> advice_for(const run::Endpoint& upstream, const Tuning& tuning) {
   run::Run run = *(tuning.stop == Tuning::Stop::met ? tuning.trials.front() : tuning.result).run;
   run.endpoint.server = upstream.server;
   run.endpoint.upstream = upstream.upstream;
   run.endpoint.slots = upstream.slots;
   std::vector<isolate::Action> actions = isolate::diagnose(run, tuning.goal.slo.tentatively()).actions;
-  std::erase_if(actions, [](const isolate::Action& action) { return isolate::advised_lever(action.lever).at_gateway; });
+  std::erase_if(actions, [&](const isolate::Action& action) {
+    const isolate::Lever& lever = isolate::advised_lever(action.lever);
+    const bool is_servers = lever.flags != isolate::ServerFlags() || lever.tradeoff == isolate::Tradeoff::resources;
+    return lever.at_gateway || (!tuning.base_url.empty() && !is_servers);
+  });
   return actions;
 }
 
@@ -343,8 +383,11 @@ std::vector<isolate::Action> advice_for(const run::Endpoint& upstream, const Tun
 
 Result<app::Output> run_session(const std::vector<std::string>& operands, const Settings& settings,
                                 const ServerKeys& keys) {
+  MISER_TRY(check_application_flags(settings));
+  const bool has_application = settings.has(kApplication);
   const Settings measuring = as_measurement(settings);
-  MISER_ASSIGN(measure::Target target, loadtest::target_from("http://127.0.0.1", measuring));
+  MISER_ASSIGN(measure::Target target,
+               loadtest::target_from(has_application ? settings.text(kApplication) : "http://127.0.0.1", measuring));
   MISER_ASSIGN(const measure::Workload workload, loadtest::load_workload(measuring, true));
   MISER_ASSIGN(const measure::Plan plan, loadtest::plan_from(measuring, target, workload, loadtest::Probes::no));
   MISER_ASSIGN(const Goal goal, goal_from(settings, plan, workload));
@@ -352,13 +395,20 @@ Result<app::Output> run_session(const std::vector<std::string>& operands, const 
   const std::string& output = settings.text(kTunedConfig);
   MISER_TRY(check_output(output));
   MISER_ASSIGN(Start start, start_from(operands, settings, keys));
+  std::unique_ptr<ModelPort> port;
+  if (has_application) {
+    const int number = settle_port(settings, start);
+    if (number == 0) return failure(ErrorKind::usage, "the config's port is 0; name the application's with --port");
+    MISER_ASSIGN(port, ModelPort::open(number));
+  }
   if (factors.empty()) MISER_TRY(carry_over(output, settings.text_or_empty(kStartConfig), settings, start));
   target.keep_text = settings.toggle(app::kKeepText);
   if (start.factory.space.has("max-batch")) {
     target.api = measure::Api::tensors;
     target.shapes = start.config.list(app::kShape.name);
-  } else if (has_no_text(target.api) || target.api == measure::Api::custom || target.api == measure::Api::ollama) {
-    return failure(ErrorKind::usage, "--api must be chat, completions, messages or responses for tuning");
+  } else if (!has_application && has_no_text(target.api)) {
+    return failure(ErrorKind::usage,
+                   "--api must be chat, completions, messages or responses for tuning, or ollama with a URL");
   }
   MISER_ASSIGN(const auto journal, open_journal(output, identity_of(start, settings, workload, target), workload));
   if (journal->resumed()) base::log("going on with the runs in {}", journal->folder());
@@ -381,7 +431,11 @@ Result<app::Output> run_session(const std::vector<std::string>& operands, const 
            .target = target,
            .plan = plan,
            .watcher = progress->watcher(),
-           .journal = *journal});
+           .journal = *journal,
+           .application = port ? std::optional(Application{target, *port}) : std::nullopt});
+  if (port) progress->note(fmt::format("the application's model calls are served at {}", port->base_url()));
+  progress->note(
+      fmt::format("measuring the untuned {} on {} requests", port ? "application" : "server", goal.requests));
   MISER_ASSIGN(Traits traits, lab.survey(start.config, start.other_models, {0, goal.requests}));
   traits.small_upstreams = start.small_upstreams;
   if (!factors.empty()) return predict_loads(lab, start, goal, factors, *journal);
@@ -394,6 +448,7 @@ Result<app::Output> run_session(const std::vector<std::string>& operands, const 
       .ended =
           [&](const Pass& pass) { progress->note(fmt::format("pass {}: {}", passes, pass_ended(pass, goal.slo))); }};
   MISER_ASSIGN(Tuning tuning, tune(lab, factory.space, traits, start.config, goal, observer));
+  if (port) tuning.base_url = port->base_url();
   if (start.upstream) tuning.upstream_advice = advice_for(*start.upstream, tuning);
   progress.reset();
   return conclude(tuning, plan.prices.hourly, start, settings, *journal);
@@ -409,6 +464,8 @@ SettingList tuning_settings() {
        {&kJson, &kRate, &kConcurrency, &kTimeScale, &kTuningRequests, &kConfirmRequests, &kArrival, &kBurstiness},
        {&kRampTo, &kThinkTime, &kCancel, &kCancelAfter, &kApi, &kExtraBody, &kTimeout},
        remote_tuning_settings(),
+       {&kApplication},
+       application_settings(),
        workload_settings(),
        server});
 }

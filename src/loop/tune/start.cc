@@ -1,6 +1,8 @@
 #include "loop/tune/start.h"
 
 #include <algorithm>
+#include <optional>
+#include <utility>
 
 #include "app/common_settings.h"
 #include "app/gateway/gateway.h"
@@ -10,11 +12,14 @@
 #include "app/models/service_settings.h"
 #include "app/models/warm_prompts.h"
 #include "app/server/policy_settings.h"
+#include "app/server/server_settings.h"
 #include "core/base/log.h"
 #include "core/base/words.h"
 #include "loop/loadtest/flags.h"
 #include "loop/loadtest/plan.h"
+#include "loop/measure/client/address.h"
 #include "loop/measure/client/discovery.h"
+#include "loop/tune/application/flags.h"
 #include "loop/tune/results.h"
 #include "serving/server/server.h"
 
@@ -36,7 +41,8 @@ Result<ServerOptions> server_options_of(const Config& config, const std::string&
 
 Result<Deployment> served(Deployment deployment, const app::Policies& policies) {
   MISER_ASSIGN(auto server, server::Server::listen({.responses = policies.responses}));
-  server->ready({deployment.service});
+  deployment.models = {deployment.service};
+  server->ready(deployment.models);
   deployment.url = server->http().url();
   deployment.server = std::move(server);
   return deployment;
@@ -109,8 +115,11 @@ Result<Deployment> deploy_gateway(const Config& config) {
   MISER_ASSIGN(running->gateway, app::Gateway::open(*running->server, {}));
   MISER_TRY(running->gateway->adopt(std::move(plan)));
   for (const auto& model : running->gateway->models()) {
-    if (model->card().name == config.model)
-      return Deployment{.url = running->server->http().url(), .service = model, .server = running};
+    if (model->card().name != config.model) continue;
+    return Deployment{.url = running->server->http().url(),
+                      .service = model,
+                      .models = running->gateway->models(),
+                      .server = running};
   }
   return failure(ErrorKind::unavailable, "no upstream serves the model {}", base::excerpt(config.model));
 }
@@ -125,6 +134,24 @@ Result<std::string> key_option(const std::string& url, const Settings& settings)
   return parts.ok() && parts->site() == "https://api.openai.com" ? " key-env=OPENAI_API_KEY" : "";
 }
 
+// The gateway's entry for a URL that speaks `api`, or else the API that the URL ends in. The gateway knows Messages and
+// Responses by their routes, and takes Ollama's base address.
+Result<std::string> upstream_entry(const std::string& url, std::optional<measure::Api> api, const Settings& settings) {
+  MISER_ASSIGN(const std::string key, key_option(url, settings));
+  if (!api) api = measure::api_of_url(url);
+  if (!api || !is_native(*api)) return url + key;
+  MISER_ASSIGN(const measure::Address address, measure::Address::of({.url = url, .api = *api}));
+  if (api != measure::Api::ollama) return address.route().text() + key;
+  return address.at_root("").url.text() + key + " provider=ollama";
+}
+
+// Takes the NAME off "NAME=URL"; empty if there is none.
+std::string take_alias(std::string& operand) {
+  const size_t equals = operand.substr(0, operand.find("://")).find('=');
+  if (equals == std::string::npos) return "";
+  return std::exchange(operand, operand.substr(equals + 1)).substr(0, equals);
+}
+
 Result<measure::ServerFacts> ask_upstream(const std::string& entry, const std::string& model) {
   Result<upstream::Spec> spec = upstream::Spec::parse(entry);
   if (!spec.ok()) return spec.error().within("the upstream");
@@ -132,7 +159,10 @@ Result<measure::ServerFacts> ask_upstream(const std::string& entry, const std::s
   target.api = measure::api_of_url(target.url).value_or(measure::Api::chat);
   if (target.api == measure::Api::ollama)
     return failure(ErrorKind::usage, "give Ollama's base address; the gateway then uses its own routes");
-  if (!is_native(target.api)) target.api = measure::Api::chat;
+  if (!is_native(target.api)) {
+    const bool is_ollama = spec->provider != nullptr && spec->provider->name == "ollama";
+    target.api = is_ollama ? measure::Api::ollama : measure::Api::chat;
+  }
   if (spec->key_header.empty()) {
     target.key = spec->key;
   } else {
@@ -231,6 +261,21 @@ Result<Start> local_start(std::vector<std::string> models, const Settings& setti
   return start;
 }
 
+int settle_port(const Settings& settings, Start& start) {
+  const SettingList address = app::address_settings();
+  const Setting* const own = *std::ranges::find(address, kModelPort.name, &Setting::name);
+  if (settings.has(kModelPort))
+    std::erase_if(start.entries, [&](const base::ConfigEntry& entry) { return entry.key == own->key(); });
+  if (std::ranges::count(start.entries, own->key(), &base::ConfigEntry::key) == 0) {
+    start.entries.push_back(
+        {.key = own->key(),
+         .values = {settings.has(kModelPort) ? settings.list(kModelPort).front() : std::string(own->preset)},
+         .comments = {"The application calls its model here."}});
+  }
+  const std::string& port = std::ranges::find(start.entries, own->key(), &base::ConfigEntry::key)->values.front();
+  return base::parse_number<int>(port).value_or(0);
+}
+
 SettingList remote_tuning_settings() { return {&loadtest::kModel, &loadtest::kApiKeyVariable, &kSmallModel}; }
 
 Result<Start> remote_start(const std::vector<std::string>& urls, const Settings& settings, const std::string& path,
@@ -241,9 +286,16 @@ Result<Start> remote_start(const std::vector<std::string>& urls, const Settings&
   MISER_TRY(fill_start(app::policy_settings(), settings, path, start));
   const std::string given = settings.text_or_empty(loadtest::kModel);
   std::vector<std::string> entries;
-  for (const std::string& url : urls) {
-    MISER_ASSIGN(const std::string key, key_option(url, settings));
-    entries.push_back(url + key);
+  std::string alias;
+  // With an application, --api is the application's.
+  const bool has_application = settings.has(kApplication);
+  const auto api = has_application ? std::nullopt : measure::api_named(settings.text_or_empty(loadtest::kApi));
+  for (std::string url : urls) {
+    const std::string name = take_alias(url);
+    if (!entries.empty() && name != alias)
+      return failure(ErrorKind::usage, "the URLs are replicas, so they need the same NAME= or none");
+    alias = name;
+    MISER_ASSIGN(entries.emplace_back(), upstream_entry(url, api, settings));
   }
   std::vector<std::string>& upstreams = start.config.values.at(std::string(app::kUpstream.name));
   if (urls.empty() && (settings.has(kSmallModel) || settings.has(loadtest::kApiKeyVariable))) {
@@ -259,9 +311,15 @@ Result<Start> remote_start(const std::vector<std::string>& urls, const Settings&
   const std::string& model = facts.endpoint.model;
   if (model.empty()) return failure(ErrorKind::usage, "the server lists no model; name one with --model");
   start.config.model = model.find_first_of(" \t=>") == std::string::npos ? model : "default";
+  if (!alias.empty()) start.config.model = alias;
+  // An application may call the server's other models too, such as one that embeds. An entry without a name serves all.
+  const bool serves_all = has_application && facts.models.size() > 1;
+  const bool needs_name =
+      !serves_all || settings.has(kSmallModel) || std::ranges::count(facts.models, start.config.model) == 0;
   upstreams.clear();
   for (const std::string& entry : entries) {
-    upstreams.push_back(named_entry(start.config.model, entry, model));
+    if (needs_name) upstreams.push_back(named_entry(start.config.model, entry, model));
+    if (serves_all) upstreams.push_back(entry);
     if (settings.has(kSmallModel))
       start.small_upstreams.push_back(named_entry("small", entry, settings.text(kSmallModel)));
   }

@@ -35,7 +35,11 @@ Status fill_start(const SettingList& flags, const Settings& settings, const std:
 Result<Start> local_start(std::vector<std::string> models, const Settings& settings, const std::string& path,
                           const app::ConfigKeys& keys);
 
-// Those that only such a tuning reads.
+// The port at which an application calls its model: that of --port, of the starting config, or the default. It becomes
+// one of the entries.
+int settle_port(const Settings& settings, Start& start);
+
+// Those that only the tuning of a gateway reads.
 SettingList remote_tuning_settings();
 
 // Asks the first of the URLs, which are replicas, what it is. `path` is a config of `miser edge`, or empty.

@@ -105,6 +105,7 @@ void RequestTracker::record(const RequestInfo& info, const RequestResult& ending
   traffic_.add(info, ending);
   if (tracer_) tracer_->add(info, ending);
   if (log_) log_->add(info, ending);
+  if (listener_) listener_(info, ending);
 }
 
 void RequestTracker::close() {

@@ -53,7 +53,10 @@ class RequestTracker {
   // Likewise for one that no model would have run, which is no part of the metrics.
   void log_failure(const RequestInfo& info, const Error& error, std::optional<int> status = std::nullopt) {
     if (log_) log_->add(info, RequestResult::of(error, status));
+    if (listener_) listener_(info, RequestResult::of(error, status));
   }
+  // Only before the first request.
+  void tell(EndingListener listener) { listener_ = std::move(listener); }
 
   // Returns how many requests are still open.
   int drain(base::Duration patience);
@@ -73,6 +76,7 @@ class RequestTracker {
   policy::RateLimits limits_;
   Metrics metrics_;
   std::optional<RequestLog> log_;
+  EndingListener listener_;
 
   mutable std::mutex mutex_;
   std::condition_variable closed_;

@@ -39,6 +39,7 @@ Result<std::unique_ptr<Server>> Server::listen(const Options& options) {
   }
   server->tracker_ = std::make_unique<RequestTracker>(std::move(recording), options.log_requests, std::move(tracer),
                                                       options.diagnose, options.slo, options.valkey);
+  server->tracker_->tell(options.on_ending);
   MISER_TRY(server->replace_keys(options.keys));
   server->routes_ =
       std::make_unique<Routes>(server->catalog_, std::move(access), server->keys_, *server->tracker_, options);

@@ -34,6 +34,7 @@ struct Options {
   std::optional<Tracer::Options> traces;
   Diagnose diagnose;
   run::Slo slo = run::Slo::chat();
+  EndingListener on_ending;  // may be empty
 };
 
 // The HTTP API over a set of Services.

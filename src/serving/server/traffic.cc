@@ -17,6 +17,8 @@ run::Outcome outcome_of(const RequestResult& ending) {
   return is_refused ? run::Outcome::refused : run::Outcome::http;
 }
 
+}  // namespace
+
 run::Record record_of(const RequestInfo& info, const RequestResult& ending, base::TimePoint origin) {
   const auto at = [origin](base::TimePoint moment) { return base::to_ms(moment - origin); };
   run::Record record = {.planned = at(info.received),
@@ -58,8 +60,6 @@ run::Record record_of(const RequestInfo& info, const RequestResult& ending, base
         base::to_ms(times.tokenized - times.received + *queue + *prefill + (ending.at - times.first_token));
   return record;
 }
-
-}  // namespace
 
 // Keeps at most the usual amount over `divisor`.
 void Traffic::forget_old(Recent& recent, base::TimePoint now, size_t divisor) {

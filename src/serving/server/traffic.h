@@ -15,6 +15,12 @@ namespace miser::server {
 // Isolate's verdict on a run, as JSON.
 using Diagnose = std::function<Json(const run::Run&, const run::Slo&)>;
 
+// Is told of each request that a model ran or the server refused. It is called on any thread, and must not block.
+using EndingListener = std::function<void(const RequestInfo&, const RequestResult&)>;
+
+// A request as the server timed it, in milliseconds since `origin`.
+run::Record record_of(const RequestInfo& info, const RequestResult& ending, base::TimePoint origin);
+
 // Each tenant's latest requests to each model, without their text, as the server itself timed them. For any thread.
 class Traffic {
  public:

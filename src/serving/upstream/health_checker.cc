@@ -95,6 +95,8 @@ void HealthChecker::take(const net::AsyncHttp::Ending& ending, const std::string
   bool changed = is_list && status == 200 && read_models(body);
   if (is_list && status == 200) changed |= std::exchange(is_stale_, false);
   changed |= is_known_ != was_known && checks_ > 0;
+  // A server that has only Ollama's own routes lists no models, but still has a version to ask for.
+  changed |= is_list && status == 404 && !was_known && worker_->provider->name == "ollama";
   const bool is_back = !was_healthy;  // perhaps with other models
   const std::string_view name = worker_->provider->name;
   if (!is_list && worker_->healthy && silences_ == 0 && (is_back || state_.options.watch_models))

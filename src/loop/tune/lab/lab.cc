@@ -41,6 +41,25 @@ inline void from_json(const Json& json, RecordedReply& recorded) {
               .reasoning = json.size() > 5 ? json.at(5).get<int>() : 0};
 }
 
+// Of an application's model calls.
+inline void to_json(Json& json, const Traits& traits) {
+  const Extents calls = traits.application.value_or(Extents());
+  json = {traits.documents,    traits.delimiter,      traits.history,     traits.priorities,
+          traits.repeats,      traits.openings,       traits.context,     calls.longest_prompt,
+          calls.longest_reply, calls.median_first_ms, calls.slow_first_ms};
+}
+
+inline void from_json(const Json& json, Traits& traits) {
+  traits = {.documents = json.at(0),
+            .delimiter = json.at(1),
+            .history = json.at(2),
+            .priorities = json.at(3),
+            .repeats = json.at(4),
+            .openings = json.at(5),
+            .context = json.at(6),
+            .application = Extents{json.at(7), json.at(8), json.at(9), json.at(10)}};
+}
+
 namespace {
 
 // Requests that are sent together. Their replies end one after another, so every decode batch size is timed.
@@ -110,6 +129,10 @@ int tokens_before_answer(const run::Record& record) {
                           record.chunks.begin());
 }
 
+std::string trial_key(const Config& config, const Slice& slice) {
+  return fmt::format("trial {} {} {} {}", slice.skip, slice.requests, slice.pace, config.key());
+}
+
 double overhead_of(const run::Run& run) {
   std::vector<double> overheads;
   for (const run::Record& record : run.requests) {
@@ -153,14 +176,34 @@ Result<Traits> Lab::survey_unsimulated(const Config& start, const Slice& slice) 
   return traits;
 }
 
-Result<Traits> Lab::survey(const Config& start, const std::vector<std::string>& other_models, const Slice& slice) {
-  if (!simulates()) return survey_unsimulated(start, slice);
+Result<Traits> Lab::survey_application(const Config& start, const Slice& slice) {
+  {
+    MISER_ASSIGN(const Deployment deployment, experiment_.factory.deploy(start));
+    const Status checked = experiment_.application->check(deployment, experiment_.workload, experiment_.watcher);
+    MISER_TRY(experiment_.go_on());
+    MISER_TRY(checked);
+  }
+  MISER_TRY(measure(start, slice, "untuned"));
+  const std::optional<Json> entry = experiment_.journal.get(trial_key(start, slice));
+  if (!entry) return invalid("the untuned run is gone from {}", experiment_.journal.folder());
+  return entry->at("traits").get<Traits>();
+}
+
+Result<Traits> Lab::survey_engine(const Config& start, const Slice& slice) {
   MISER_ASSIGN(Profile* const own, profile_of(start));
   if (const Status fitted = fit_to_tokenizer(experiment_.workload, own->preparer); !fitted.ok()) {
     return fitted.error().within("the workload's prompts cannot be fitted to the model");
   }
   MISER_ASSIGN(Traits traits, traits_of(experiment_.workload, experiment_.target, slice.requests, start));
   traits.context = own->preparer.card().context_tokens;
+  return traits;
+}
+
+Result<Traits> Lab::survey(const Config& start, const std::vector<std::string>& other_models, const Slice& slice) {
+  MISER_ASSIGN(Traits traits, experiment_.application ? survey_application(start, slice)
+                              : simulates()           ? survey_engine(start, slice)
+                                                      : survey_unsimulated(start, slice));
+  if (!experiment_.factory.server_options) return traits;
   if (!traits.openings.empty() && !experiment_.target.keep_text) {
     experiment_.watcher.note("many prompts begin alike; --keep-text lets tuning write that text to a file for `warm`");
   } else if (!traits.openings.empty()) {
@@ -168,6 +211,7 @@ Result<Traits> Lab::survey(const Config& start, const std::vector<std::string>& 
     MISER_TRY(base::write_file(traits.warm_file, traits.openings, base::Readers::owner));
   }
   for (const std::string& model : other_models) {
+    MISER_ASSIGN(const Profile* const own, profile_of(start));
     MISER_ASSIGN(const Profile* const other, profile_of({model, start.values}));
     traits.models.push_back(
         {model, other->token_time() / own->token_time(), other->limits.vocabulary == own->limits.vocabulary});
@@ -197,14 +241,25 @@ Result<Json> Lab::run_anew(const Config& config, const Slice& slice, std::string
                         .stopped = record.finish_reason != "length",
                         .reasoning = tokens_before_answer(record)});
   };
-  measure::Target target = experiment_.target;
-  target.url = deployment.url;
-  target.model = deployment.service->card().name;
+  const api::ModelCard& card = deployment.service->card();
   measure::Workload workload = experiment_.workload.skipping(slice.skip);
-  // An upstream keeps its prefix cache between runs, so the prompts get a new salt.
-  if (deployment.service->card().remote) workload = workload.salted_anew();
+  // An upstream or an application keeps its caches between runs, so the prompts get a new salt.
+  if (card.remote || experiment_.application) workload = workload.salted_anew();
   const measure::Plan plan = experiment_.plan_for(slice);
-  Result<run::Run> run = measure::measure(plan, target, workload, watcher);
+  ModelCalls calls;
+  const auto send_load = [&]() -> Result<run::Run> {
+    if (experiment_.application) {
+      MISER_ASSIGN(Application::Run loaded,
+                   experiment_.application->load(deployment, salted_like(workload), plan, workload, watcher));
+      calls = std::move(loaded.calls);
+      return std::move(loaded.run);
+    }
+    measure::Target target = experiment_.target;
+    target.url = deployment.url;
+    target.model = card.name;
+    return measure::measure(plan, target, workload, watcher);
+  };
+  Result<run::Run> run = send_load();
   MISER_TRY(experiment_.go_on());
   MISER_TRY(run);
   experiment_.factory.describe(*run, workload, plan.load);
@@ -212,13 +267,19 @@ Result<Json> Lab::run_anew(const Config& config, const Slice& slice, std::string
   const std::string name = experiment_.journal.next_run_name(label);
   MISER_TRY(run::write_run(experiment_.journal.path_of(name), *run));
   const Trial trial{.name = name, .config = config, .slice = slice, .run = std::make_shared<run::Run>(*std::move(run))};
-  MISER_TRY(keep_scores(trial, deployment.service->card(), experiment_));
-  return Json{
+  if (calls.greedy) MISER_TRY(keep_scores(trial, card, experiment_));
+  Json entry = {
       {"name", name}, {"ms", base::to_ms(base::Clock::now() - start)}, {"heard", recorded}, {"steps", take_steps()}};
+  if (!experiment_.application || !trials_.empty()) return entry;
+  Traits traits = traits_of(std::move(calls.requests), config);
+  traits.context = card.context_tokens;
+  traits.application = extents_of(calls.records, traits.context);
+  entry["traits"] = traits;
+  return entry;
 }
 
 Result<Trial> Lab::measure(const Config& config, const Slice& slice, std::string_view label) {
-  const std::string key = fmt::format("trial {} {} {} {}", slice.skip, slice.requests, slice.pace, config.key());
+  const std::string key = trial_key(config, slice);
   if (const auto found = trials_.find(key); found != trials_.end()) return found->second;
   const auto read = [this](const Json& entry) {
     return run::read_run(experiment_.journal.path_of(entry.at("name").get<std::string>()));

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "loop/measure/client/target.h"
 #include "loop/measure/measure.h"
+#include "loop/tune/application/application_run.h"
 #include "loop/tune/deployment.h"
 #include "loop/tune/lab/journal.h"
 #include "loop/tune/search/levers.h"
@@ -22,6 +24,10 @@ struct Experiment {
   measure::Plan plan;      // without its number of requests
   measure::Watcher watcher;
   Journal& journal;
+  std::optional<Application> application;  // gets the load in place of the servers
+
+  // The simulator and teacher forcing need miser's own engine, and must know its prompts in advance.
+  bool knows_engine() const { return factory.server_options && !application; }
 
   measure::Plan plan_for(const Slice& slice) const {
     measure::Plan sliced = plan;
@@ -50,7 +56,8 @@ Result<std::vector<WholeReply>> ask_all(api::Service& service, std::vector<api::
 Result<Quality> compare_quality(const Config& untuned, const Config& config, const Slice& slice,
                                 const Experiment& experiment);
 
-// Stores the scores of a run's greedy replies, so that compare_quality() need not ask for them again.
+// Stores the scores of a run's greedy replies, so that compare_quality() need not ask for them again. Of an
+// application, call it only if all its model calls were greedy.
 Status keep_scores(const Trial& trial, const api::ModelCard& model, const Experiment& experiment);
 
 // What the simulator needs of one model at one precision.
@@ -69,11 +76,12 @@ class Lab final : public Testbed {
  public:
   explicit Lab(Experiment experiment) : experiment_(std::move(experiment)) {}
 
-  // Must be called first. Fits the workload to the model's tokenizer, and finds what the levers could act on.
+  // Must be called first. Fits the workload to the model's tokenizer, and finds what the levers could act on. Of an
+  // application that takes the untuned run, whose model calls show it.
   Result<Traits> survey(const Config& start, const std::vector<std::string>& other_models, const Slice& slice);
 
   Result<Trial> measure(const Config& config, const Slice& slice, std::string_view label) override;
-  bool simulates() const override { return static_cast<bool>(experiment_.factory.server_options); }
+  bool simulates() const override { return experiment_.knows_engine(); }
   Result<run::Run> simulate(const Config& config, const Slice& slice, const Trial& basis) override;
   Result<Quality> quality(const Config& untuned, const Config& config, const Slice& slice) override;
 
@@ -82,6 +90,8 @@ class Lab final : public Testbed {
 
  private:
   Result<Traits> survey_unsimulated(const Config& start, const Slice& slice);
+  Result<Traits> survey_engine(const Config& start, const Slice& slice);
+  Result<Traits> survey_application(const Config& start, const Slice& slice);
   Result<Profile*> profile_of(const Config& config);
   Result<schedule::StepCost> cost_of(const Config& config, const Trial& basis);
   Result<Json> run_anew(const Config& config, const Slice& slice, std::string_view label);

@@ -1,16 +1,21 @@
 #include "loop/tune/lab/lab.h"
 
+#include <algorithm>
 #include <deque>
 #include <future>
+#include <map>
+#include <utility>
 
 #include "core/base/words.h"
 #include "core/run/scorer.h"
+#include "loop/measure/client/request_body.h"
 #include "loop/measure/client/service_client.h"
 
 namespace miser::tune {
 namespace {
 
 constexpr size_t kQualityConcurrency = 8;  // conversations
+constexpr int kApplicationClients = 4;     // likewise, unless the load has a number of its own
 constexpr double kLeastAccuracy = 0.1;     // a lower untuned accuracy is too low to show a loss
 
 // The reply to one turn.
@@ -62,7 +67,7 @@ class AnswerCollector {
       if (!stored) waiting.push_back({transcripts_.size(), key, std::move(conversation)});
       transcripts_.push_back(stored ? stored->get<Transcript>() : Transcript());
     }
-    if (!waiting.empty()) MISER_TRY(ask(waiting));
+    if (!waiting.empty()) MISER_TRY(experiment_.application ? ask_application(waiting, slice, need) : ask(waiting));
     return std::move(transcripts_);
   }
 
@@ -97,6 +102,55 @@ class AnswerCollector {
           MISER_TRY(experiment_.journal.put(waiting[i].key, transcripts_[waiting[i].transcript]));
       }
       progress.ended += std::erase_if(waiting, [](const Pending& pending) { return pending.conversation.done(); });
+    }
+    return {};
+  }
+
+  // Asks the conversations from the first that waits to the last, and makes the application's model calls greedy.
+  Status ask_application(const std::deque<Pending>& waiting, const Slice& slice, Need need) {
+    const Application& application = *experiment_.application;
+    const size_t first = waiting.front().transcript;
+    const int count = static_cast<int>(waiting.back().transcript - first) + 1;
+    measure::Workload workload = experiment_.workload.skipping(slice.skip + static_cast<int64_t>(first));
+    // A new salt gets past the application's caches, but within the prompt it would change the words to compare.
+    if (need == Need::scores || !measure::salts_prompts(application.target, {})) workload = workload.salted_anew();
+    const measure::Load& timed = experiment_.plan.load;
+    const int clients = timed.kind == measure::Load::Kind::closed ? timed.concurrency : kApplicationClients;
+    measure::Plan plan{.cold_requests = 0,
+                       .load = {.concurrency = std::min(clients, count), .requests = 0, .conversations = count}};
+    std::vector<Transcript> answers;
+    for (int i = 0; i < count; ++i)
+      *plan.load.requests += std::ssize(answers.emplace_back(workload.conversation({}, i).turns()));
+    const auto answer_to = [&](const run::Record& record) -> Answer& {
+      return answers.at(static_cast<size_t>(record.conversation)).at(static_cast<size_t>(record.turn));
+    };
+
+    std::map<std::pair<int, int>, std::string> texts;  // by conversation and turn
+    measure::Watcher watcher = experiment_.watcher;
+    watcher.note = [](const std::string&) {};
+    watcher.progress = [this](measure::PhaseProgress progress) {
+      progress.phase = {.name = "quality"};
+      experiment_.watcher.progress(progress);
+    };
+    watcher.reply = [&](const run::Record& record, const std::string& text) {
+      texts[{record.conversation, record.turn}] = text;
+    };
+    MISER_ASSIGN(const Deployment deployment,
+                 experiment_.factory.deploy(experiment_.factory.space.unrestricted(config_)));
+    const Result<Application::Run> asked = application.load(deployment, {.greedy = true}, plan, workload, watcher);
+    MISER_TRY(experiment_.go_on());
+    if (!asked.ok()) return asked.error().within("quality cannot be compared");
+    for (const run::Record& record : asked->run.requests) {
+      // Any other failure may be the config's doing, and counts as a wrong answer.
+      if (record.outcome == run::Outcome::connection || record.outcome == run::Outcome::timeout ||
+          record.outcome == run::Outcome::refused) {
+        return failure(ErrorKind::unavailable, "quality cannot be compared: {}", record.error);
+      }
+      answer_to(record) = {.score = record.score, .text = texts[{record.conversation, record.turn}]};
+    }
+    for (const Pending& pending : waiting) {
+      transcripts_[pending.transcript] = std::move(answers[pending.transcript - first]);
+      MISER_TRY(experiment_.journal.put(pending.key, transcripts_[pending.transcript]));
     }
     return {};
   }
@@ -197,7 +251,7 @@ Result<Quality> compare_tokens(const Config& untuned, const Config& config, cons
                                const Experiment& experiment) {
   MISER_ASSIGN(const std::vector<Transcript> reference,
                AnswerCollector(untuned, experiment).collect(slice, AnswerCollector::Need::tokens));
-  const bool can_force = static_cast<bool>(experiment.factory.server_options);
+  const bool can_force = experiment.knows_engine();
   MISER_ASSIGN(const std::vector<Transcript> transcripts,
                AnswerCollector(config, experiment, can_force ? &reference : nullptr)
                    .collect(slice, AnswerCollector::Need::tokens));
@@ -272,10 +326,11 @@ Status keep_scores(const Trial& trial, const api::ModelCard& model, const Experi
     const int64_t index = trial.slice.skip + record.conversation;
     measure::Conversation conversation = experiment.workload.conversation({}, index);
     if (conversation.turns() > 1) continue;
-    MISER_ASSIGN(const std::vector<api::Submission> requests,
-                 measure::requests_of(experiment.target, conversation.next().call, model.remote));
-    const std::optional<float> temperature = requests.front().request.sampling.temperature;
-    if (temperature ? temperature != 0 : !model.greedy) continue;
+    if (!experiment.application) {
+      MISER_ASSIGN(const std::vector<api::Submission> requests,
+                   measure::requests_of(experiment.target, conversation.next().call, model.remote));
+      if (!is_greedy(requests.front().request, model)) continue;
+    }
     MISER_TRY(
         experiment.journal.put("run " + transcript_key(trial.config, index, experiment), Transcript{{record.score}}));
   }

@@ -10,6 +10,7 @@
 #include "core/run/timing.h"
 #include "core/run/units.h"
 #include "loop/measure/client/service_client.h"
+#include "loop/measure/workload/prompt_shape.h"
 #include "serving/policy/cache/request_key.h"
 #include "serving/policy/context/messages.h"
 #include "serving/policy/context/passages.h"
@@ -138,7 +139,8 @@ Ladder warm_prompts(const Facts& facts, const Config& config) {
 }
 
 Ladder response_cache(const Facts& facts, const Config&) {
-  if (facts.space.has("upstream") && !facts.traits.repeats) return {};
+  const bool is_simulated = !facts.space.has("upstream") && !facts.traits.application;
+  if (!is_simulated && !facts.traits.repeats) return {};
   return {setting("response-cache", true, "A repeated greedy or seeded request gets the stored reply.")};
 }
 
@@ -359,60 +361,101 @@ constexpr auto kLadderMakers = std::to_array<LadderMaker>({
     {"max_batch", batch_size, "max-batch"},
 });
 
+// Gathers the traits of requests, one at a time.
+class Survey {
+ public:
+  void add(api::Submission submission, const run::PromptShape& shape) {
+    auto& [envelope, request] = submission;
+    traits_.repeats |= !keys_.insert(policy::request_key({}, envelope, request)).second;
+    pasted_ += shape.documents;
+    bytes_ += shape.total() - shape.system;
+    traits_.history |= shape.history > 0;
+    traits_.priorities |= envelope.tier == api::Tier::priority;
+    if (auto* chat = std::get_if<api::Chat>(&request.prompt)) chats_.push_back(std::move(*chat));
+  }
+
+  bool empty() const { return keys_.empty(); }
+
+  Traits traits(const Config& config) && {
+    find_documents(chats_, config, 2 * pasted_ > bytes_, traits_);
+    traits_.openings = shared_openings(chats_);
+    return std::move(traits_);
+  }
+
+ private:
+  Traits traits_;
+  std::vector<api::Chat> chats_;
+  std::set<policy::Digest> keys_;
+  int64_t pasted_ = 0;
+  int64_t bytes_ = 0;
+};
+
+run::PromptShape shape_of_prompt(const api::Prompt& prompt) {
+  const auto* chat = std::get_if<api::Chat>(&prompt);
+  if (chat == nullptr) return {};
+  std::vector<measure::Part> parts;
+  for (const Json& message : chat->messages) {
+    parts.push_back(
+        measure::part_of({std::string(policy::role_of(message)), std::string(policy::content_of(message))}));
+  }
+  return measure::shape_of(parts, "");
+}
+
 }  // namespace
 
 Result<Traits> traits_of(const measure::Workload& workload, const measure::Target& target, int64_t requests,
                          const Config& config) {
-  Traits traits;
-  std::vector<api::Chat> chats;
-  std::set<policy::Digest> keys;
-  int64_t pasted = 0;
-  int64_t bytes = 0;
+  Survey survey;
   int64_t left = std::min(requests, kMostSurveyed);
   std::optional<Error> problem;
-  bool any_valid = false;
   for (int64_t index = 0; left > 0; ++index) {
     for (measure::Conversation conversation = workload.conversation({}, index); !conversation.done(); --left) {
       const measure::Turn turn = conversation.next();
       Result<std::vector<api::Submission>> parsed = measure::requests_of(
           target, turn.call, config.values.contains("upstream") ? std::optional(api::Features()) : std::nullopt);
-      if (!parsed.ok()) {
+      if (parsed.ok()) {
+        survey.add(std::move(parsed->front()), turn.record.prompt);
+      } else {
         problem = parsed.error();
-        continue;
       }
-      any_valid = true;
-      auto& [envelope, request] = parsed->front();
-      traits.repeats |= !keys.insert(policy::request_key({}, envelope, request)).second;
-      pasted += turn.record.prompt.documents;
-      bytes += turn.record.prompt.total() - turn.record.prompt.system;
-      traits.history |= turn.record.prompt.history > 0;
-      traits.priorities |= envelope.tier == api::Tier::priority;
-      if (auto* chat = std::get_if<api::Chat>(&request.prompt)) chats.push_back(std::move(*chat));
     }
   }
-  if (!any_valid && problem) return problem->within("the server would refuse every request");
-  find_documents(chats, config, 2 * pasted > bytes, traits);
-  traits.openings = shared_openings(chats);
-  return traits;
+  if (survey.empty() && problem) return problem->within("the server would refuse every request");
+  return std::move(survey).traits(config);
+}
+
+Traits traits_of(std::vector<api::Submission> requests, const Config& config) {
+  Survey survey;
+  for (api::Submission& each : requests) {
+    const run::PromptShape shape = shape_of_prompt(each.request.prompt);
+    survey.add(std::move(each), shape);
+  }
+  return std::move(survey).traits(config);
+}
+
+Extents extents_of(const std::vector<run::Record>& requests, int context) {
+  Extents extents;
+  std::vector<double> firsts;
+  for (const run::Record& record : requests) {
+    if (const run::Ms first = run::ttft(record)) firsts.push_back(*first);
+    const bool overflowed = record.error_code == "context_length_exceeded";
+    extents.longest_prompt = std::max(extents.longest_prompt, overflowed ? context : record.tokens.prompt.value_or(0));
+    extents.longest_reply = std::max(extents.longest_reply, record.tokens.output.value_or(0));
+  }
+  if (firsts.empty()) return extents;
+  std::ranges::sort(firsts);
+  extents.median_first_ms = firsts[firsts.size() / 2];
+  extents.slow_first_ms = firsts[firsts.size() * 97 / 100];
+  return extents;
 }
 
 Levers::Levers(SettingSpace space, Traits traits, run::Slo slo, const run::Run& untuned)
-    : facts_{std::move(space), std::move(traits), std::move(slo)} {
-  std::vector<double> firsts;
-  for (const run::Record& record : untuned.requests) {
-    if (const run::Ms first = run::ttft(record)) firsts.push_back(*first);
-    const bool overflowed = record.error_code == "context_length_exceeded";
-    facts_.longest_prompt =
-        std::max(facts_.longest_prompt, overflowed ? facts_.traits.context : record.tokens.prompt.value_or(0));
-    facts_.longest_reply = std::max(facts_.longest_reply, record.tokens.output.value_or(0));
-  }
-  if (firsts.empty()) return;
-  std::ranges::sort(firsts);
-  facts_.median_first_ms = firsts[firsts.size() / 2];
-  facts_.slow_first_ms = firsts[firsts.size() * 97 / 100];
-}
+    : facts_{traits.application.value_or(extents_of(untuned.requests, traits.context)), std::move(space),
+             std::move(traits), std::move(slo)} {}
 
 std::vector<Ladder> Levers::against(std::optional<Cause> cause, Tradeoff tradeoff, const Config& config) const {
+  // No lever reaches an application's own stages, or the way to it.
+  if (facts_.traits.application && (cause == Cause::application || cause == Cause::network)) return {};
   const bool exact = tradeoff == Tradeoff::none;
   // A server refuses requests when its queue is too long, so what shortens the queue also helps against errors.
   const auto answers = [&](Cause each) {

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "core/api/request.h"
 #include "core/run/slo.h"
 #include "loop/isolate/diagnosis.h"
 #include "loop/isolate/levers.h"
@@ -11,6 +13,17 @@
 #include "loop/tune/config.h"
 
 namespace miser::tune {
+
+// How large and how slow the untuned model's requests were.
+struct Extents {
+  int longest_prompt = 0;
+  int longest_reply = 0;
+  double median_first_ms = 0;
+  double slow_first_ms = 0;  // the 97th percentile
+};
+
+// A prompt that overflowed counts as `context` tokens.
+Extents extents_of(const std::vector<run::Record>& requests, int context);
 
 // The properties of a workload, and of the given models, that decide which levers apply.
 struct Traits {
@@ -30,11 +43,16 @@ struct Traits {
   int context = 0;
   std::vector<std::string> small_upstreams;  // of a gateway's pool "small"
   std::vector<Model> models;                 // the slowest first
+  // Set if the load goes to an application: of its model calls, which the members down to `openings` then describe.
+  std::optional<Extents> application;
 };
 
 // Inspects the first requests, and sets the members down to `openings`.
 Result<Traits> traits_of(const measure::Workload& workload, const measure::Target& target, int64_t requests,
                          const Config& config);
+
+// The same of requests that an application made.
+Traits traits_of(std::vector<api::Submission> requests, const Config& config);
 
 using isolate::Tradeoff;
 using Ladder = std::vector<Change>;  // one lever's settings, from mild to strong
@@ -42,7 +60,7 @@ using Ladder = std::vector<Change>;  // one lever's settings, from mild to stron
 // What could be changed about a config, and against which cause.
 class Levers {
  public:
-  // `untuned` says how long prompts and replies are.
+  // `untuned` says how long prompts and replies are, unless it is an application's run.
   Levers(SettingSpace space, Traits traits, run::Slo slo, const run::Run& untuned);
 
   // The least harmful first. No ladder is empty, and no rung leaves the config as it is.
@@ -50,14 +68,10 @@ class Levers {
   std::vector<Ladder> against(std::optional<isolate::Cause> cause, Tradeoff tradeoff, const Config& config) const;
 
   // What the ladders are made from.
-  struct Facts {
+  struct Facts : Extents {
     SettingSpace space;
     Traits traits;
     run::Slo slo;
-    int longest_prompt = 0;
-    int longest_reply = 0;
-    double median_first_ms = 0;
-    double slow_first_ms = 0;  // the 97th percentile
   };
 
  private:

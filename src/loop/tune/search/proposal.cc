@@ -144,7 +144,11 @@ Result<bool> Proposer::reaches_target(const Candidate& candidate) {
 }
 
 Result<std::optional<Proposal>> Proposer::lossy(const isolate::Diagnosis& diagnosis) {
-  if (!testbed_.simulates()) return next_untried(diagnosis, Tradeoff::content);
+  if (!testbed_.simulates()) {
+    const std::optional<Proposal> omission = next_untried(diagnosis, Tradeoff::content);
+    const bool is_decode = diagnosis.cause == isolate::Cause::decode;
+    return omission || !is_decode ? omission : next_untried(diagnosis, Tradeoff::precision);
+  }
   for (const isolate::Cause cause : causes_in(diagnosis)) {
     std::vector<Ladder> ladders;
     if (cause == diagnosis.cause) ladders = levers_.against(cause, Tradeoff::precision, current_.config);

@@ -6,6 +6,7 @@
 #include "core/run/summary.h"
 #include "core/run/units.h"
 #include "loop/measure/traffic.h"
+#include "loop/tune/application/model_times.h"
 #include "loop/tune/testbed.h"
 
 namespace miser::tune {
@@ -97,6 +98,7 @@ constexpr double kLeastRealGain = 0.03;  // in distance, and as a share of goodp
 constexpr int kMostRounds = 3;           // of tuning and confirming
 constexpr size_t kMostPasses = 40;
 constexpr int64_t kFewestUnseen = 10;
+constexpr double kQuickerPercentile = 25;
 
 class Tuner {
  public:
@@ -108,7 +110,7 @@ class Tuner {
         current_(tuning_.result) {}
 
   Result<Tuning> run(const SettingSpace& space, const Traits& traits, const Config& start) && {
-    observer_.note(fmt::format("measuring the untuned server on {} requests", goal_.requests));
+    has_application_ = traits.application.has_value();
     MISER_ASSIGN(current_, measure(start, {0, goal_.requests}, "untuned"));
     MISER_TRY(check_judged());
     observer_.note(score().verdict.sentence());
@@ -160,9 +162,19 @@ class Tuner {
     return isolate::diagnose(*current_.run, strict);
   }
 
+  bool blames_application(const isolate::Diagnosis& diagnosis) const {
+    return has_application_ && diagnosis.cause == isolate::Cause::application;
+  }
+
+  // It goes by the quicker requests, since a slow model makes the others wait inside the application too.
+  bool is_beyond_levers(const isolate::Diagnosis& diagnosis) const {
+    return blames_application(diagnosis) && own_time(*current_.run, kQuickerPercentile) > diagnosis.allowed;
+  }
+
   Status search(const Levers& levers) {
     while (!score().met() && has_time() && tuning_.passes.size() < kMostPasses) {
       const isolate::Diagnosis diagnosis = diagnose();
+      if (is_beyond_levers(diagnosis)) break;
       Proposer proposer(testbed_, levers, ruled_out_, current_, goal_.slo);
       MISER_ASSIGN(std::optional<Proposal> proposal, proposer.exact(diagnosis));
       if (!proposal && goal_.max_quality_loss) {
@@ -276,9 +288,11 @@ class Tuner {
 
   Status fall_short(const Levers& levers) {
     tuning_.stop = has_time() ? Tuning::Stop::no_lever : Tuning::Stop::time_budget;
-    if (!goal_.max_quality_loss && has_time()) {
+    const isolate::Diagnosis diagnosis = diagnose();
+    if (has_time() && blames_application(diagnosis)) tuning_.stop = Tuning::Stop::application;
+    if (!goal_.max_quality_loss && has_time() && !is_beyond_levers(diagnosis)) {
       Proposer proposer(testbed_, levers, ruled_out_, current_, goal_.slo);
-      MISER_ASSIGN(tuning_.hint, proposer.lossy(diagnose()));
+      MISER_ASSIGN(tuning_.hint, proposer.lossy(diagnosis));
       tuning_.simulations += proposer.simulations();
     }
     if (!testbed_.simulates()) return {};
@@ -315,6 +329,7 @@ class Tuner {
   Tuning tuning_;
   Trial& current_;
   RuledOut ruled_out_;
+  bool has_application_ = false;
 };
 
 }  // namespace

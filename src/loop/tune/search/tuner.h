@@ -61,12 +61,18 @@ struct Confirmation {
 };
 
 struct Tuning {
-  enum class Stop { met, time_budget, no_lever };
+  enum class Stop {
+    met,
+    time_budget,
+    no_lever,
+    application,  // its own stages are the cause
+  };
 
   Goal goal;
   bool simulated = true;                                        // without a simulator there is no capacity plan
   std::optional<std::vector<isolate::Action>> upstream_advice;  // of a gateway's tuning
-  std::vector<Trial> trials;                                    // all, in order; the first is of the untuned config
+  std::string base_url;       // at which the application called its model; empty without one
+  std::vector<Trial> trials;  // all, in order; the first is of the untuned config
   std::vector<Pass> passes;
   std::vector<Confirmation> confirmations;
   Trial result;  // the latest run of the final config under the whole load
