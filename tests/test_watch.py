@@ -152,7 +152,7 @@ def test_replies_follow_the_specification(miser, spans, tmp_path):
     with watching(miser, tmp_path, "--max-body=64KiB") as watcher:
         assert watcher.post(b"", PROTOBUF) == (200, "application/x-protobuf", b"")
         assert watcher.post(b"anything", PROTOBUF, "/v1/metrics")[0] == 200
-        status, _, reply = watcher.post(body, PROTOBUF)
+        status, _, reply = watcher.post(body, PROTOBUF, "/api/public/otel/v1/traces")
         assert (status, ExportTraceServiceResponse.FromString(reply).partial_success.rejected_spans) == (200, 1)
         packed = {**PROTOBUF, "Content-Encoding": "gzip"}
         for status, words, *sent in [

@@ -25,6 +25,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("command", choices=["record", "export", "judge", "apply"])
     parser.add_argument("recordings", type=Path, help="a folder; what it holds is not recorded again")
     parser.add_argument("--part", choices=["development", "held-out", "all"], default="development")
+    parser.add_argument("--draw", type=int, default=0, metavar="N", help="another random set of scenarios")
     parser.add_argument("--only", default="*", metavar="GLOB", help="of scenarios' names")
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=[MOCK])
     parser.add_argument("--to", type=Path, help="where `export` writes each scenario's traces and truth")
@@ -92,7 +93,7 @@ def report_actions(verdicts: list[judge.Verdict], recordings: Recordings, given:
 def main() -> int:
     given = arguments()
     recordings = Recordings(given.recordings, given.max_lag)
-    chosen = [scenario for scenario in scenarios() if is_chosen(scenario, given)]
+    chosen = [scenario for scenario in scenarios(given.draw) if is_chosen(scenario, given)]
     if given.command == "record":
         # The healthy applications, then the faults, then their removals. Kinds are mixed, since some take more CPU.
         mixed = sorted(chosen, key=lambda scenario: scenario.fault.planted.key)

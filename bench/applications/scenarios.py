@@ -76,8 +76,8 @@ def distracted(app: App, setup: Setup, extra: float, rng: random.Random) -> Setu
     )
 
 
-def planted(number: int, app: App, name: str, server: str, held_out: bool) -> Scenario:
-    rng, kind, baseline = random.Random(number), KINDS[name], healthy(app, server)
+def planted(number: int, app: App, name: str, server: str, held_out: bool, draw: int) -> Scenario:
+    rng, kind, baseline = random.Random(number + 1000 * draw), KINDS[name], healthy(app, server)
     extra = rng.uniform(2.4, 4.2)
     if server != MOCK and kind.cause != "application":
         extra *= 0.4  # Here the fault takes CPU time, and must be over before the next request.
@@ -95,17 +95,17 @@ def planted(number: int, app: App, name: str, server: str, held_out: bool) -> Sc
     return Scenario(title, name, kind.cause, kind.lever, kind.metric, fault, baseline, held_out)
 
 
-def scenarios() -> Iterator[Scenario]:
-    """A third of each kind is held out."""
+def scenarios(draw: int = 0) -> Iterator[Scenario]:
+    """A third of each kind is held out. Each draw has other applications, sizes and arrivals for the same kinds."""
     numbers = itertools.count(1)
     for name, kind in KINDS.items():
         apps = [app for app in APPS.values() if kind.fits(app)]
-        random.Random(name).shuffle(apps)
+        random.Random(f"{name}{draw or ''}").shuffle(apps)
         for index, app in enumerate(itertools.islice(itertools.cycle(apps), kind.count)):
-            yield planted(next(numbers), app, name, MOCK, held_out=index % 3 == 2)
+            yield planted(next(numbers), app, name, MOCK, held_out=index % 3 == 2, draw=draw)
     for row, (server, app_name, names) in enumerate(REAL):
         for index, name in enumerate(names):
-            yield planted(next(numbers), APPS[app_name], name, server, held_out=index == row)
+            yield planted(next(numbers), APPS[app_name], name, server, held_out=index == row, draw=draw)
     for index, app in enumerate(list(APPS.values())[::2]):
         setup = replace(healthy(app, MOCK), arrivals=arrivals(MOCK, random.Random(index), HEALTHY_REQUESTS))
         fault = Fault(setup, setup, (), "Nothing is wrong.")

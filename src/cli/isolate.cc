@@ -27,6 +27,9 @@ Result<watch::TracedRun> run_to_isolate(const std::vector<std::string>& operands
   if (!run.ok() && run.error().kind == ErrorKind::not_found && operand.find(':') != std::string::npos) {
     return invalid("{}; a URL must start with http:// or https://", run.error().message);
   }
+  if (!run.ok() && run.error().message.find("not a run file") != std::string::npos && operands.size() == 1) {
+    return invalid("{}. Nor does it hold traces from OTLP, Jaeger, Langfuse or LiteLLM", run.error().message);
+  }
   MISER_TRY(run);
   watch::TracedRun traced{*std::move(run)};
   if (operands.size() > 1) {

@@ -1,6 +1,9 @@
 #include "loop/reassess/applications.h"
 
 #include <algorithm>
+#include <iterator>
+#include <tuple>
+#include <unordered_map>
 
 #include "core/run/summary_json.h"
 #include "core/run/units.h"
@@ -67,6 +70,52 @@ void warn_of_unlike_traces(const JudgedTraces& before, const JudgedTraces& after
   }
 }
 
+// Nothing says which trace of one set repeats which of the other.
+Comparison compare_requests(const run::Run& before, const run::Run& after) {
+  const RunPair runs{.before = {before, 0, run::records_of(before, 0)}, .after = {after, 0, run::records_of(after, 0)}};
+  Comparison comparison{.before = run::summarize(before, 0, std::nullopt),
+                        .after = run::summarize(after, 0, std::nullopt)};
+  comparison.checks = make_checks(runs, comparison.before, comparison.after);
+  const bool streamed = before.endpoint.streamed || after.endpoint.streamed;
+  std::erase_if(comparison.checks, [&](const Check& check) {
+    return check.metric != "total" && check.metric != "errors" &&
+           !(streamed && (check.metric == "ttft" || check.metric == "ttfa"));
+  });
+  give_verdict(comparison);
+  return comparison;
+}
+
+struct OtherEndpoints {
+  std::string worse;  // one that got worse, or empty
+  std::vector<std::string> findings;
+};
+
+OtherEndpoints compare_others(const JudgedTraces& before, const JudgedTraces& after) {
+  OtherEndpoints others;
+  std::vector<std::tuple<std::string_view, const run::Run*, const run::Run*>> pairs;
+  std::unordered_map<std::string_view, const run::Run*> later;
+  for (const auto& [name, run] : after.others) later.emplace(name, &run);
+  for (const auto& [name, run] : before.others) {
+    if (run.requests.size() < kFewestRequests || name == after.application.endpoint) continue;
+    if (const auto found = later.find(name); found != later.end()) {
+      pairs.emplace_back(name, &run, found->second);
+    } else {
+      others.findings.push_back(fmt::format("{} is judged only in the first file.", name));
+    }
+  }
+  for (const auto& [name, first, second] : pairs) {
+    const Comparison comparison = compare_requests(*first, *second);
+    // Each further endpoint is one more chance of a false alarm.
+    const auto is_clear = [&](const Check& check) {
+      return check.decides && check.p_value * static_cast<double>(pairs.size() + 1) < kFalseAlarms;
+    };
+    if (std::ranges::none_of(comparison.checks, is_clear)) continue;
+    others.findings.push_back(fmt::format("{}: {}", name, comparison.headline));
+    if (comparison.verdict != OverallChange::better && others.worse.empty()) others.worse = name;
+  }
+  return others;
+}
+
 }  // namespace
 
 ApplicationComparison compare_applications(const traces::TraceSet& before, const traces::TraceSet& after,
@@ -81,22 +130,22 @@ ApplicationComparison compare_applications(const traces::TraceSet& before, const
       second = isolate::judge_traces(after, slo, first.application.endpoint);
     }
   }
+  OtherEndpoints others = compare_others(first, second);
+  const bool misses = slo && second.application.diagnosis.target_met == false;
+  if (!others.worse.empty() && !misses && compare_requests(first.run, second.run).verdict != OverallChange::worse) {
+    first = isolate::judge_traces(before, slo, others.worse);
+    second = isolate::judge_traces(after, target, others.worse);
+    others = compare_others(first, second);
+  }
   second.application.target_assumed = !slo;
 
-  // Nothing says which trace of one set repeats which of the other.
-  const RunPair runs{.before = {first.run, 0, run::records_of(first.run, 0)},
-                     .after = {second.run, 0, run::records_of(second.run, 0)}};
-  Comparison comparison{.before = run::summarize(first.run, 0, std::nullopt),
-                        .after = run::summarize(second.run, 0, std::nullopt),
-                        .diagnosis_before = first.application.diagnosis,
-                        .diagnosis_after = second.application.diagnosis};
-  comparison.checks = make_checks(runs, comparison.before, comparison.after);
-  const bool streamed = first.run.endpoint.streamed || second.run.endpoint.streamed;
-  std::erase_if(comparison.checks, [&](const Check& check) {
-    return check.metric != "total" && check.metric != "errors" &&
-           !(streamed && (check.metric == "ttft" || check.metric == "ttfa"));
-  });
-  give_verdict(comparison);
+  Comparison comparison = compare_requests(first.run, second.run);
+  comparison.diagnosis_before = first.application.diagnosis;
+  comparison.diagnosis_after = second.application.diagnosis;
+  if (!first.others.empty() || !second.others.empty()) {
+    comparison.findings.insert(comparison.findings.begin(),
+                               fmt::format("This compares {}.", second.application.endpoint));
+  }
   if (slo) {
     comparison.before.target = first.application.verdict;
     comparison.after.target = second.application.verdict;
@@ -104,9 +153,11 @@ ApplicationComparison compare_applications(const traces::TraceSet& before, const
     comparison.headline += " " + second.application.diagnosis.evidence.front();
   }
   warn_of_unlike_traces(first, second, comparison);
+  name_largest_doubt(comparison, false);
   ApplicationComparison compared{std::move(comparison), std::move(first.application), std::move(second.application)};
   compared.stages = stage_changes(compared.before, compared.after);
   follow_stages(compared);
+  std::ranges::move(others.findings, std::back_inserter(compared.comparison.findings));
   return compared;
 }
 

@@ -25,7 +25,8 @@ struct ApplicationComparison {
   std::vector<StageChange> stages;  // empty unless both are diagnosed by one limit
 };
 
-// Compares one endpoint: that of the second set which misses the target, or else the first set's worst.
+// Compares one endpoint: that of the second set which misses the target, or else one that got worse, or else the first
+// set's worst. The findings name the others that changed.
 ApplicationComparison compare_applications(const traces::TraceSet& before, const traces::TraceSet& after,
                                            const std::optional<run::Slo>& slo);
 

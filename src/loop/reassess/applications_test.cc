@@ -40,7 +40,7 @@ TEST(ApplicationComparison, SeesARegressionButNoChangeInChance) {
   EXPECT_TRUE(same.warnings.empty());
 }
 
-TEST(ApplicationComparison, TurnsToAnEndpointThatNowMisses) {
+TEST(ApplicationComparison, TurnsToAnEndpointThatNowMissesOrGotWorse) {
   const auto with_search = [](traces::TraceSet set, traces::TraceSet searches) {
     for (traces::Trace& trace : searches.traces) {
       trace.spans[0].name = "POST /search";
@@ -54,6 +54,11 @@ TEST(ApplicationComparison, TurnsToAnEndpointThatNowMisses) {
                            with_search(with_reranker(300, 3), with_reranker(900, 4)), *run::Slo::parse("total.p95=1s"));
   EXPECT_EQ(compared.before.endpoint, "POST /search");
   EXPECT_EQ(compared.comparison.verdict, OverallChange::worse);
+  const auto within_target =
+      compare_applications(with_search(with_reranker(900, 1), with_reranker(10, 2)),
+                           with_search(with_reranker(900, 3), with_reranker(600, 4)), *run::Slo::parse("total.p95=3s"));
+  EXPECT_EQ(within_target.after.endpoint, "POST /search");
+  EXPECT_EQ(within_target.comparison.verdict, OverallChange::worse);
 }
 
 }  // namespace

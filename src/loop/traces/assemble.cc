@@ -101,7 +101,7 @@ TraceSet assemble(std::deque<SpanGroup> groups) {
   const auto is_open = [](const SpanTree& tree) { return tree.is_open; };
   const int64_t open = std::ranges::all_of(trees, is_open) ? 0 : std::erase_if(trees, is_open);
 
-  TraceSet set;
+  TraceSet set{.left_out = static_cast<size_t>(fragments + open)};
   Repairs total;
   int64_t rootless = 0;
   set.traces.reserve(trees.size());

@@ -40,6 +40,12 @@ TEST(Assemble, KeepsTheFinishedCopyOfASpan) {
   EXPECT_EQ(only_outline(test_traces({ended, begun})), "root 0-70");
 }
 
+TEST(Assemble, PutsAServersOrphanBelowTheRootToo) {
+  const TraceSet set =
+      test_traces({{"root", "", 0, 100, Json::object(), kServer}, {"orphan", "lost", 10, 90, Json::object(), kServer}});
+  EXPECT_EQ(only_outline(set), "root 0-100, orphan<root 10-90");
+}
+
 TEST(Assemble, PutsAnOrphanBelowTheRoot) {
   const TraceSet set = test_traces({{"root", "", 0, 100}, {"orphan", "lost", 10, 140}, {"child", "orphan", 20, 30}});
   EXPECT_EQ(only_outline(set), "root 0-100, orphan<root 10-140, child<orphan 20-30");

@@ -45,7 +45,9 @@ class Linker {
     sort_by_start(tops);
     const bool all_serve = std::ranges::all_of(tops, [&](int top) { return spans_[top].role == Role::server; });
     for (size_t first = 0, next = 1; next <= tops.size(); ++next) {
-      if (next < tops.size() && !all_serve && !ends_request(spans_[tops[next - 1]], spans_[tops[next]])) continue;
+      if (next < tops.size() && (all_serve ? is_orphan_of(spans_[tops[first]], spans_[tops[next]])
+                                           : !ends_request(spans_[tops[next - 1]], spans_[tops[next]])))
+        continue;
       trees.push_back(tree_of(std::span(tops).subspan(first, next - first)));
       first = next;
     }
@@ -62,6 +64,11 @@ class Linker {
 
   static bool ends_request(const LinkedSpan& one, const LinkedSpan& next) {
     return one.role == Role::attempt && (!one.span.failed || next.start_ns - one.end_ns > kLongestBackoffNs);
+  }
+
+  // A server's span that lost its parent is no request of its own while the true root is open.
+  static bool is_orphan_of(const LinkedSpan& root, const LinkedSpan& other) {
+    return root.parent_id == 0 && other.parent_id != 0 && other.start_ns < root.end_ns;
   }
 
   std::vector<int>& children(int index) { return nodes_[index].children; }

@@ -66,6 +66,7 @@ struct Trace {
 struct TraceSet {
   std::string format;              // for people: "OTLP", "Jaeger"
   std::vector<Trace> traces;       // in order of their start
+  size_t left_out = 0;             // traces whose length is unknown
   std::vector<std::string> notes;  // sentences on what was dropped or repaired
 };
 

@@ -16,6 +16,9 @@ constexpr std::string_view kProtobufType = "application/x-protobuf";
 constexpr std::string_view kJsonType = "application/json";
 constexpr size_t kWaitingBodies = 4;  // the memory for bodies, in multiples of the largest
 
+// Vendors' SDKs put a prefix before it, as Langfuse's does /api/public/otel.
+bool is_for_spans(std::string_view path) { return path.ends_with(kSpansPath); }
+
 // One variable points an application's metrics and logs here too. Refusing them would fill its own log with errors.
 bool is_ignored_signal(std::string_view path) { return path == "/v1/metrics" || path == "/v1/logs"; }
 
@@ -71,7 +74,7 @@ Result<std::unique_ptr<Receiver>> Receiver::start(const Options& options, Window
   MISER_TRY(receiver->keys_.replace(options.keys, must_be_closed));
   receiver->http_->start(std::bind_front(&Receiver::handle, receiver.get()),
                          [self = receiver.get()](const net::IncomingRequest& head) {
-                           return net::Admission{0, head.path == kSpansPath, self->check_head(head)};
+                           return net::Admission{0, is_for_spans(head.path), self->check_head(head)};
                          });
   return receiver;
 }
@@ -86,7 +89,7 @@ std::optional<Receiver::Fault> Receiver::check_head(const net::IncomingRequest& 
   if (!keys_.account_of(head).ok()) {
     return Fault{401, invalid("a valid key is needed; set OTEL_EXPORTER_OTLP_HEADERS=x-api-key=KEY")};
   }
-  if (head.path != kSpansPath && !is_ignored_signal(head.path)) {
+  if (!is_for_spans(head.path) && !is_ignored_signal(head.path)) {
     return Fault{404, invalid("there is no {}; traces go to {}", base::excerpt(head.path), kSpansPath)};
   }
   if (head.method != "POST") return Fault{405, invalid("{} takes only POST", head.path)};
@@ -106,7 +109,7 @@ void Receiver::handle(net::IncomingRequest request, const std::shared_ptr<net::R
   }
   if (request.fault) return refuse(*request.fault, encoding, *responder);
   if (request.method == "OPTIONS") return responder->send(204, "", "");
-  if (request.path != kSpansPath) return acknowledge(*responder, encoding, 0);
+  if (!is_for_spans(request.path)) return acknowledge(*responder, encoding, 0);
   // A body stays charged to the budget while it waits, so a sender that is too fast gets a 429.
   decoder_.post([this, waiting = std::move(request), responder, encoding]() mutable {
     const Result<int64_t> rejected = take_spans(waiting, encoding);

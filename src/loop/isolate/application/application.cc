@@ -160,7 +160,9 @@ ApplicationDiagnosis diagnose_subject(const traces::TraceSet& set, const Subject
                               .slow_request = draw_slow_request(subject),
                               .notes = set.notes};
   Budget budget = of_failures ? budget_of_failures(subject) : budget_of(subject);
-  if (subject.verdict.met == false && !budget.shares.empty()) {
+  const bool is_over = subject.verdict.met == false ||
+                       (!subject.verdict.met && !subject.ranked.empty() && subject.figure() > subject.limit->ms);
+  if (is_over && !budget.shares.empty()) {
     if (const std::set<int> overused = add_actions(subject, budget, of_failures, result); !overused.empty())
       budget = budget_of(subject, overused);
     result.diagnosis.cause = budget.shares[0].cause;
@@ -187,9 +189,11 @@ ApplicationDiagnosis diagnose_subject(const traces::TraceSet& set, const Subject
   if (diagnosis.target_met != subject.verdict.met) {
     result.verdict.met.reset();
     for (run::LimitVerdict& limit : result.verdict.limits) limit.met.reset();
-    diagnosis.evidence.front() = "Target not judged: the root spans do not cover the replies.";
   }
   diagnosis.headline = application_headline(diagnosis, budget);
+  if (diagnosis.cause != Cause::none && !diagnosis.target_met) {
+    diagnosis.headline = "The target is missed so far, on too few requests for a verdict. " + diagnosis.headline;
+  }
   return result;
 }
 
@@ -214,7 +218,11 @@ ApplicationDiagnosis diagnose_traces(const traces::TraceSet& set, const std::opt
 
 JudgedTraces judge_traces(const traces::TraceSet& set, const std::optional<run::Slo>& slo, std::string_view endpoint) {
   const application::Analysis analysis(set, slo, endpoint);
-  return {application::diagnose_subject(set, analysis.subject, !slo), application::run_of(analysis.subject)};
+  const application::Subject& subject = analysis.subject;
+  JudgedTraces judged{application::diagnose_subject(set, subject, !slo), application::run_of(subject, subject.members)};
+  for (const auto& [name, members] : subject.others)
+    judged.others.emplace_back(name, application::run_of(subject, members));
+  return judged;
 }
 
 JoinedDiagnosis diagnose_joined(const run::Run& run, traces::TraceSet set, const run::Slo& slo) {

@@ -77,6 +77,7 @@ ApplicationDiagnosis diagnose_traces(const traces::TraceSet& set, const std::opt
 struct JudgedTraces {
   ApplicationDiagnosis application;
   run::Run run;
+  std::vector<std::pair<std::string, run::Run>> others;  // by endpoint
 };
 JudgedTraces judge_traces(const traces::TraceSet& set, const std::optional<run::Slo>& slo,
                           std::string_view endpoint = {});

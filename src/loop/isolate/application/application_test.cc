@@ -368,6 +368,130 @@ TEST_F(Application, JudgesEachEndpointByItself) {
   EXPECT_EQ(judge_traces(set, run::Slo::chat(), "POST /chat").run.requests.size(), 180u);
 }
 
+TEST_F(Application, DoesNotBlameASpanThatAnothersEndCancels) {
+  judge([&](Script& s) {
+    const double end = s.call(model, "answer", 100, s.about(200)).end;
+    s.now = 0.5;
+    s.span("typing", SpanKind::other, [&] { s.now = end + 3; });
+  });
+  EXPECT_EQ(verdict(), "decode in answer");
+  judge([&](Script& s) {
+    const double end = s.work("primary", 1500).end;
+    s.now = 0;
+    s.span("backup", SpanKind::other, [&] { s.now = end + 0.5; }).failed = true;
+    answer(s);
+  });
+  EXPECT_EQ(verdict(), "application in primary");
+}
+
+TEST_F(Application, FollowsTheBranchThatTheNextSpanKeepsTimeWith) {
+  judge([&](Script& s) {
+    const double end = s.work("first", 300).end;
+    s.now = 0;
+    s.work("beside", s.between(700, 820));
+    s.now = end + 600;
+    s.work("second", 100);
+    answer(s);
+  });
+  EXPECT_EQ(verdict(), "application in POST /ask");
+  EXPECT_EQ(std::ranges::count(result.stages, "beside", &StageCost::stage), 0);
+}
+
+TEST_F(Application, DoesNotExpectAFasterStageToChangeItsTimeouts) {
+  judge([&](Script& s) {
+    s.span("search", SpanKind::other, [&] { s.now += s.chance(0.3) ? s.between(2000, 2003) : s.between(200, 400); });
+    answer(s);
+  });
+  ASSERT_FALSE(result.diagnosis.actions.empty());
+  EXPECT_EQ(result.diagnosis.actions[0].lever, "shorten_timeout");
+  EXPECT_NEAR(*result.diagnosis.actions[0].gain_ms, 1000, 10);
+  EXPECT_FALSE(advises("shorten_stage"));
+}
+
+TEST_F(Application, TakesNeitherAnAfterthoughtNorARewrittenQueryForTheReply) {
+  judge(
+      [&](Script& s) {
+        s.call(model, "answer", 200, s.about(300));
+        answer(s, "suggest");
+      },
+      "ttft.p95=300ms");
+  EXPECT_EQ(result.diagnosis.target_met, true);
+  EXPECT_TRUE(doubts("first_token event"));
+  judge(
+      [&](Script& s) {
+        answer(s, "rewrite");
+        Span& whole = s.call(model, "answer", 200, s.about(300));
+        whole.call.first_token.reset();
+        whole.call.streamed = false;
+      },
+      "ttft.p95=300ms");
+  EXPECT_EQ(verdict(), "decode in answer");
+}
+
+TEST_F(Application, DoesNotSayMetWhileUsersWaitOrFailElsewhere) {
+  const traces::TraceSet healthy = simulate([&](Script& s) { answer(s); });
+  const auto with_roots = [&](const std::function<void(traces::Trace&, traces::Trace&)>& change) {
+    traces::TraceSet set;
+    for (traces::Trace trace : healthy.traces) {
+      traces::Trace other{.started = trace.started - 2000, .spans = {{.name = "POST /other", .end = 1999}}};
+      change(trace, other);
+      set.traces.insert(set.traces.end(), {trace, other});
+    }
+    std::ranges::stable_sort(set.traces, {}, &traces::Trace::started);
+    return judge(set, "total.p95=1s");
+  };
+  EXPECT_EQ(with_roots([](auto&, auto&) {}).target_met, true);
+  EXPECT_EQ(with_roots([](auto&, auto& other) { other.spans[0].failed = true; }).cause, Cause::errors);
+  EXPECT_EQ(with_roots([](auto& trace, auto&) { trace.spans[1].failed = true; }).target_met, std::nullopt);
+  EXPECT_TRUE(doubts("every call to a model failed"));
+  const auto lose_context = [](traces::Trace& trace, traces::Trace& /*other*/) {
+    trace.spans.erase(trace.spans.begin());
+    trace.spans[0].parent = -1;
+  };
+  EXPECT_EQ(with_roots(lose_context).target_met, std::nullopt);
+  EXPECT_TRUE(doubts("context is lost"));
+  traces::TraceSet incomplete = healthy;
+  incomplete.left_out = 30;
+  EXPECT_EQ(judge(incomplete, "total.p95=1s").target_met, std::nullopt);
+}
+
+TEST_F(Application, DoesNotCountReasoningTwiceIfTheApplicationDropsIt) {
+  traces::TraceSet set = simulate([&](Script& s) { s.call(model, "answer", 200, 200).call.reasoning_tokens = 150; });
+  for (traces::Trace& trace : set.traces) trace.spans[0].call.first_token = *trace.spans[1].call.first_token + 150 * 8;
+  EXPECT_NEAR(*judge(set, "ttfa.p95=300ms").measured, 60 + 150 * 8, 10);
+  EXPECT_EQ(verdict(), "decode in answer");
+}
+
+TEST_F(Application, TakesASpanThatClosesLateForThePredecessor) {
+  judge([&](Script& s) {
+    s.span("retrieve", SpanKind::chain, [&] {
+      s.work("search", 3000, SpanKind::retrieval);
+      s.now += 150;
+    });
+    s.now -= 120;
+    answer(s);
+  });
+  EXPECT_EQ(verdict(), "application in search");
+}
+
+TEST_F(Application, SeesReasoningInTokensThatTheTextLacks) {
+  judge([&](Script& s) {
+    const int thought = s.about(300);
+    Span& call = s.call(model, "answer", s.about(200), thought + 30);
+    *call.call.first_token += thought * model.output_ms;
+    call.output = sketch_of(s.words(20));
+  });
+  EXPECT_EQ(verdict(), "decode in answer");
+  EXPECT_EQ(result.diagnosis.actions.at(0).lever, "less_reasoning");
+}
+
+TEST_F(Application, DoesNotTakeACpusSlowPrefillForJitter) {
+  model = {.prompt_ms = 1.7, .output_ms = 4.5};
+  judge([&](Script& s) { s.call(model, "answer", 1900 + s.number, s.about(40)); }, "ttft.p95=1s",
+        {.requests = 8, .clients = 1});
+  EXPECT_EQ(verdict(), "prefill in answer");
+}
+
 TEST_F(Application, DrawsTheCostliestSpansOfALargeTrace) {
   judge(
       [&](Script& s) {

@@ -101,6 +101,8 @@ class CostProposer {
 
   // How wrong a gain may be that rests on one term of the fit.
   double error_of(size_t term) const {
+    const Node& node = requests_.nodes[item_.node];
+    if (term == TokenFit::kPrompt && node.call >= 0 && requests_.calls[node.call].prefill) return 0.12;
     if (!resource_ || resource_->fit.ms[term] <= 0) return 1;
     return std::min(1.0, std::hypot(0.06, 1.645 * resource_->fit.errors[term] / resource_->fit.ms[term]));
   }
@@ -115,9 +117,45 @@ class CostProposer {
                 : fmt::format("Halve the time of {}.", stage()),
         1, 0.05);
     proposal.change.amounts = {{"time_factor", 0.5}};
+    const run::Ms timeout = find_timeout();
     for (const size_t node : nodes_of_stage(Role::work)) {
+      if (timeout && subject_.resource_of(node) == resource_ && parts(node).total() >= *timeout) continue;
       edit(proposal, node)[Part::work] /= 2;
       edit(proposal, node)[Part::jitter] /= 2;
+    }
+    if (timeout) shorten_timeout(*timeout);
+  }
+
+  // Many calls take just as long as the longest, and many others far less. A faster stage would not change the former.
+  run::Ms find_timeout() const {
+    std::vector<double> times;
+    for (const Visit* visit : visits_of_stage()) times.push_back(visit->head.ms);
+    if (times.empty()) return std::nullopt;
+    const double longest = *run::percentile(times, 98);
+    const double from = 0.99 * longest - closing_slack(0);
+    const auto cut_off = std::ranges::count_if(times, [&](double ms) { return ms >= from; });
+    const auto near = std::ranges::count_if(times, [&](double ms) { return ms >= 0.9 * from; });
+    const auto far_less = std::ranges::count_if(times, [&](double ms) { return ms < 0.7 * from; });
+    const bool piles_up = cut_off >= 5 && 20 * cut_off > std::ssize(times) && 5 * cut_off >= 4 * near;
+    return piles_up && 5 * far_less > std::ssize(times) ? run::Ms(from) : std::nullopt;
+  }
+
+  void shorten_timeout(double timeout) {
+    std::vector<double> cut_off;
+    const std::vector<const Visit*> visits = visits_of_stage();
+    for (const Visit* visit : visits) {
+      if (visit->head.ms >= timeout) cut_off.push_back(visit->head.ms);
+    }
+    const double halved = std::round(*run::median(cut_off) / 2);
+    Proposal& proposal =
+        add("shorten_timeout",
+            fmt::format("{} of the calls of {} end after just {}, as at a timeout. Give up on them after {}.",
+                        run::format_share(static_cast<double>(cut_off.size()) / static_cast<double>(visits.size())),
+                        stage(), run::format_ms(2 * halved), run::format_ms(halved)),
+            1, 0.03);
+    proposal.change.amounts = {{"timeout_ms", halved}};
+    for (const Visit* visit : visits) {
+      if (visit->head.ms > halved) edit(proposal, visit->node).scale(halved / visit->head.ms);
     }
   }
 

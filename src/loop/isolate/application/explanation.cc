@@ -72,6 +72,7 @@ class Explainer {
     }
     explain_delivery();
     explain_background();
+    doubt_coverage();
     doubt_margin();
   }
 
@@ -132,7 +133,7 @@ class Explainer {
     }
     offer(request.timeline[index].end, nullptr);
     if (!place.empty()) say("No child span covers that time. Its longest stretch comes {}.", place);
-    if (requests_.calls.empty()) {
+    if (requests_.calls.empty() && std::ranges::none_of(subject_.members, &Request::lost_its_calls)) {
       doubt("No span is marked as a call to a model, so a model's time would count as the application's.");
     }
     doubt_steady_load();
@@ -155,7 +156,15 @@ class Explainer {
       say("Its median reply has {:.0f} tokens{}, and each takes {}.", tokens,
           reasoning > 0 ? fmt::format(", {:.0f} of them reasoning", reasoning) : "", format_ms(fit.ms[term]));
     }
-    const bool measured = !is_prefill && call().first_token && !(call().reasoning_tokens > 0);
+    if (!is_prefill && resource_->infers_reasoning) {
+      doubt(
+          "The spans of {} count far more output tokens than their text has, and the rest was taken for reasoning. "
+          "Text "
+          "that the recorder cut short would look the same.",
+          stage());
+    }
+    const bool measured =
+        is_prefill ? call().prefill.has_value() : call().first_token && !(call().reasoning_tokens > 0);
     if (!measured && fit.errors[term] > 0.25 * fit.ms[term]) {
       doubt("The {} of {} vary too little in length to tell {} from {}, so the split rests on the usual proportions.",
             is_prefill ? "prompts" : "replies", stage(), name(leader_.cost.cause),
@@ -272,6 +281,22 @@ class Explainer {
           "The reply is streamed, but no first-token time is recorded, so it was estimated from the token counts. "
           "Record gen_ai.response.time_to_first_chunk.");
     }
+    const auto reply_of = [&](const Request& each) -> const Node& { return requests_.node(each, each.reply); };
+    if (most_are([](const Request& each) { return each.reply_guessed; })) {
+      const Request& one =
+          *std::ranges::find_if(slow, [](const Measured& each) { return each.request->reply_guessed; })->request;
+      doubt(
+          "The traces do not show which call's text the user gets; {} was taken. Add a first_token event to the root "
+          "span.",
+          requests_.stages.name(requests_.stage(reply_of(one))));
+    }
+    if (most_are([&](const Request& each) {
+          return each.reply >= 0 && requests_.calls[reply_of(each).call].first_token_at_end;
+        })) {
+      doubt(
+          "The model's span gives its end as the first token's time. If the call is streamed, that record is wrong, or "
+          "a proxy holds the stream back.");
+    }
     const auto may_be_held = [](const Request& each) {
       const traces::Interval& root = each.timeline[0];
       return each.reply >= 0 && each.streams() && !each.delivery_seen &&
@@ -300,18 +325,57 @@ class Explainer {
       doubt(
           "The root span ends before the model's reply does. If the user waits for that reply, the root span should "
           "cover it.");
-      if (diagnosis_.target_met == true) diagnosis_.target_met.reset();
+      withhold_met("the root spans do not cover the replies");
+    }
+  }
+
+  void withhold_met(std::string_view why) {
+    if (diagnosis_.target_met != true) return;
+    diagnosis_.target_met.reset();
+    diagnosis_.evidence.front() = fmt::format("Target not judged: {}.", why);
+  }
+
+  // The requests that were judged may not be all that users waited for.
+  void doubt_coverage() {
+    if (!subject_.lost_parent.empty()) {
+      doubt(
+          "The model calls have no parent span, yet they begin in or right after {}. The trace's context is lost on "
+          "the "
+          "way, as in a generator or a thread, so the time before each call is not counted.",
+          subject_.lost_parent);
+      withhold_met("the model calls lie outside their requests' traces");
+    }
+    const auto count = static_cast<double>(subject_.members.size());
+    if (const auto lost = std::ranges::count_if(subject_.members, &Request::lost_its_calls);
+        static_cast<double>(lost) > subject_.verdict.slo.errors * count) {
+      doubt("In {} of the {} requests every call to a model failed, although the root span shows no error.", lost,
+            subject_.members.size());
+      withhold_met("too many requests got no reply from their model");
+    }
+    const auto left_out = static_cast<double>(requests_.left_out);
+    if (!subject_.members.front()->from_caller() &&
+        left_out > (1 - subject_.limit->percentile / 100) * (left_out + static_cast<double>(requests_.all.size()))) {
+      doubt("{} traces were left out for lack of a whole root span, and they may be the slow ones.",
+            requests_.left_out);
+      withhold_met("too many traces are incomplete");
+    }
+    if (diagnosis_.target_met == true && !subject_.unjudged.empty()) {
+      doubt("That is the verdict on {}. There is none yet on {}{}.", subject_.endpoint, subject_.unjudged.front(),
+            subject_.unjudged.size() > 1 ? fmt::format(" and {} more", subject_.unjudged.size() - 1) : "");
     }
   }
 
   void doubt_margin() {
-    if (subject_.verdict.met != false) return;
+    if (diagnosis_.cause == Cause::none) return;
     if (const Share* second = diagnosis_.runner_up(); second && second->share > 0.75 * diagnosis_.shares[0].share) {
       doubt("The runner-up, {}, is close: {} against {}.", name(second->cause), format_share(second->share),
             format_share(diagnosis_.shares[0].share));
     }
     if (subject_.ranked.size() < kFewRequests) {
       doubt("There are only {} requests, too few to tell a pattern from chance.", subject_.ranked.size());
+    } else if (!subject_.verdict.met) {
+      doubt("With {} requests, {} could lie on either side of its limit.", subject_.ranked.size(),
+            subject_.limit->name());
     }
   }
 

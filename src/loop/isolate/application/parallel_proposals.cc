@@ -87,6 +87,8 @@ Link link_between(const Requests& requests, const Step& earlier, const Step& lat
   if (shown || same_inputs) return Link::independent;
   // Without texts, only calls of one sort are likely to be independent: three tools, or fetch_this and fetch_that.
   if (earlier.kind != later.kind) return Link::dependent;
+  // One agent hands over to the next.
+  if (requests.stages.path(later.path).kind == SpanKind::agent) return Link::dependent;
   if (earlier.kind == SpanKind::tool || earlier.kind == SpanKind::retrieval || earlier.kind == SpanKind::guardrail)
     return Link::unseen;
   const CallPath& a = requests.stages.path(earlier.path);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <queue>
 
+#include "core/run/correlation.h"
 #include "core/run/statistics.h"
 
 namespace miser::isolate::application {
@@ -11,6 +12,7 @@ namespace {
 
 constexpr double kNinetyPercent = 1.645;  // standard deviations on each side
 constexpr double kDrift = 0.05;           // by which two runs of one application differ beyond sampling
+constexpr double kLongestSpell = 8;       // in requests; a longer one is drift
 constexpr double kRequeueError = 0.3;     // of what shorter queues add to a gain
 
 // In a closed loop each request starts when another has ended, so faster replies bring more load.
@@ -43,6 +45,7 @@ double at_percentile(std::span<const double> sorted, double p, double from) {
 
 Replayer::Replayer(const Subject& subject) : subject_(subject), closed_loop_(is_closed_loop(subject)) {
   for (const Measured* measured : sampled(subject.ranked)) sample_.push_back(measured->request);
+  std::ranges::sort(sample_);
 }
 
 std::vector<double> Replayer::replay(const Proposal& proposal, const std::vector<Parts>& parts) const {
@@ -65,7 +68,6 @@ std::vector<double> Replayer::replay(const Proposal& proposal, const std::vector
       values.back() -= std::max(0.0, request->lag_outside - (request->timeline[0].end - request->timeline[1].end));
     }
   }
-  std::ranges::sort(values);
   return values;
 }
 
@@ -112,12 +114,15 @@ Prediction Replayer::predict(const Proposal& proposal) const {
   std::vector<Parts> parts = subject_.costs.parts;
   for (const auto& [node, changed] : proposal.parts) parts[node] = changed;
   std::vector<double> values = replay(proposal, parts);
-  const double direct = run::percentile_of_sorted(values, p);
+  const double direct = *run::percentile(values, p);
   if (requeue(parts)) values = replay(proposal, parts);
+  const double spell = std::min(run::correlation_time(values), kLongestSpell);
+  std::ranges::sort(values);
   const double ms = run::percentile_of_sorted(values, p);
 
   // Both these traces and the next run of as many are samples, so the variance of the percentile's rank counts twice.
-  const auto count = static_cast<double>(values.size());
+  // Requests that are slow in spells are fewer independent samples.
+  const double count = std::max(1.0, static_cast<double>(values.size()) / spell);
   const double spread = kNinetyPercent * std::sqrt(2 * std::max(p * (100 - p), 1e4 / count) / count);
   const double sampling_below = ms - at_percentile(values, p - spread, 0);
   const double sampling_above = at_percentile(values, p + spread, std::max(0.0, p - spread)) - ms;

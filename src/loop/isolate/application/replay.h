@@ -34,7 +34,7 @@ class Replayer {
   Prediction predict(const Proposal& proposal) const;
 
  private:
-  // The sampled requests' values in ascending order.
+  // The sampled requests' values, in order of their start.
   std::vector<double> replay(const Proposal& proposal, const std::vector<Parts>& parts) const;
   bool requeue(std::vector<Parts>& parts) const;
 

@@ -72,6 +72,7 @@ class RequestBuilder {
                     .timeline = traces::Timeline(std::move(intervals_)),
                     .first = first,
                     .failed = has_failed(caller != nullptr ? *caller : trace_.spans.front())};
+    request.lost_its_calls = !request.failed && drafts_[0].attempts > 0 && drafts_[0].calls == 0;
     find_reply(request);
     return request;
   }
@@ -179,7 +180,8 @@ class RequestBuilder {
         if (!last.awaited || overlap <= kOverlapMs || next.end < last.end - kOverlapMs ||
             next.start <= last.start + kOverlapMs)
           continue;
-        const bool hands_over = overlap < std::min(kHandOverMs, 0.15 * last.duration());
+        const bool is_closing = !last.children.empty() && drafts_[last.children.back()].end <= next.start + kOverlapMs;
+        const bool hands_over = overlap < 0.15 * last.duration() && (overlap < kHandOverMs || is_closing);
         const bool consumes =
             last.calls > 0 && next.attempts == 0 && next.children.empty() && next.span->kind == SpanKind::chain;
         if (hands_over || consumes) next.start = std::min(last.end, next.end);
@@ -188,20 +190,43 @@ class RequestBuilder {
     std::ranges::stable_sort(siblings, {}, [&](int child) { return drafts_[child].start; });
   }
 
+  // A span that ends just as a parallel sibling does was ended by it, as a heartbeat, a consumer's poll or the loser of
+  // a race is. The sibling is the one that calls a model, that succeeded, or that began later.
+  void drop_companions(const std::vector<int>& siblings) {
+    for (size_t i = 0; i < siblings.size(); ++i) {
+      Draft& one = drafts_[siblings[i]];
+      const double slack = 2 * closing_slack(0) + 0.002 * one.duration();
+      if (one.calls > 0 || one.duration() < 10 * slack) continue;
+      // It may have gone on beside any number of steps, of which the last ends it.
+      const auto ended_it = [&](size_t j) {
+        const Draft& other = drafts_[siblings[j]];
+        if (j == i || !other.awaited || other.spoiled || other.duration() < slack) return false;
+        if (one.end < other.end - kOverlapMs || one.end > other.end + slack) return false;
+        return other.calls > 0 || one.spoiled || (one.children.empty() && other.start > one.start + 10 * slack);
+      };
+      const auto later = std::ranges::lower_bound(siblings, one.end, {}, [&](int each) { return drafts_[each].start; });
+      const auto end = static_cast<size_t>(later - siblings.begin());
+      for (size_t j = end - std::min(end, kNearbySpans); j < end && one.awaited; ++j) one.awaited = !ended_it(j);
+    }
+  }
+
   // Leaves `is_model` set on just the innermost span of each call.
   void find_calls(int index, int depth) {
     if (depth > kDeepestSpan) drafts_[index].children.clear();
     std::ranges::stable_sort(drafts_[index].children, {}, [&](int child) { return drafts_[child].start; });
-    int last = -1;
     for (size_t i = 0; i < drafts_[index].children.size(); ++i) {
       const int child = drafts_[index].children[i];
       find_calls(child, depth + 1);
       drafts_[index].calls += drafts_[child].calls;
       drafts_[index].attempts += drafts_[child].attempts;
-      if (drafts_[child].awaited && (last < 0 || drafts_[child].end >= drafts_[last].end)) last = child;
     }
     Draft& draft = drafts_[index];
     put_in_series(draft.children);
+    drop_companions(draft.children);
+    int last = -1;
+    for (const int child : draft.children) {
+      if (drafts_[child].awaited && (last < 0 || drafts_[child].end >= drafts_[last].end)) last = child;
+    }
     if (last >= 0 && draft.is_model && drafts_[last].span->kind == SpanKind::tool) last = -1;
     draft.spoiled = has_failed(*draft.span) || (last >= 0 && drafts_[last].spoiled);
     draft.throttled = is_throttled(*draft.span) || (last >= 0 && drafts_[last].throttled);
@@ -265,6 +290,7 @@ class RequestBuilder {
       fill(call.output_tokens, span.call.output_tokens);
       fill(call.reasoning_tokens, span.call.reasoning_tokens);
       fill(call.queue, span.call.queue);
+      fill(call.prefill, span.call.prefill);
       fill(call.streamed, span.call.streamed);
       fill(call.input, if_recorded(span.input));
       fill(call.output, if_recorded(span.output));
@@ -369,6 +395,7 @@ class RequestBuilder {
     if (call.first_token >= 0.98 * duration && call.output_tokens.value_or(1) >= 8 &&
         duration - *call.first_token < 0.05 * *call.output_tokens) {
       call.first_token.reset();
+      call.first_token_at_end = call.streamed == true;
       call.streamed = false;
     }
     interval.streams = call.streamed.value_or(call.first_token.has_value());
@@ -381,15 +408,33 @@ class RequestBuilder {
 
   static void place_first_token(Request& request, double moment) {
     const std::vector<traces::Stretch> path = request.timeline.critical_path(0, moment);
-    if (path.empty()) return;
+    if (path.empty() || moment > request.timeline[0].end) return;
     const traces::Interval& span = request.timeline[path.back().span];
     request.shown_in = {path.back().span, (moment - span.start) / (span.end - span.start)};
     request.delivery = moment < request.timeline[0].end - closing_slack(0) ? Delivery::streamed : Delivery::whole;
     request.delivery_seen = true;
   }
 
-  // The reply is the last call on the critical path that the user saw being streamed, or else that was streamed, or
-  // else of any kind.
+  // Where the traces do not show what the user got, a later call is the reply unless it only adds a little to an
+  // earlier one that was streamed, as a title or a list of further questions does.
+  bool is_afterthought(const Request& request, int earlier, int later) const {
+    const traces::Timeline& timeline = request.timeline;
+    const Call& first = requests_.calls[requests_.node(request, earlier).call];
+    const Call& second = requests_.calls[requests_.node(request, later).call];
+    const double ratio = first.output_tokens > 0 && second.output_tokens
+                             ? 1.0 * *second.output_tokens / *first.output_tokens
+                             : (timeline[later].end - timeline[later].start) /
+                                   std::max(1.0, timeline[earlier].end - timeline[earlier].start);
+    if (!timeline[earlier].streams || ratio >= (timeline[later].streams ? 0.4 : 2)) return false;
+    for (int i = earlier + 1; i < later && timeline[later].streams; ++i) {
+      const Span* span = requests_.node(request, i).span;
+      if (span && (span->kind == SpanKind::tool || span->kind == SpanKind::retrieval)) return false;
+    }
+    return true;
+  }
+
+  // The reply is the last call on the critical path before the user's first token, or that the user saw being streamed,
+  // or else that is no afterthought.
   void find_reply(Request& request) {
     constexpr size_t kSendsOfAStream = 3;
     const traces::Timeline& timeline = request.timeline;
@@ -401,13 +446,16 @@ class RequestBuilder {
     run::Ms stated = first_token_of(trace_.spans.front());
     if (!stated && sends_.size() < 2) stated = received;
     const run::Ms shown = stated ? stated : received;
-    int best = -1;
+    bool was_sent = false;
     for (const traces::Stretch& stretch : timeline.critical_path(0, timeline[0].end)) {
       const traces::Interval& call = timeline[stretch.span];
       if (requests_.node(request, stretch.span).role != Role::call || (shown && call.start >= *shown)) continue;
-      const int rank = stated ? 0 : sends_during(call) >= kSendsOfAStream ? 2 : call.streams ? 1 : 0;
-      if (rank >= best) request.reply = stretch.span;
-      best = std::max(best, rank);
+      const bool is_sent = stated || sends_during(call) >= kSendsOfAStream;
+      const bool must_guess = !is_sent && !was_sent && request.reply >= 0;
+      const bool stays = must_guess ? is_afterthought(request, request.reply, stretch.span) : was_sent && !is_sent;
+      request.reply_guessed = must_guess && timeline[request.reply].streams && stays == call.streams;
+      if (!stays) request.reply = stretch.span;
+      was_sent |= is_sent;
     }
     if (request.reply < 0) {
       if (shown) place_first_token(request, received.value_or(*shown));
@@ -451,7 +499,7 @@ bool is_throttled(const Span& span) { return span.http_status == 429; }
 
 bool has_failed(const Span& span) { return span.failed || is_throttled(span) || span.http_status >= 500; }
 
-Requests::Requests(const traces::TraceSet& set) : stages(set) {
+Requests::Requests(const traces::TraceSet& set) : stages(set), left_out(set.left_out) {
   size_t spans = 0;
   for (const traces::Trace& trace : set.traces) spans += trace.spans.size();
   all.reserve(set.traces.size());

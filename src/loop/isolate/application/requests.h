@@ -59,12 +59,14 @@ struct Call {
   std::optional<int> reasoning_tokens;
   run::Ms first_token;           // since the node's start; empty if the reply came at once
   run::Ms first_token_received;  // likewise, but by the outermost span, if the server's is the node
-  run::Ms queue;
+  run::Ms queue;                 // as the server states them
+  run::Ms prefill;
   std::optional<bool> streamed;
   const traces::TextSketch* input = nullptr;  // null if no text was recorded
   const traces::TextSketch* output = nullptr;
   bool shows_attempts = false;  // its HTTP requests have spans, so a retry would be seen
   bool reasoning_streamed = false;
+  bool first_token_at_end = false;  // although it seemed to be streamed
 };
 
 // How the reply reaches the user.
@@ -82,10 +84,12 @@ struct Request {
   int reply = -1;             // the node of the call whose text the user gets
   Delivery delivery = Delivery::unrecorded;
   bool delivery_seen = false;    // the root or its messages show it, and not only the model's span
+  bool reply_guessed = false;    // another call could as well be it
   bool hides_reasoning = false;  // the model streams its reasoning, but the user does not get it
   double lag = 0;                // from the model's first token until the application sends it
   double lag_outside = 0;        // from then until the caller has it
   bool failed = false;
+  bool lost_its_calls = false;  // it succeeded, though every call to a model failed
 
   // When the user got a first token that no call to a model explains: in which node, and after what share of it.
   std::optional<std::pair<int, double>> shown_in;
@@ -111,6 +115,7 @@ struct Requests {
   std::vector<Request> all;  // one for each trace
   std::vector<Node> nodes;
   std::vector<Call> calls;
+  size_t left_out = 0;  // traces that the set lacks
 };
 
 bool is_throttled(const traces::Span& span);

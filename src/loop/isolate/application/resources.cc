@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <unordered_map>
+#include <utility>
 
 #include "core/run/statistics.h"
 #include "loop/isolate/application/delays.h"
@@ -169,6 +170,25 @@ void infer_cache_hits(Resource& resource) {
   if (misfit(resource) > 0.7 * without) assume(false);
 }
 
+// Some instrumentation counts reasoning among the output tokens and not by itself. It shows in replies whose text is
+// far too short for their tokens.
+void infer_reasoning(Requests& requests, Resource& resource) {
+  constexpr double kMostTokensPerByte = 0.75;  // of text; a table of numbers comes near it
+  std::vector<double> densities;
+  for (const Visit& visit : resource.visits) {
+    const Call& call = requests.calls[requests.nodes[visit.node].call];
+    if (call.reasoning_tokens > 0) return;
+    if (call.output && call.output_tokens) densities.push_back(1.0 * *call.output_tokens / call.output->bytes);
+  }
+  if (2 * densities.size() <= resource.visits.size() || *run::median(densities) < kMostTokensPerByte) return;
+  resource.infers_reasoning = true;
+  for (const Visit& visit : resource.visits) {
+    Call& call = requests.calls[requests.nodes[visit.node].call];
+    if (!call.output || !call.output_tokens) continue;
+    call.reasoning_tokens = std::max(0, *call.output_tokens - static_cast<int>(call.output->bytes / kBytesPerToken));
+  }
+}
+
 void describe_calls(Requests& requests, Resource& resource) {
   const auto call_of = [&](const Visit& visit) -> Call& { return requests.calls[requests.nodes[visit.node].call]; };
   std::vector<double> prompts;
@@ -183,6 +203,7 @@ void describe_calls(Requests& requests, Resource& resource) {
   resource.knows_outputs = 2 * outputs.size() > resource.visits.size();
   const double usual_prompt = run::median(std::move(prompts)).value_or(0);
   const double usual_output = run::median(std::move(outputs)).value_or(0);
+  infer_reasoning(requests, resource);
   const bool reasoning_streamed = streams_reasoning(requests, resource);
   bool reports_hits = false;
   for (Visit& visit : resource.visits) {
@@ -271,6 +292,13 @@ void divide_service(const Call& call, const Resource& resource, const Visit& vis
   parts[Part::fixed] += static_cast<float>(std::max(0.0, head - prefill - generated));
   parts[Part::reasoning] = static_cast<float>(reasoning);
   parts[Part::decode] = static_cast<float>(generated + tail - reasoning);
+  // The server's word goes before the fit.
+  for (const Part unexplained : {Part::fixed, Part::jitter}) {
+    const float stated = static_cast<float>(call.prefill.value_or(0)) - parts[Part::prefill];
+    const float moved = std::max(0.0f, std::min(stated, parts[unexplained]));
+    parts[unexplained] -= moved;
+    parts[Part::prefill] += moved;
+  }
 }
 
 void divide_visits(const Requests& requests, Resource& resource, std::vector<Parts>& all_parts) {
@@ -320,12 +348,15 @@ void divide_visits(const Requests& requests, Resource& resource, std::vector<Par
 }
 
 // An application that drops a model's streamed reasoning sends its first token about that much after the model's.
-void find_hidden_reasoning(Requests& requests, const Costs& costs) {
+void find_hidden_reasoning(Requests& requests, Costs& costs) {
   for (Request& request : requests.all) {
     if (request.reply < 0 || !requests.calls[requests.node(request, request.reply).call].reasoning_streamed) continue;
-    const double reasoning = costs.parts[request.first + static_cast<size_t>(request.reply)][Part::reasoning];
-    request.hides_reasoning = reasoning > 0 && request.lag > 0.5 * reasoning;
-    if (request.hides_reasoning) request.lag -= reasoning;
+    Parts& parts = costs.parts[request.first + static_cast<size_t>(request.reply)];
+    request.hides_reasoning = parts[Part::reasoning] > 0 && request.lag > 0.5 * parts[Part::reasoning];
+    if (!request.hides_reasoning) continue;
+    const float reasoning = std::min(parts[Part::reasoning], static_cast<float>(request.lag));
+    parts[Part::decode] += std::exchange(parts[Part::reasoning], reasoning) - reasoning;
+    request.lag = std::max(0.0, request.lag - reasoning);
   }
 }
 

@@ -35,6 +35,7 @@ struct Resource {
 
   bool knows_prompts = false;  // their tokens or their text
   bool knows_outputs = false;
+  bool infers_reasoning = false;  // from the length of the replies' text
   bool states_queue = false;
   std::optional<int> slots;      // if the waits end just as calls end, with this many open
   double ms_per_open = 0;        // if calls take longer the more are open

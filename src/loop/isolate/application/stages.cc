@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <map>
 #include <unordered_map>
 
 #include "core/base/words.h"
+#include "core/run/statistics.h"
 
 namespace miser::isolate::application {
 namespace {
@@ -124,7 +126,45 @@ Stages::Stages(const traces::TraceSet& set) {
     }
     note_side_work(trace, first);
   }
+  find_overtaken(set);
   name_stages();
+}
+
+// A span that starts after a pause may follow the sibling that ended last, or work without a span on a parallel branch.
+// Over many requests, the pause is steady after the one that it follows.
+void Stages::find_overtaken(const traces::TraceSet& set) {
+  constexpr size_t kNearby = 16;
+  constexpr size_t kFewest = 10;
+  struct Pauses {
+    std::vector<double> after_last;
+    std::vector<double> after_other;
+  };
+  std::map<std::array<int, 3>, Pauses> by_paths;  // of the last sibling, the other one, and the span
+  std::vector<size_t> ended;
+  for (size_t t = 0; t < set.traces.size(); ++t) {
+    const std::vector<traces::Span>& spans = set.traces[t].spans;
+    const auto end_of = [&](size_t i) { return spans[i].end; };
+    for (size_t i = 3; i < spans.size(); ++i) {
+      ended.clear();
+      for (size_t j = i - std::min(i, kNearby); j < i && path_of(t, i) >= 0; ++j) {
+        if (spans[j].parent == spans[i].parent && path_of(t, j) >= 0 && end_of(j) <= spans[i].start + closing_slack(0))
+          ended.push_back(j);
+      }
+      if (ended.size() < 2) continue;
+      const size_t last = std::ranges::max(ended, {}, end_of);
+      for (const size_t other : ended) {
+        if (path_of(t, other) == path_of(t, last) || end_of(other) <= spans[last].start + closing_slack(0)) continue;
+        Pauses& pauses = by_paths[{path_of(t, last), path_of(t, other), path_of(t, i)}];
+        pauses.after_last.push_back(spans[i].start - end_of(last));
+        pauses.after_other.push_back(spans[i].start - end_of(other));
+      }
+    }
+  }
+  const auto spread = [](const std::vector<double>& ms) { return *run::percentile(ms, 75) - *run::percentile(ms, 25); };
+  for (const auto& [paths, pauses] : by_paths) {
+    if (pauses.after_last.size() < kFewest || *run::median(pauses.after_last) < 2 * closing_slack(0)) continue;
+    paths_[paths[0]].overtaken |= spread(pauses.after_last) > closing_slack(0) + 3 * spread(pauses.after_other);
+  }
 }
 
 void Stages::note_side_work(const traces::Trace& trace, size_t first) {

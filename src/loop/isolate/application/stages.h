@@ -27,6 +27,7 @@ struct CallPath {
   size_t outlive_root = 0;
   size_t passed_over = 0;  // while it ran, a sibling ended and the next began
   size_t followed = 0;     // a sibling began, or its parent ended, soon after its end
+  bool overtaken = false;  // what comes after it keeps time with a parallel sibling instead
   double ms = 0;
   double children_ms = 0;
 
@@ -35,7 +36,8 @@ struct CallPath {
 
   // Or whether requests go on beside it, and seldom show any sign of its end.
   bool background() const {
-    return outlives_requests() || (children_ms == 0 && spans >= 10 && 20 * passed_over > spans && 3 * followed < spans);
+    return outlives_requests() || overtaken ||
+           (children_ms == 0 && spans >= 10 && 20 * passed_over > spans && 3 * followed < spans);
   }
 };
 
@@ -59,6 +61,7 @@ class Stages {
 
  private:
   void note_side_work(const traces::Trace& trace, size_t first);
+  void find_overtaken(const traces::TraceSet& set);
   void name_stages();
 
   std::vector<CallPath> paths_;  // a parent before its children

@@ -86,6 +86,7 @@ run::Verdict judge_endpoint(const Requests& requests, const Costs& costs, const 
   for (size_t i = 0; i < verdict.limits.size(); ++i) {
     if (verdict.limits[i].met != true || at_latest.limits[i].met == true) continue;
     verdict.limits[i].met.reset();
+    verdict.limits[i].values = 0;
     if (verdict.met == true) verdict.met.reset();
   }
   return verdict;
@@ -110,7 +111,25 @@ std::vector<Endpoint> set_aside(std::vector<Endpoint>& endpoints, Match match) {
   return aside;
 }
 
-std::vector<Endpoint> find_endpoints(const Requests& requests, std::vector<std::string>& notes) {
+// Whether most of the calls began in a request of that endpoint, or right after one: a generator or a thread has then
+// lost the trace's context.
+bool seems_to_make(const Endpoint& endpoint, std::span<const Request* const> calls) {
+  constexpr double kSoonMs = 50;
+  size_t within = 0;
+  double covered_until = 0;
+  auto request = endpoint.members.begin();
+  for (const Request* call : calls) {
+    for (; request != endpoint.members.end() && (*request)->trace->started <= call->trace->started; ++request) {
+      covered_until = std::max(covered_until, (*request)->trace->started + (*request)->timeline[0].end);
+    }
+    within += call->trace->spans[0].kind == traces::SpanKind::model && call->trace->started < covered_until + kSoonMs;
+  }
+  return 2 * within > calls.size();
+}
+
+// `without_ai` gets those that are not judged for that reason.
+std::vector<Endpoint> find_endpoints(const Requests& requests, std::vector<Endpoint>& without_ai,
+                                     std::vector<std::string>& notes) {
   std::map<int, Endpoint> by_path;
   for (const Request& request : requests.all) {
     if (request.trace->is_bystander) continue;
@@ -125,8 +144,13 @@ std::vector<Endpoint> find_endpoints(const Requests& requests, std::vector<std::
     endpoints.push_back(std::move(endpoint));
   }
   std::ranges::stable_sort(endpoints, std::greater(), [](const Endpoint& each) { return each.members.size(); });
-  if (const auto aside = set_aside(endpoints, [](const Endpoint& each) { return each.with_ai == 0; }); !aside.empty()) {
-    notes.push_back(fmt::format("Not judged, since they call no model, retriever or tool: {}.", listed(aside)));
+  // One that always fails may do so before it gets to its model.
+  without_ai = set_aside(endpoints, [](const Endpoint& each) {
+    return each.with_ai == 0 &&
+           (each.members.size() < kLeastRequests || !std::ranges::all_of(each.members, &Request::failed));
+  });
+  if (!without_ai.empty()) {
+    notes.push_back(fmt::format("Not judged, since they call no model, retriever or tool: {}.", listed(without_ai)));
   }
   const size_t most = endpoints.empty() ? 0 : endpoints.front().members.size();
   const auto is_fragment = [&](const Endpoint& each) {
@@ -222,7 +246,8 @@ run::Slo fitting_target(const Requests& requests) {
 
 Subject choose_subject(const Requests& requests, const Costs& costs, const run::Slo& slo, std::string_view name) {
   Subject subject{.requests = requests, .costs = costs};
-  std::vector<Endpoint> endpoints = find_endpoints(requests, subject.notes);
+  std::vector<Endpoint> without_ai;
+  std::vector<Endpoint> endpoints = find_endpoints(requests, without_ai, subject.notes);
   if (endpoints.empty()) endpoints.emplace_back();
   for (Endpoint& endpoint : endpoints) endpoint.verdict = judge_endpoint(requests, costs, endpoint, slo);
   std::ranges::stable_sort(endpoints, std::greater(), badness);
@@ -232,6 +257,13 @@ Subject choose_subject(const Requests& requests, const Costs& costs, const run::
   }
   if (endpoints.size() > kMostNamed + 1) {
     subject.notes.push_back(fmt::format("{} more endpoints do no worse.", endpoints.size() - kMostNamed - 1));
+  }
+  for (Endpoint& other : std::span(endpoints).subspan(1)) {
+    if (!other.verdict.met) subject.unjudged.push_back(other.name);
+    subject.others.emplace_back(std::move(other.name), std::move(other.members));
+  }
+  for (const Endpoint& other : std::span(without_ai).first(std::min(without_ai.size(), kMostNamed))) {
+    if (subject.lost_parent.empty() && seems_to_make(other, endpoints[0].members)) subject.lost_parent = other.name;
   }
   subject.endpoint = std::move(endpoints[0].name);
   subject.members = std::move(endpoints[0].members);
@@ -251,14 +283,13 @@ Subject choose_subject(const Requests& requests, const Costs& costs, const run::
   return subject;
 }
 
-run::Run run_of(const Subject& subject) {
-  run::Run run{.endpoint = {.streamed = std::ranges::any_of(subject.members, &Request::streams)},
-               .holds_text = false,
-               .phases = {{}}};
-  for (const Request* request : subject.members) {
+run::Run run_of(const Subject& subject, std::span<const Request* const> members) {
+  run::Run run{
+      .endpoint = {.streamed = std::ranges::any_of(members, &Request::streams)}, .holds_text = false, .phases = {{}}};
+  for (const Request* request : members) {
     run::Record& record = run.requests.emplace_back(record_of(subject.requests, subject.costs, *request, false));
     record.conversation = static_cast<int>(run.requests.size());
-    record.planned = record.sent = request->trace->started - subject.members.front()->trace->started;
+    record.planned = record.sent = request->trace->started - members.front()->trace->started;
     record.chunks = {{record.planned + record.chunks[0].at}};
     record.tokens = {};
     *record.first_answer += record.planned;

@@ -3,6 +3,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/run/slo.h"
@@ -46,6 +47,9 @@ struct Subject {
   std::optional<run::Limit> limit;  // that is missed by most, or has least headroom; empty if none was measured
   std::vector<Measured> ranked;     // the members that succeeded, from the least value of that limit's metric
   std::vector<std::string> notes;   // on the other endpoints
+  std::vector<std::pair<std::string, std::vector<const Request*>>> others;  // by endpoint, those judged by themselves
+  std::vector<std::string> unjudged;  // those of them that have too few requests for a verdict
+  std::string lost_parent;  // an endpoint that seems to make the calls that are the members here; mostly empty
 
   std::span<const Parts> parts_of(const Request& request) const {
     return std::span(costs.parts).subspan(request.first, static_cast<size_t>(request.size()));
@@ -65,7 +69,7 @@ run::Slo fitting_target(const Requests& requests);
 // Judges each endpoint by itself, and returns the one of that name, or else the one that does worst.
 Subject choose_subject(const Requests& requests, const Costs& costs, const run::Slo& slo, std::string_view name);
 
-// Its members as the load of a run. A reply is one chunk, at its first token.
-run::Run run_of(const Subject& subject);
+// These requests as the load of a run. A reply is one chunk, at its first token.
+run::Run run_of(const Subject& subject, std::span<const Request* const> members);
 
 }  // namespace miser::isolate::application

@@ -49,6 +49,35 @@ Vector solve_non_negative(Matrix normal, Vector right) {
   }
 }
 
+// By how much each term of the prior must be scaled to run through the faster observations. Where first-token times
+// show decode by itself, the time before them has a level of its own: a CPU's prefill is far above the usual
+// proportion.
+Vector levels_of(std::span<const Observation> rows, const Vector& prior) {
+  const auto level_of = [](std::vector<double> ratios) {
+    return std::max(1e-3, run::percentile(std::move(ratios), 100 * kQuantile).value_or(1));
+  };
+  std::vector<double> all;
+  std::vector<double> tails;
+  for (const Observation& row : rows) {
+    if (dot(prior, row.amounts) <= 0) continue;
+    all.push_back(row.ms / dot(prior, row.amounts));
+    if (row.amounts[TokenFit::kFixed] == 0) tails.push_back(all.back());
+  }
+  if (4 * tails.size() < all.size() || tails.size() == all.size()) {
+    const double level = level_of(std::move(all));
+    return {level, level, level};
+  }
+  const double output = level_of(std::move(tails));
+  std::vector<double> heads;
+  for (const Observation& row : rows) {
+    const double decoded = prior[TokenFit::kOutput] * row.amounts[TokenFit::kOutput];
+    if (row.amounts[TokenFit::kFixed] > 0)
+      heads.push_back((row.ms - output * decoded) / (dot(prior, row.amounts) - decoded));
+  }
+  const double head = std::max(level_of(std::move(heads)), 0.1 * output);
+  return {head, head, output};
+}
+
 }  // namespace
 
 double TokenFit::of(const Observation& observation) const { return dot(ms, observation.amounts); }
@@ -71,18 +100,17 @@ TokenFit fit_tokens(std::span<const Observation> observations) {
   if (!(mean_ms > 0 && usual > 0)) return {};
   Vector prior;
   for (size_t i = 0; i < 3; ++i) prior[i] = means[i] * kUsualProportions[i] / usual;
-  std::vector<double> ratios;
   for (Observation& row : rows) {
     for (size_t i = 0; i < 3; ++i) row.amounts[i] = means[i] > 0 ? row.amounts[i] / means[i] : 0;
     row.ms /= mean_ms;
-    if (dot(prior, row.amounts) > 0) ratios.push_back(row.ms / dot(prior, row.amounts));
   }
-  const double level = std::max(1e-3, run::percentile(ratios, 100 * kQuantile).value_or(1));
+  const Vector levels = levels_of(rows, prior);
+  const double level = std::ranges::min(levels);
   Vector precision;
   for (size_t i = 0; i < 3; ++i) {
     // A term that is usually small is not taken for large without evidence.
-    precision[i] = std::pow(level * (0.1 + 0.5 * std::min(prior[i], 0.6)), -2);
-    prior[i] *= level;
+    precision[i] = std::pow(levels[i] * (0.1 + 0.5 * std::min(prior[i], 0.6)), -2);
+    prior[i] *= levels[i];
   }
 
   // Iteratively reweighted least squares.

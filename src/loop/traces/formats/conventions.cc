@@ -28,7 +28,7 @@ Rules make_rules() {
                   "gen_ai.operation.name", "llm.request.type", "traceloop.span.kind"});
   in_order(model, {"gen_ai.request.model", "llm.model_name", "embedding.model_name", "reranker.model_name",
                    "ai.model.id", "langfuse.observation.model.name", "gen_ai.response.model"});
-  add({tool_name}, {"ai.toolCall.name"});
+  add({tool_name}, {"ai.toolCall.name", "haystack.component.name"});
   in_order(prompt_tokens, {"gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt",
                            "ai.usage.inputTokens", "ai.usage.promptTokens", "ai.usage.tokens"});
   in_order(cached_tokens,
@@ -55,6 +55,7 @@ Rules make_rules() {
   in_order(http_status, {"http.response.status_code", "http.status_code"});
   in_order(http_method, {"http.request.method", "http.method"});
   in_order(url, {"url.full", "http.url"});
+  in_order(route, {"http.route", "url.path", "http.target"});
   add({rpc}, {"rpc.system", "rpc.system.name"});
   add({database}, {"db.system", "db.system.name"});
   add({input_sketch}, {"miser.input.sketch"});

@@ -31,6 +31,7 @@ enum class Meaning : uint8_t {
   http_status,
   http_method,
   url,
+  route,
   rpc,
   database,
   input_sketch,

@@ -31,6 +31,13 @@ Json events(std::initializer_list<std::tuple<std::string, double, Json>> all) {
   return {{"events", list}};
 }
 
+TEST(Conventions, CompleteNamesThatManySpansShare) {
+  EXPECT_EQ(read_span({{"http.target", "/ask?key=1"}}, {{"name", "POST"}}, 2).name, "POST /ask");
+  EXPECT_EQ(read_span({{"http.target", "/ask"}}, {{"name", "POST"}}, 3).name, "POST");
+  EXPECT_EQ(read_span({{"haystack.component.name", "ranker"}}, {{"name", "haystack.component.run"}}).name,
+            "haystack.component.run ranker");
+}
+
 TEST(Conventions, GiveOneModelCallUnderEveryName) {
   const std::vector<ReadSpan> spans = {
       read_span(

@@ -145,6 +145,19 @@ SpanKind SpanBuilder::kind(Role role) const {
   return role == Role::client && (has(Meaning::http_method) || has(Meaning::rpc)) ? SpanKind::http : SpanKind::other;
 }
 
+// The AI SDK gives the spans of all tools one name, Haystack those of all components, and some web servers those of all
+// routes.
+std::string SpanBuilder::name_in_full(const Fields& fields) const {
+  constexpr std::array<std::string_view, 5> kMethods = {"GET", "POST", "PUT", "PATCH", "DELETE"};
+  const std::string_view name = fields.name;
+  std::string_view more;
+  if (name == "ai.toolCall" || name == "haystack.component.run") more = text(Meaning::tool_name);
+  if (fields.role == Role::server && std::ranges::count(kMethods, name.substr(name.starts_with("HTTP ") ? 5 : 0)) > 0) {
+    more = text(Meaning::route).substr(0, text(Meaning::route).find('?'));
+  }
+  return short_name(more.empty() ? name : fmt::format("{} {}", name, more));
+}
+
 // Langfuse's usage. Some of its integrations take the cached and the reasoning tokens out of `input` and `output`, and
 // others leave them in; only `total` tells which.
 void SpanBuilder::read_usage() {
@@ -306,9 +319,7 @@ std::optional<SpanRecord> SpanBuilder::finish(const Fields& fields) {
   record->trace_id = trace_key(fields.trace_id);
   record->trace_name = short_name(fields.trace_name);
   Span& span = linked.span;
-  // The AI SDK gives the spans of all tools one name.
-  const bool needs_tool = fields.name == "ai.toolCall" && has(Meaning::tool_name);
-  span.name = short_name(needs_tool ? keep(fmt::format("{} {}", fields.name, text(Meaning::tool_name))) : fields.name);
+  span.name = name_in_full(fields);
   span.service = short_name(fields.service);
   span.failed = fields.failed;
   read_usage();

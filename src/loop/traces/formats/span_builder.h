@@ -75,6 +75,7 @@ class SpanBuilder {
   run::Ms duration(Meaning meaning) const;
 
   SpanKind kind(Role role) const;
+  std::string name_in_full(const Fields& fields) const;
   void read_usage();
   void read_tokens(ModelCall& call) const;
   std::optional<bool> streamed(std::string_view name);
