@@ -116,7 +116,9 @@ class Conversation:
         if self.stream:
             reply = list(reply)[-1].response
         calls = [(it.call_id, it.name, json.loads(it.arguments)) for it in reply.output if it.type == "function_call"]
-        reasoning = "".join(part.text for it in reply.output if it.type == "reasoning" for part in it.content)
+        reasoning = "".join(
+            part.text for it in reply.output if it.type == "reasoning" for part in it.content or it.summary
+        )
         ending = "length" if reply.status == "incomplete" else "calls" if calls else "stop"
         return Turn(reply.output_text, reasoning, calls, ending, reply.usage.output_tokens, reply.usage.input_tokens)
 
@@ -146,5 +148,7 @@ class Conversation:
             [(it.id, it.name, it.input) for it in reply.content if it.type == "tool_use"],
             ENDINGS[reply.stop_reason],
             reply.usage.output_tokens,
-            reply.usage.input_tokens + (reply.usage.cache_read_input_tokens or 0),
+            reply.usage.input_tokens
+            + (reply.usage.cache_read_input_tokens or 0)
+            + (reply.usage.cache_creation_input_tokens or 0),
         )

@@ -37,7 +37,8 @@ def event(document: Any) -> str:
 
 
 WORD = event({"choices": [{"delta": {"content": "word"}}]})
-STREAM = Answer([WORD, WORD, "data: [DONE]\n\n"], headers={"Content-Type": "text/event-stream"})
+ENDING = event({"choices": [{"delta": {}, "finish_reason": "stop"}]}) + "data: [DONE]\n\n"
+STREAM = Answer([WORD, WORD, ENDING], headers={"Content-Type": "text/event-stream"})
 
 
 def on_post(script: Script) -> Script:

@@ -214,9 +214,9 @@ def test_what_a_model_cannot_read_leaves_a_placeholder_and_a_warning(gateway):
         "Go on",
     ]
     assert warned(reply) == [
+        "encrypted_content",
         "input[0].content[0].type",
         "input[0].content[2].type",
-        "input[1].encrypted_content",
         "input[2].type",
         "input[5].output[0].type",
     ]
@@ -297,7 +297,7 @@ def test_an_upstream_gets_no_field_of_the_other_apis(gateway):
     assert warned(reply) == ["reasoning.summary", "include[1]", "background", "context_management"]
     hosted = {"container": "c", "mcp_servers": [{}], "context_management": {"edits": []}, "speed": "fast"}
     reply = gateway.ask(MESSAGES, cache_control={"type": "ephemeral"}, stop_sequences=[], **hosted)
-    assert gateway.sent.keys() <= chat and warned(reply) == list(hosted)
+    assert gateway.sent.keys() <= chat and warned(reply) == ["cache_control", *hosted]
 
 
 def test_an_upstream_gets_a_digest_of_a_long_user_id(gateway):

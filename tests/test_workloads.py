@@ -12,7 +12,7 @@ import jinja2
 import pytest
 from paced_server import paced_server
 from running_server import CHAT, COMPLETIONS, MODEL, PATIENCE, chat_body, eventually, serving
-from scripted_endpoint import WORD, Answer, event, on_post, scripted_endpoint
+from scripted_endpoint import ENDING, WORD, Answer, event, on_post, scripted_endpoint
 from tokenizers import Tokenizer
 
 BUILT_IN = ["chat", "rag", "summarize", "agent", "voice", "mixed"]
@@ -98,7 +98,7 @@ def counting(count):
 
     def answer(visit):
         usage = event({"choices": [], "usage": {"prompt_tokens": count(visit.body), "completion_tokens": 1}})
-        return Answer([WORD, usage, "data: [DONE]\n\n"], headers={"Content-Type": "text/event-stream"})
+        return Answer([WORD, usage, ENDING], headers={"Content-Type": "text/event-stream"})
 
     return scripted_endpoint(on_post(answer))
 
@@ -278,7 +278,7 @@ def test_a_full_disk_is_logged_and_neither_stops_serving_nor_spoils_the_recordin
     [("litellm.csv", [0, 10e3, 30e3]), ("date_serial.csv", [0, 1e3, 3e3]), ("epoch_ms.csv", [0, 10e3, 30e3])],
 )
 def test_exported_traces_are_replayed_at_their_times(measure, test_data, name, arrivals):
-    with scripted_endpoint(on_post(lambda _: Answer([WORD, "data: [DONE]\n\n"]))) as (url, _):
+    with scripted_endpoint(on_post(lambda _: Answer([WORD, ENDING]))) as (url, _):
         flags = ["--time-scale", 0.001, "--cold-requests", 0, "--calibration", "1,5,3,450,30"]
         run, _ = measure(url, "--workload", test_data / "misread-files" / name, *flags)
     planned = [request["planned_ms"] for request in run["requests"]]
@@ -287,7 +287,7 @@ def test_exported_traces_are_replayed_at_their_times(measure, test_data, name, a
 
 def test_a_named_column_is_scored_and_kept_for_a_repeat(measure, tmp_path):
     (tmp_path / "fragen.csv").write_text("Frage;Antwort\nWer?;word\n")
-    with scripted_endpoint(on_post(lambda _: Answer([WORD, "data: [DONE]\n\n"]))) as (url, visits):
+    with scripted_endpoint(on_post(lambda _: Answer([WORD, ENDING]))) as (url, visits):
         flags = ["--column", "Frage", "--column", "answer=Antwort", "--requests", 1, "--salt", "off"]
         first, _ = measure(url, "--workload", tmp_path / "fragen.csv", *flags, "-o", tmp_path / "first.json")
         again, _ = measure(url, "--like", tmp_path / "first.json")

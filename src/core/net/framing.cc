@@ -66,6 +66,10 @@ void SseFramer::take_line(std::string_view line, const OnEvent& on_event) {
   std::string_view value = line.substr(std::min(field.size() + 1, line.size()));
   if (value.starts_with(' ')) value.remove_prefix(1);
   if (field == "event") type_ = value;
+  // The standard ignores these lines, but failures come in them. Older versions of llama-server have a field `error`,
+  // and a proxy that fails in mid-stream writes its error's JSON bare.
+  if (data_.empty() && field == "error" && !value.empty()) on_event("error", value);
+  if (data_.empty() && line.starts_with('{') && line.ends_with('}')) on_event(type_, line);
   if (field != "data") return;
   too_large_ = data_.size() + value.size() > max_bytes_;
   data_.append(value).push_back('\n');

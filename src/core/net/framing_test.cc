@@ -32,6 +32,11 @@ TEST(SseFramer, ReadsTheWholeGrammarSplitAtEveryTwoBytes) {
   }
 }
 
+TEST(SseFramer, ErrorsOutsideTheGrammarAreEvents) {
+  EXPECT_EQ(events_of({"error: oom\n\n{\"error\":1}\n\ndata: a\nerror: text\n\n"}),
+            (Texts{"error|oom", "|{\"error\":1}", "|a"}));
+}
+
 TEST(SseFramer, EndingsMayBeMixed) {
   EXPECT_EQ(events_of({"data: a\r\n\ndata: b\n\rdata: c\r\r\ndata: d"}), (Texts{"|a", "|b", "|c", "|d"}));
 }

@@ -16,6 +16,7 @@ constexpr std::string_view kNotJson = "the reply is not JSON: ";
 // Where the server's own words start in the record's error.
 size_t quoted_from(const Record& record) {
   const std::string& error = record.error;
+  if (error.starts_with("miser cannot write the request: ")) return error.size();
   const std::string status = "HTTP " + std::to_string(record.status.value_or(0));
   for (const std::string_view lead : {std::string_view("the server reported an error: "), kNotJson}) {
     if (error.starts_with(lead)) return lead.size();

@@ -12,9 +12,11 @@
 #include <utility>
 
 #include "core/base/json.h"
+#include "core/base/reasoning_tags.h"
 #include "core/base/regex.h"
 #include "core/base/utf8.h"
 #include "core/base/words.h"
+#include "core/run/visible_text.h"
 
 namespace miser::run {
 namespace {
@@ -224,17 +226,20 @@ Result<double> score_one(Scorer scorer, const std::string& answer, std::string_v
 }
 
 // Many chat templates put the opening tag in the prompt, so the closing one may come alone.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kReasoningTags = {{
-    {"<think>", "</think>"},
-    {"<thinking>", "</thinking>"},
-    {"[THINK]", "[/THINK]"},
-    {"<|channel|>analysis", "<|channel|>final<|message|>"},
-}};
+size_t unopened_reasoning_end(std::string_view reply) {
+  for (const base::ReasoningTags& tags : base::kReasoningTags) {
+    const size_t end = reply.find(tags.close);
+    if (end != std::string_view::npos && reply.find(tags.open) > end) return end + tags.close.size();
+  }
+  return 0;
+}
 
 }  // namespace
 
 std::string_view without_reasoning(std::string_view reply) {
-  for (const auto& [opening, closing] : kReasoningTags) {
+  reply.remove_prefix(reasoning_end(reply));
+  for (const auto& [opening, closing, only_leading] : base::kReasoningTags) {
+    if (only_leading) continue;
     if (const size_t end = reply.rfind(closing); end != std::string_view::npos)
       reply.remove_prefix(end + closing.size());
     reply = reply.substr(0, reply.find(opening));
@@ -243,13 +248,15 @@ std::string_view without_reasoning(std::string_view reply) {
 }
 
 size_t reasoning_end(std::string_view reply) {
-  for (const auto& [opening, closing] : kReasoningTags) {
-    const size_t end = reply.find(closing);
-    const bool opens = base::trimmed(reply).starts_with(opening);
-    if (opens && end == std::string_view::npos) return reply.size();
-    if (end != std::string_view::npos && (opens || reply.find(opening) > end)) return end + closing.size();
+  for (size_t end = unopened_reasoning_end(reply);;) {
+    const std::string_view rest = reply.substr(first_visible(reply, end));
+    const auto opens = [rest](const base::ReasoningTags& tags) { return rest.starts_with(tags.open); };
+    const auto* const tags = std::ranges::find_if(base::kReasoningTags, opens);
+    if (tags == base::kReasoningTags.end()) return end;
+    const size_t close = reply.find(tags->close, end);
+    if (close == std::string_view::npos) return reply.size();
+    end = close + tags->close.size();
   }
-  return 0;
 }
 
 std::string valid_utf8(std::string_view text) {

@@ -91,7 +91,8 @@ void warn_of_replies(const Summary& summary, const Records& records, Sentences& 
     chunks += static_cast<double>(record->chunks.size());
   }
   if (unanswered > 0) {
-    say(out, "{} replies ended while still reasoning, and have no ttfa; --max-tokens allows longer ones.", unanswered);
+    say(out, "{} replies ended while still reasoning, or blank, and have no ttfa; --max-tokens allows longer ones.",
+        unanswered);
   }
   if (hiding > 0) {
     say(out, "{} replies had reasoning that was not streamed: it is in ttft, and not in tpot or tokens a second.",

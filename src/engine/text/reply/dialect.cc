@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "core/base/reasoning_tags.h"
 #include "core/base/words.h"
 
 namespace miser::text {
@@ -24,13 +25,14 @@ constexpr std::pair<grammar::Notation, std::string_view> kProbeSpellings[] = {
 constexpr std::string_view kResultsFollow = "<|tool_response>";
 
 constexpr ThinkFormat kThinkFormats[] = {
-    {"<|channel>thought", "<channel|>", ""},  // Gemma 4
+    {base::kGemmaThinkTags.open, base::kGemmaThinkTags.close, ""},  // Gemma 4
     {"<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "", "<|channel|>final<|message|>", "", true, true},
-    {"<|START_THINKING|>", "<|END_THINKING|>", "", "<|START_RESPONSE|>", "<|END_RESPONSE|>", true},  // Command R7B
-    {"<think>", "</think>", "", "<response>", "</response>"},                                        // Granite 3.3
-    {"[THINK]", "[/THINK]", ""},                                                                     // Mistral
-    {"<seed:think>", "</seed:think>", ""},
-    {"<|inner_prefix|>", "<|inner_suffix|>", ""},  // Apertus
+    {base::kCommandThinkTags.open, base::kCommandThinkTags.close, "", "<|START_RESPONSE|>", "<|END_RESPONSE|>",
+     true},                                                                            // Command R7B
+    {base::kThinkTags.open, base::kThinkTags.close, "", "<response>", "</response>"},  // Granite 3.3
+    {base::kMistralThinkTags.open, base::kMistralThinkTags.close, ""},                 // Mistral
+    {base::kSeedThinkTags.open, base::kSeedThinkTags.close, ""},
+    {base::kApertusThinkTags.open, base::kApertusThinkTags.close, ""},  // Apertus
     {}};
 
 bool knows(const ChatTemplate& chat_template, const ThinkFormat& format) {

@@ -55,7 +55,9 @@ class HttpCalls final : public Client {
     if (!body.ok()) {
       record.sent = record.ended = now();
       record.outcome = run::Outcome::malformed;
-      record.error = faults_.secrets().quote(body.error().message);
+      // A run keeps whole what follows this lead. A template's error may quote the prompt, so it goes without.
+      const char* const lead = target_.api == Api::custom ? "" : "miser cannot write the request: ";
+      record.error = lead + faults_.secrets().quote(body.error().message);
       return transport_.loop->defer([record = std::move(record), done = std::move(done)] { done({record}); });
     }
     const std::string traceparent = starts_traces_ ? start_trace(record) : "";

@@ -65,7 +65,8 @@ TEST(Client, HangsUpWhenTheCallOrTheUserSays) {
 }
 
 TEST(Client, AStreamEndsAtItsEndMarkThoughTheBodyStaysOpen) {
-  const StalledServer server(Pages{}, std::string(kWord) + "data: [DONE]\n\n");
+  const StalledServer server(
+      Pages{}, std::string(kWord) + "data: {\"choices\":[{\"finish_reason\":\"stop\"}]}\n\ndata: [DONE]\n\n");
   const run::Record record = record_of(server.target(), {});
   EXPECT_EQ(record.outcome, Outcome::ok);
   EXPECT_EQ(record.ended, record.chunks.at(0).at);

@@ -160,10 +160,34 @@ TEST_F(Dialects, AResponseWithoutDeltasCountsOnce) {
   EXPECT_EQ(answered({kResponsesStream[0], kResponsesStream[5]}), 20);
 }
 
+TEST_F(Dialects, CommentaryIsNotTheAnswer) {
+  target.api = Api::responses;
+  const auto message = [](int index, const char* phase, const char* text) {
+    return typed("response.output_item.added",
+                 fmt::format(R"("output_index":{},"item":{{"type":"message","phase":"{}"}})", index, phase)) +
+           typed("response.output_text.delta", fmt::format(R"("output_index":{},"delta":"{}")", index, text));
+  };
+  EXPECT_EQ(answered({message(0, "commentary", "Looking."), message(1, "final_answer", "Hi"), kResponsesStream[5]}, 1),
+            20);
+}
+
+TEST_F(Dialects, AnEndMarkDoesNotMakeAFailedReplyWhole) {
+  target.api = Api::responses;
+  EXPECT_EQ(
+      read({kResponsesStream[4], typed("response.completed", R"("response":{"status":"failed"})")}).record.outcome,
+      Outcome::stream);
+  EXPECT_EQ(read({kResponsesStream[4], event("[DONE]")}).record.outcome, Outcome::truncated);
+  target.api = Api::messages;
+  EXPECT_EQ(read({kMessagesStream[4], typed("message_stop")}).record.outcome, Outcome::truncated);
+}
+
 TEST_F(Dialects, ReasoningInTheTextIsToldByAnyOfItsTags) {
-  for (const auto& [opening, closing] : {std::pair("<thinking>", "</thinking>"), std::pair("[THINK]", "[/THINK]"),
-                                         std::pair("<|channel|>analysis", "<|channel|>final<|message|>"),
-                                         std::pair("The template opened it.", "</think>")})
+  for (const auto& [opening, closing] :
+       {std::pair("<thinking>", "</thinking>"), std::pair("[THINK]", "[/THINK]"),
+        std::pair("<|channel|>analysis", "<|channel|>final<|message|>"), std::pair("<reasoning>", "</reasoning>"),
+        std::pair("<thought>", "</thought>"), std::pair("<|channel>thought", "<channel|>"),
+        std::pair("<seed:think>", "</seed:think>"), std::pair("◁think▷", "◁/think▷"),
+        std::pair("<think>a</think> <think>b", "</think>"), std::pair("The template opened it.", "</think>")})
     EXPECT_EQ(answered({word(opening), word(closing), word("Hi"), finished()}, 2), 30) << opening;
   EXPECT_EQ(read({word("Write <think>"), word("</think> tags"), finished()}).record.first_answer, 10);
   EXPECT_EQ(read({word(" "), word("Hi"), finished()}).record.first_answer, 20);

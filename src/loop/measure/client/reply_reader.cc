@@ -5,6 +5,7 @@
 #include "core/api/request.h"
 #include "core/base/words.h"
 #include "core/run/scorer.h"
+#include "core/run/visible_text.h"
 #include "loop/measure/client/server_figures.h"
 #include "serving/wire/client/error.h"
 
@@ -121,6 +122,9 @@ void ReplyReader::take_event(std::string_view type, std::string_view data) {
   // An application's own stream may have any word as its output.
   if (wire::is_keep_alive(type, target_.api == Api::custom ? "{}" : data)) return;
   if (base::trimmed(data) == "[DONE]") {
+    // Servers and proxies also send this after a failure, so in an API it does not say that the reply is whole.
+    if (!has_ending_ && target_.api != Api::custom && !record_.chunks.empty())
+      return fail({Outcome::truncated, "the reply has [DONE], but no reason for its ending, such as a finish_reason"});
     has_ending_ = true;
     settled_at_ = now_;
   } else if (!data.empty()) {
@@ -197,12 +201,13 @@ void ReplyReader::take_chunk(const wire::Chunk& chunk) {
     if (!reason.empty())
       record_.finish_reason = wire::finish_named(reason) == api::FinishReason::length ? "length" : reason;
     has_ending_ |= !reason.empty();
-    text.append(choice.text).append(choice.refusal);
-    reasoning_bytes_ += choice.reasoning.size();
+    if (!choice.is_commentary) text += choice.text;
+    text += choice.refusal;
+    reasoning_bytes_ += choice.reasoning.size() + (choice.is_commentary ? choice.text.size() : 0);
     for (const wire::CallPiece& call : choice.calls) tool_bytes_ += call.name.size() + call.arguments.size();
   }
   awaits_ending_ |= chunk.done.has_value();
-  has_ending_ |= chunk.done.value_or(false);
+  has_ending_ |= chunk.done == true && target_.api != Api::messages;  // whose message_stop needs a stop_reason
   const bool has_reasoning = reasoning_bytes_ > reasoning_before;
   const bool has_result = chunk.has_other_output || (target_.api == Api::embeddings && chunk.has_embedding) ||
                           (target_.api == Api::tensors && chunk.has_tensors);
@@ -309,10 +314,9 @@ void ReplyReader::count_tokens() {
 std::string ReplyReader::take_answer() {
   const size_t reasoned = run::reasoning_end(text_);
   const bool has_reasoned = reasoned > 0 || reasoning_bytes_ > 0;
-  const size_t start = std::min(text_.find_first_not_of(kWhiteSpace, reasoned), text_.size());
-  const size_t awaited = has_reasoned || start < text_.size() ? start : 0;
-  const auto first = std::ranges::find_if(
-      marks_, [awaited](const Mark& mark) { return mark.other_output || mark.text_bytes > awaited; });
+  const size_t start = run::first_visible(text_, reasoned);
+  const auto first =
+      std::ranges::find_if(marks_, [start](const Mark& mark) { return mark.other_output || mark.text_bytes > start; });
   if (first != marks_.end()) record_.first_answer = record_.chunks[first - marks_.begin()].at;
   // An application's whole reply may give its reasons beside a result that is not text.
   if (target_.api == Api::custom && !streamed() && text_.empty() && record_.finish_reason.empty() && !marks_.empty())

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "core/run/kept_text.h"
 #include "loop/measure/client/test_reading.h"
 
 namespace miser::measure {
@@ -38,6 +39,14 @@ TEST_F(Reading, AReplyThatEndsWhileReasoningHasNoFirstAnswer) {
     const run::Record record = read({delta(member), finished("length")}).record;
     EXPECT_EQ(record.outcome, Outcome::ok);
     EXPECT_EQ(record.first_answer, std::nullopt);
+  }
+}
+
+TEST_F(Reading, WhatCannotBeSeenIsNoAnswer) {
+  for (const char* blank : {" \\n", "\u00A0", "\u200B", "\u3000", "\u2060", "\u3164"}) {
+    EXPECT_EQ(read({word(blank), word("Hi"), finished()}).record.first_answer, 20) << blank;
+    EXPECT_EQ(read({word(blank), word("<think>hm</think>"), word("Hi"), finished()}).record.first_answer, 30) << blank;
+    EXPECT_EQ(read({word(blank), finished()}).record.first_answer, std::nullopt) << blank;
   }
 }
 
@@ -91,6 +100,8 @@ TEST_F(Reading, AnErrorInsideA200FailsTheRequestAndEarnsNoTokens) {
   call.max_tokens = 100;
   for (const std::string& error :
        {event(R"({"error":{"message":"oom"}})"), event(R"({"error":"oom"})"), "event: error\n" + event("oom"),
+        std::string("error: {\"code\":500,\"message\":\"oom\"}\n\n"), std::string("{\"error\":\"oom\"}\n\n"),
+        event(R"({"detail":"oom"})"), event(R"({"statusCode":500,"message":"oom"})"),
         event(R"({"object":"error","message":"oom"})"), event(R"({"x_groq":{"error":"oom"}})")}) {
     const run::Record record = read({word("a"), error, word("b"), finished("length"), event("[DONE]")}).record;
     EXPECT_EQ(record.outcome, Outcome::stream) << error;
@@ -98,6 +109,12 @@ TEST_F(Reading, AnErrorInsideA200FailsTheRequestAndEarnsNoTokens) {
     EXPECT_EQ(record.tokens.output, 1);
   }
   EXPECT_EQ(read({word("a", R"(,"error":null)"), finished()}).record.outcome, Outcome::ok);
+}
+
+TEST_F(Reading, AFailedEndingIsNamedInARunWithoutText) {
+  run::Record record = read({word("a"), finished("failed")}).record;
+  run::drop_error_text(record);
+  EXPECT_EQ(record.error, R"(the server reported an error: its finish_reason is "failed")");
 }
 
 TEST_F(Reading, A200WithoutOutputIsAFailure) {
@@ -112,7 +129,8 @@ TEST_F(Reading, AStreamNeedsAnEnding) {
   EXPECT_EQ(read({word("a")}).record.outcome, Outcome::truncated);
   EXPECT_EQ(read({word("a"), R"(data: {"choi)"}).record.outcome, Outcome::truncated);
   EXPECT_EQ(read({word("a")}, reset).record.error, "reset");
-  EXPECT_EQ(read({word("a"), "data: [DONE]"}).record.outcome, Outcome::ok);
+  EXPECT_EQ(read({word("a"), "data: [DONE]"}).record.outcome, Outcome::truncated);
+  EXPECT_EQ(read({word("a"), finished(), "data: [DONE]"}).record.outcome, Outcome::ok);
   EXPECT_EQ(read({word("a"), finished()}, reset).record.outcome, Outcome::ok);
 }
 

@@ -6,6 +6,7 @@
 #include "core/base/words.h"
 #include "loop/measure/client/address.h"
 #include "serving/wire/client/native.h"
+#include "serving/wire/client/native_members.h"
 #include "serving/wire/client/ollama.h"
 #include "serving/wire/client/request.h"
 #include "serving/wire/loose_json.h"
@@ -75,9 +76,23 @@ struct MergedCall {
   }
 };
 
-Result<MergedCall> merged_call(const Call& call) {
+// A request that was logged in Messages or Responses has members that only the same API takes.
+void drop_native_members(Api api, const Dialect& dialect, Json& holder) {
+  const std::string_view kept = api == Api::messages    ? wire::kFromMessages
+                                : api == Api::responses ? wire::kFromResponses
+                                                        : "";
+  if (api != Api::messages && holder.contains(wire::kFromMessages) && !dialect.server.provider->self_hosted())
+    holder.erase("thinking_token_budget");
+  wire::drop_native_members(holder, kept);
+}
+
+Result<MergedCall> merged_call(const Call& call, Api api, const Dialect& dialect) {
   MergedCall merged;
   MISER_ASSIGN(merged.rest, parsed_object(call.body, "the recorded request"));
+  if (!call.tools.empty()) {
+    MISER_ASSIGN(merged.rest["tools"], base::parse_json(call.tools));
+  }
+  drop_native_members(api, dialect, merged.rest);
   merged.messages = merged.take("messages");
   merged.text = merged.take("prompt");
   if (Json input = merged.take("input"); !input.is_null()) merged.text = std::move(input);
@@ -85,9 +100,6 @@ Result<MergedCall> merged_call(const Call& call) {
   merged.max_tokens = merged.take("max_tokens");
   if (Json limit = merged.take("max_completion_tokens"); !limit.is_null()) merged.max_tokens = std::move(limit);
   if (call.max_tokens) merged.max_tokens = *call.max_tokens;
-  if (!call.tools.empty()) {
-    MISER_ASSIGN(merged.tools, base::parse_json(call.tools));
-  }
   if (!call.messages.empty()) {
     merged.messages = Json::array();
     std::vector<std::string> contents;
@@ -101,6 +113,7 @@ Result<MergedCall> merged_call(const Call& call) {
     merged.messages = nullptr;
     merged.text = call.text;
   }
+  for (Json& message : merged.messages) drop_native_members(api, dialect, message);
   if (merged.text.is_null()) merged.text = prose_of(merged.messages);
   if (merged.messages.is_null()) {
     merged.messages = Json::array({Json{{"role", "user"}, {"content", prose_of(merged.text)}}});
@@ -155,7 +168,7 @@ Result<Json> ollama_request(Json chat, bool streams) {
 Result<Json> native_body(const Target& target, const Dialect& dialect, Json chat) {
   if (target.api == Api::ollama) return ollama_request(std::move(chat), target.stream);
   MISER_ASSIGN(wire::NativeBody native, target.api == Api::messages
-                                            ? wire::messages_body(std::move(chat))
+                                            ? wire::messages_body(std::move(chat), dialect.server)
                                             : wire::responses_body(std::move(chat), dialect.server));
   return std::move(native.body);
 }
@@ -239,7 +252,7 @@ std::optional<std::string> why_unscorable(const Target& target) {
 }
 
 Result<std::string> request_body(const Target& target, const Dialect& dialect, const Call& call) {
-  MISER_ASSIGN(MergedCall merged, merged_call(call));
+  MISER_ASSIGN(MergedCall merged, merged_call(call, target.api, dialect));
   MISER_ASSIGN(const Json extra, parsed_object(target.extra_body, "the extra body"));
   Json body;
   if (target.api == Api::custom) {

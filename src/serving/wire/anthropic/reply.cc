@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "serving/wire/client/native_members.h"
+#include "serving/wire/loose_json.h"
 #include "serving/wire/openai/error.h"
 #include "serving/wire/translation/parts_reply.h"
 
@@ -19,10 +21,10 @@ class MessagesReply final : public PartsReply {
                    {"content", Json::array()}}) {}
 
  private:
-  static Json usage_json(const api::Usage& usage) {
-    return {{"input_tokens", usage.prompt_tokens - usage.cached_tokens},
+  static Json usage_json(const api::Usage& usage, int written = 0) {
+    return {{"input_tokens", usage.prompt_tokens - usage.cached_tokens - written},
             {"cache_read_input_tokens", usage.cached_known ? Json(usage.cached_tokens) : Json()},
-            {"cache_creation_input_tokens", usage.cached_known ? Json(0) : Json()},
+            {"cache_creation_input_tokens", usage.cached_known || written > 0 ? Json(written) : Json()},
             {"output_tokens", usage.completion_tokens}};
   }
 
@@ -64,6 +66,7 @@ class MessagesReply final : public PartsReply {
 
   // Agents run the calls only after tool_use, whatever an upstream gave as its reason.
   std::string_view stop_reason() const {
+    if (is_cut() && loose::is_among(native_finish_reason(), kOwnStopReasons)) return native_finish_reason();
     if (is_incomplete()) return finish_reason() == api::FinishReason::filtered ? "refusal" : "max_tokens";
     if (std::ranges::count(parts(), Part::Kind::refusal, &Part::kind) > 0) return "refusal";
     if (std::ranges::count(parts(), Part::Kind::call, &Part::kind) > 0) return "tool_use";
@@ -74,7 +77,7 @@ class MessagesReply final : public PartsReply {
     const std::string_view reason = stop_reason();
     const Json ending = {{"stop_reason", reason},
                          {"stop_sequence", reason == "stop_sequence" ? Json(stop_string()) : Json()}};
-    Json totals = {{"usage", usage_json(finished.usage)}};
+    Json totals = {{"usage", usage_json(finished.usage, cache_writes(finished))}};
     add_own_members(finished, now, totals);
     Json event = {{"type", "message_delta"}, {"delta", ending}};
     event.update(totals);

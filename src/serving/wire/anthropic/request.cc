@@ -5,11 +5,13 @@
 #include <array>
 #include <limits>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "serving/wire/client/native_members.h"
 #include "serving/wire/loose_json.h"
 #include "serving/wire/openai/chat.h"
 #include "serving/wire/openai/request.h"
@@ -18,10 +20,20 @@
 namespace miser::wire {
 namespace {
 
+// The prefix cache of a local model needs no marks.
+Json cache_mark_of(const Json& holder, bool remote) { return remote ? loose::at(holder, "cache_control") : Json(); }
+
+// Returns whether there is a mark.
+bool put_cache_mark(Json mark, Json& holder) {
+  if (mark.is_null()) return false;
+  holder["cache_control"] = std::move(mark);
+  return true;
+}
+
 // The tools of a Messages request. Its conversation decides which of them the model is offered.
 class MessageTools {
  public:
-  explicit MessageTools(Field tools);
+  MessageTools(Field tools, bool remote);
 
   // Ends a tool's `defer_loading`.
   void load(const std::string& name);
@@ -41,13 +53,14 @@ class MessageTools {
   std::string declare(Field& tool);  // returns its name
   Declared* find(const std::string& name);
 
+  bool remote_;
   std::vector<Declared> declared_;
   std::map<std::string, size_t> places_;  // in declared_
   std::set<std::string> built_in_;
   bool lacks_search_ = false;  // the request counts on Anthropic's own search to find its deferred tools
 };
 
-MessageTools::MessageTools(Field tools) {
+MessageTools::MessageTools(Field tools, bool remote) : remote_(remote) {
   for (Field& tool : tools.items(kMaxTools)) declare(tool);
 }
 
@@ -56,6 +69,7 @@ std::string MessageTools::declare(Field& tool) {
   const std::string word = Field(type).text().value_or("custom");
   if (word != "custom" && base::member(tool.value(), "input_schema") == nullptr) {
     leave_out_tool(type);
+    if (!declared_.empty()) put_cache_mark(cache_mark_of(tool.value(), remote_), declared_.back().function);
     lacks_search_ |= word.starts_with("tool_search_tool");
     return *built_in_.insert(tool.take("name").text().value_or("")).first;
   }
@@ -64,6 +78,7 @@ std::string MessageTools::declare(Field& tool) {
                    tool.take("defer_loading").boolean() == true ? State::deferred : State::offered};
   if (const Field examples = tool.take("input_examples"); !examples.value().empty())
     describe_further(made.function, "Examples of input: " + base::to_text(examples.value()));
+  put_cache_mark(cache_mark_of(tool.value(), remote_), made.function);
   const auto [place, is_new] = places_.emplace(name, declared_.size());
   if (is_new) declared_.emplace_back();
   declared_[place->second] = std::move(made);
@@ -147,18 +162,12 @@ bool has_tool_result(const Field& turn) {
 
 class TurnReader {
  public:
-  TurnReader(MessageTools& tools, Json& messages) : tools_(tools), messages_(messages) {}
+  TurnReader(MessageTools& tools, bool remote, Json& messages) : tools_(tools), remote_(remote), messages_(messages) {}
 
-  // Claude Code opens its system prompt with a line that differs on every request. It means nothing to a model, and
-  // would defeat the prefix cache.
-  std::string text_of(Field blocks) {
-    if (!blocks.value().is_array()) return blocks.text().value_or("");
-    TranslatedContent content;
-    for (Field& block : blocks.items(kMaxMessages)) {
-      const bool is_billing = loose::text_at(block.value(), "text").starts_with("x-anthropic-billing-header:");
-      if (!is_billing) add_block(block, block.require("type"), content);
-    }
-    return std::move(content).text();
+  void add_system(Field blocks) {
+    Json message = {{"role", "system"}};
+    set_content(content_of(std::move(blocks)), message);
+    if (message["content"] != "") messages_.push_back(std::move(message));
   }
 
   // `is_old` says that a user's turn follows.
@@ -169,31 +178,89 @@ class TurnReader {
     Json message = {{"role", role}};
     TranslatedContent content(media);
     TranslatedContent reasoning;
+    Json signed_blocks;
     if (!blocks.value().is_array() && blocks) content.add_text(blocks.text().value_or(""));
     for (Field& block : blocks.value().is_array() ? blocks.items(kMaxMessages) : std::vector<Field>()) {
       const Field type = block.require("type");
+      const bool is_kept = role == "assistant" && keep_signed(block, type, signed_blocks);
       if (type.value() == "tool_use" && role == "assistant") {
-        message["tool_calls"].push_back(read_call(block));
+        Json call = read_call(block);
+        if (put_cache_mark(cache_mark_of(block.value(), remote_), call)) flag(message);
+        message["tool_calls"].push_back(std::move(call));
       } else if (type.value() == "tool_result" && role == "user") {
         add_result(block);
       } else if (type.value() == "thinking") {
         reasoning.add_text(block.take("thinking").text().value_or(""));
       } else if (type.value() == "redacted_thinking") {
-        type.warn("is \"redacted_thinking\", which cannot be read and is left out");
+        if (!is_kept) type.warn("is \"redacted_thinking\", which cannot be read and is left out");
       } else {
-        add_block(block, type, content);
+        add_marked_block(block, type, content);
       }
     }
-    if (!content.empty()) message["content"] = std::move(content).content();
+    if (!content.empty()) set_content(std::move(content), message);
     if (std::string thought = std::move(reasoning).text(); !thought.empty() && role == "assistant") {
       message["reasoning_content"] = std::move(thought);
       if (!message.contains("tool_calls")) message.emplace("content", "");
+    }
+    if (!signed_blocks.is_null() && message.size() > 1) {
+      flag(message)["thinking"] = std::move(signed_blocks);
+    } else if (!signed_blocks.is_null()) {
+      turn.warn("has only thinking that cannot be read, and is left out");
     }
     const bool is_cleared = is_old && turn.take("clear_at").value() == "next_user_message";
     if (message.size() > 1 && !is_cleared) messages_.push_back(std::move(message));
   }
 
  private:
+  static Json& flag(Json& message) {
+    message.emplace(kFromMessages, Json::object());
+    return message[kFromMessages];
+  }
+
+  // Anthropic's cache finds a prefix only if it is cut into the same blocks, whichever of them has the mark.
+  void set_content(TranslatedContent content, Json& message) const {
+    const bool keeps_blocks = remote_ && content.has_blocks();
+    message["content"] = keeps_blocks ? std::move(content).blocks() : std::move(content).content();
+    if (keeps_blocks) flag(message);
+  }
+
+  // Whether the block is thinking that an upstream of this API takes back.
+  bool keep_signed(const Field& block, const Field& type, Json& kept) const {
+    if (!remote_) return false;
+    const auto text = [&](const char* key) { return loose::text_at(block.value(), key); };
+    if (type.value() == "redacted_thinking") {
+      kept.push_back({{"type", "redacted_thinking"}, {"data", text("data")}});
+    } else if (type.value() == "thinking" && !text("signature").empty()) {
+      kept.push_back({{"type", "thinking"}, {"thinking", text("thinking")}, {"signature", text("signature")}});
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  // Claude Code opens its system prompt with a line that differs on every request. It means nothing to a model, and
+  // would defeat the prefix cache.
+  TranslatedContent content_of(Field blocks) {
+    TranslatedContent content;
+    if (!blocks.value().is_array()) {
+      content.add_text(blocks.text().value_or(""));
+      return content;
+    }
+    for (Field& block : blocks.items(kMaxMessages)) {
+      const bool is_billing = loose::text_at(block.value(), "text").starts_with("x-anthropic-billing-header:");
+      if (!is_billing) add_marked_block(block, block.require("type"), content);
+    }
+    return content;
+  }
+
+  std::string text_of(Field blocks) { return content_of(std::move(blocks)).text(); }
+
+  void add_marked_block(Field& block, const Field& type, TranslatedContent& content) {
+    Json mark = cache_mark_of(block.value(), remote_);
+    add_block(block, type, content);
+    content.mark(std::move(mark));
+  }
+
   Json read_call(Field& block) {
     const std::string id = block.require("id").text().value_or("");
     const std::string name = block.require("name").text().value_or("");
@@ -204,8 +271,15 @@ class TurnReader {
   void add_result(Field& block) {
     const std::string lead = block.take("is_error").boolean() == true ? "Error: " : "";
     const std::string id = block.require("tool_use_id").text().value_or("");
-    messages_.push_back(
-        {{"role", "tool"}, {"tool_call_id", id}, {"content", lead + result_text(block.take("content"))}});
+    Json message = {{"role", "tool"}, {"tool_call_id", id}};
+    // A result becomes one text, so a mark inside it moves to its end.
+    bool is_marked = false;
+    for (const Json& inner : loose::at(block.value(), "content"))
+      is_marked |= put_cache_mark(cache_mark_of(inner, remote_), message);
+    is_marked |= put_cache_mark(cache_mark_of(block.value(), remote_), message);
+    if (is_marked) flag(message);
+    message["content"] = lead + result_text(block.take("content"));
+    messages_.push_back(std::move(message));
   }
 
   // Programs also send their tool's own JSON, which is no list of blocks.
@@ -266,14 +340,14 @@ class TurnReader {
   }
 
   MessageTools& tools_;
+  bool remote_;
   Json& messages_;
 };
 
 void read_turns(Field& body, MessageTools& tools, bool remote, Json& chat) {
   Json messages = Json::array();
-  TurnReader reader(tools, messages);
-  if (std::string system = reader.text_of(body.take("system")); !system.empty())
-    messages.push_back({{"role", "system"}, {"content", std::move(system)}});
+  TurnReader reader(tools, remote, messages);
+  reader.add_system(body.take("system"));
   Field list = body.require("messages");
   if (list.value().empty()) list.expected("an array of at least one message");
   std::vector<Field> turns = list.items(kMaxMessages);
@@ -293,8 +367,8 @@ void read_turns(Field& body, MessageTools& tools, bool remote, Json& chat) {
   chat["messages"] = std::move(messages);
 }
 
-// Here a model thinks only if it is asked to.
-void read_message_output(Field& body, Translation& translation) {
+// Here a model thinks only if it is asked to. An upstream gets only what the client has said.
+void read_message_output(Field& body, bool remote, Translation& translation) {
   Json& chat = translation.chat;
   Field config = body.take("output_config");
   for (Field format : {body.take("output_format"), config.take("format")}) {
@@ -304,13 +378,18 @@ void read_message_output(Field& body, Translation& translation) {
     chat["response_format"] = schema_format(format, schema, true);
     translation.format_field = schema.path();
   }
-  const std::string effort = read_effort(config.take("effort")).value_or("high");
+  const Field asked = config.take("effort");
+  const std::optional<std::string> effort = read_effort(asked);
   config.warn_of_rest();
   Field thinking = body.take("thinking");
   const std::string mode =
       thinking ? thinking.require("type").one_of({"enabled", "adaptive", "between_tools", "disabled"}).value_or("")
                : "disabled";
-  chat["reasoning_effort"] = mode == "disabled" ? "none" : effort;
+  const bool relays_effort = remote && effort && !thinking;
+  chat["reasoning_effort"] = mode == "disabled" && !relays_effort ? "none" : effort.value_or("high");
+  translation.implies_no_thinking = !thinking && !relays_effort;
+  if (remote) chat[kFromMessages] = {{"thinking", thinking ? mode : ""}, {"effort", effort.value_or("")}};
+  if (!remote && effort && !thinking) asked.warn("is not applied: without thinking, the model does not think");
   if (mode == "between_tools") thinking.warn("is \"between_tools\", but the model may think before any reply");
   if (mode == "enabled")
     chat["thinking_token_budget"] =
@@ -334,7 +413,6 @@ void read_platform_fields(Field& body) {
                           "resumption", "server_timeout_minutes", "speed"}) {
     body.take(key).warn("is not applied");
   }
-  body.take("cache_control");  // the prefix cache needs no marks
 }
 
 }  // namespace
@@ -342,13 +420,14 @@ void read_platform_fields(Field& body) {
 Translation from_messages(Field& body, bool remote) {
   Translation translation;
   Json& chat = translation.chat;
-  read_message_output(body, translation);
+  read_message_output(body, remote, translation);
+  if (Field mark = body.take("cache_control"); remote) put_cache_mark(mark.release(), chat);
   read_platform_fields(body);
   if (Field stops = body.take("stop_sequences"); !stops.value().empty()) chat["stop"] = read_stops(std::move(stops));
   if (auto user = body.take("metadata").take("user_id").text()) chat["user"] = remote ? short_user_id(*user) : *user;
   if (const Field tier = body.take("service_tier"))
     chat["service_tier"] = tier.value() == "standard_only" ? Json("default") : tier.value();
-  MessageTools tools(body.take("tools"));
+  MessageTools tools(body.take("tools"), remote);
   read_turns(body, tools, remote, chat);
   tools.offer(body.take("tool_choice"), translation);
   return translation;

@@ -271,6 +271,15 @@ class DocumentWalker {
   Chunk& chunk_;
 };
 
+// A web framework's own error, such as FastAPI's {"detail": "..."}, which is in no API's form.
+bool is_framework_error(const Node& root) {
+  const auto members = node_as<dom::object>(root);
+  if (!members || (!is_filled(root["detail"]) && !node_as<std::string_view>(root["message"]))) return false;
+  const auto is_failed = [&](const char* key) { return count_at(root[key]) >= 400 && count_at(root[key]) < 600; };
+  return (members->size() == 1 && is_filled(root["detail"])) ||
+         std::ranges::any_of(std::array{"status", "status_code", "statusCode"}, is_failed);
+}
+
 bool mentions_any(std::string_view finish_reason, std::initializer_list<std::string_view> words) {
   const std::string reason = base::lower_case(finish_reason);
   return std::ranges::any_of(words, [&](std::string_view word) { return reason.find(word) != std::string::npos; });
@@ -326,8 +335,9 @@ std::optional<Chunk> ChunkReader::read(std::string_view document, std::string_vi
     read_messages_event(root, events_, figures_, *chunk);
   } else if (format == Format::responses) {
     read_responses_event(root, events_, figures_, *chunk);
-    if (Chunk::Choice& choice = chunk->choices.front(); options_.relays && !choice.refusal.empty())
-      choice.unknown["message"]["refusal"] = choice.refusal;
+    for (Chunk::Choice& choice : chunk->choices) {
+      if (options_.relays && !choice.refusal.empty()) choice.unknown["message"]["refusal"] = choice.refusal;
+    }
   } else {
     DocumentWalker(options_, format, figures_, *chunk).read(root);
   }
@@ -336,6 +346,7 @@ std::optional<Chunk> ChunkReader::read(std::string_view document, std::string_vi
   } else if (is_own && !options_.pointer.empty()) {
     narrow_to_pointer(root, options_.pointer, *chunk);
   }
+  if (options_.pointer != "/detail" && is_framework_error(root)) chunk->error = node_text(root);
   return chunk;
 }
 

@@ -34,7 +34,9 @@ struct Chunk {
     std::string finish_reason;     // as it was spelt; see finish_named() and is_failure()
     std::string stop;              // the stop string, if the server names it
     std::vector<api::ScoredToken> scores;
-    Json unknown;  // the other members, under "message" and "choice"; or null
+    Json unknown;                // the other members, under "message" and "choice"; or null
+    bool is_commentary = false;  // the text is a remark on the way to the answer, by its `phase` in Responses
+    Json item_note;              // as in native_members.h, but without its place; or null
   };
 
   // How surely an application's event is its answer. Only a reply's events of the highest standing count.
@@ -64,6 +66,7 @@ struct StatedFigures {
   std::optional<int> prompt_tokens;
   std::optional<int> output_tokens;
   std::optional<int> cached_tokens;
+  std::optional<int> cache_write_tokens;
   std::optional<int> reasoning_tokens;
   api::Drafts drafts;
 
@@ -96,9 +99,10 @@ std::string_view vercel_part_label(char code);
 // What the readers of Messages and Responses carry from one event to the next.
 struct EventState {
   std::optional<int> uncached_tokens;  // Messages counts a prompt in three parts, and may state each apart
-  std::optional<int> cache_write_tokens;
-  std::optional<double> server_call;  // the index of the last block with a call that the provider runs itself
-  int last_streamed = -1;             // the index of the last output item that has given something
+  std::optional<double> server_call;   // the index of the last block with a call that the provider runs itself
+  int last_streamed = -1;              // the index of the last output item that has given something
+  int summary_index = 0;               // of the last piece of that item
+  std::string phase;                   // of the last output item
   bool has_calls = false;
   bool relays = false;  // as in ChunkReader::Options
 };

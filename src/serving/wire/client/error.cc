@@ -262,7 +262,7 @@ std::optional<UpstreamDialect> corrected(UpstreamDialect dialect, std::string_vi
   constexpr std::string_view kDispensable =
       "stream_options reasoning_effort thinking_token_budget parallel_tool_calls verbosity store user metadata "
       "prompt_cache_key prompt_cache_retention safety_identifier service_tier add_generation_prompt "
-      "continue_final_message";
+      "continue_final_message reasoning.summary";
   const UpstreamDialect before = dialect;
   const std::string words = base::lower_case(refusal);
   const auto names = [&](std::string_view name) { return place_of_name(words, name) != std::string_view::npos; };
@@ -272,6 +272,8 @@ std::optional<UpstreamDialect> corrected(UpstreamDialect dialect, std::string_vi
   const bool has_limit = loose::is_among("max_tokens", fields) || loose::is_among("max_completion_tokens", fields);
   dialect.learned |= traits_asked_for(words);
   if (says_any(words, {"does not support thinking", "invalid reasoning value"})) refuse("reasoning_effort");
+  // Another account's cannot be decrypted, and a model that does not reason has none.
+  if (says_any(words, {"encrypted content", "invalid_encrypted_content"})) refuse("encrypted_content");
   if (has_limit && blames_limit(words)) {
     // A completion without a limit would get OpenAI's default of 16 tokens.
     if (!loose::is_among("prompt", fields)) dialect.learned |= Provider::kNoLimit;
@@ -280,6 +282,7 @@ std::optional<UpstreamDialect> corrected(UpstreamDialect dialect, std::string_vi
     for (const std::string& field : base::split(kDispensable, ' ')) {
       if (names(field)) refuse(field);
     }
+    if (names("reasoning.effort")) refuse("reasoning_effort");
     const bool in_messages = names("messages");
     if (!dialect.has(Provider::kNeedsReasoning) &&
         (names("reasoning_content") || (in_messages && (names("reasoning") || names("reasoning_details")))))
@@ -301,7 +304,8 @@ std::optional<UpstreamDialect> corrected(UpstreamDialect dialect, std::string_vi
 UpstreamDialect lasting(UpstreamDialect dialect) {
   dialect.learned &= ~uint32_t{Provider::kNoLimit};
   for (const std::string& field : base::split(std::exchange(dialect.refused, ""), ' ')) {
-    if (!loose::is_among(field, "reasoning_effort verbosity service_tier")) dialect.refused.append(field) += ' ';
+    if (!loose::is_among(field, "reasoning_effort verbosity service_tier encrypted_content"))
+      dialect.refused.append(field) += ' ';
   }
   return dialect;
 }

@@ -1,8 +1,10 @@
 #include "serving/wire/client/events.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "serving/wire/client/figures.h"
+#include "serving/wire/client/native_members.h"
 #include "serving/wire/loose_json.h"
 
 namespace miser::wire {
@@ -19,10 +21,10 @@ void read_messages_usage(const Node& usage, bool is_final, EventState& state, St
                           count_at(usage["cache_creation_input_tokens"]) > 0;
   if (has_prompt) {
     set_count(state.uncached_tokens, number_at(usage["input_tokens"]));
-    set_count(state.cache_write_tokens, number_at(usage["cache_creation_input_tokens"]));
+    set_count(figures.cache_write_tokens, number_at(usage["cache_creation_input_tokens"]));
     set_count(figures.cached_tokens, number_at(usage["cache_read_input_tokens"]));
     set_count(figures.prompt_tokens, static_cast<double>(state.uncached_tokens.value_or(0)) +
-                                         state.cache_write_tokens.value_or(0) + figures.cached_tokens.value_or(0));
+                                         figures.cache_write_tokens.value_or(0) + figures.cached_tokens.value_or(0));
   }
   if (!is_final) return;
   set_count(figures.output_tokens, number_at(usage["output_tokens"]));
@@ -71,15 +73,35 @@ void read_block_delta(const Node& delta, std::optional<double> index, const Even
 void read_stop(const Node& holder, Chunk::Choice& choice) {
   choice.finish_reason = string_at(holder["stop_reason"]);
   choice.stop = string_at(holder["stop_sequence"]);
+  // A chat has only "length" for these. OpenRouter, too, puts the provider's own word beside it.
+  if (loose::is_among(choice.finish_reason, kOwnStopReasons))
+    choice.unknown["choice"]["native_finish_reason"] = choice.finish_reason;
 }
 
 // Responses
+
+// For the first piece of a message or a reasoning item.
+void note_item_start(bool is_summary, const EventState& state, Chunk::Choice& choice) {
+  if (!state.relays) return;
+  if (!choice.reasoning.empty()) choice.item_note = {{"opens", "reasoning"}, {"is_summary", is_summary}};
+  if (!choice.text.empty() && !state.phase.empty()) choice.item_note = {{"opens", "message"}, {"phase", state.phase}};
+}
+
+// Only a finished item has all of its encrypted_content. `is_new` says that none of its text has come before.
+void note_encrypted_reasoning(const Node& item, bool is_new, const EventState& state, Chunk::Choice& choice) {
+  const std::string_view encrypted = string_at(item["encrypted_content"]);
+  if (!state.relays || encrypted.empty() || string_at(item["type"]) != "reasoning") return;
+  if (is_new) choice.item_note["opens"] = "reasoning";
+  choice.item_note["encrypted_content"] = encrypted;
+}
 
 // Returns whether it had anything. A call of a tool that the provider runs itself is no output.
 bool read_output_item(const Node& item, std::optional<double> index, EventState& state, Chunk::Choice& choice) {
   const auto size = [&] { return choice.text.size() + choice.refusal.size() + choice.reasoning.size(); };
   const size_t before = size();
   const std::string_view type = string_at(item["type"]);
+  state.phase = string_at(item["phase"]);
+  choice.is_commentary = state.phase == "commentary";
   if (type == "function_call" || type == "custom_tool_call") {
     const bool is_custom = type != "function_call";
     choice.calls.push_back({.index = index,
@@ -99,6 +121,7 @@ bool read_output_item(const Node& item, std::optional<double> index, EventState&
     for_items(item[is_filled(item["content"]) ? "content" : "summary"],
               [&](const Node& part) { choice.reasoning += string_at(part["text"]); });
   }
+  note_item_start(!is_filled(item["content"]), state, choice);
   return size() > before;
 }
 
@@ -119,6 +142,14 @@ bool read_response_delta(std::string_view kind, std::string_view piece, std::opt
   return !piece.empty();
 }
 
+// Marks where a delta stands in its item. The parts of a summary become paragraphs.
+void place_response_delta(const Node& event, bool is_first, EventState& state, Chunk::Choice& choice) {
+  choice.is_commentary = state.phase == "commentary";
+  const int part = count_at(event["summary_index"]);
+  if (std::exchange(state.summary_index, part) < part && !is_first) choice.reasoning.insert(0, "\n\n");
+  if (is_first) note_item_start(string_at(event["type"]) == "response.reasoning_summary_text.delta", state, choice);
+}
+
 // A whole reply, or the copy of it in a stream's last event.
 void read_response(const Node& response, std::string_view status, EventState& state, StatedFigures& figures,
                    Chunk& chunk) {
@@ -126,15 +157,19 @@ void read_response(const Node& response, std::string_view status, EventState& st
   if (!*chunk.done) return;
   read_usage(response["usage"], figures);
   read_server_extras(response, figures, chunk);
-  Chunk::Choice& choice = chunk.choices.front();
   if (reports_error(response["error"])) {
     chunk.error = fmt::format(R"({{"error":{}}})", node_text(response["error"]));
     return;
   }
   if (state.last_streamed < 0 && !state.has_calls) {
     double index = 0;
-    for_items(response["output"], [&](const Node& item) { read_output_item(item, index++, state, choice); });
+    for_items(response["output"], [&](const Node& item) {
+      read_output_item(item, index++, state, chunk.choices.back());
+      note_encrypted_reasoning(item, true, state, chunk.choices.back());
+      chunk.choices.emplace_back();
+    });
   }
+  Chunk::Choice& choice = chunk.choices.back();
   const std::string_view reason = string_at(response["incomplete_details"]["reason"]);
   if (status == "incomplete") {
     choice.finish_reason = reason.empty() || reason == "max_output_tokens" ? "length" : reason;
@@ -193,16 +228,21 @@ void read_responses_event(const Node& event, EventState& state, StatedFigures& f
   bool gave = false;
   if (type.ends_with(kDelta)) {
     gave = read_response_delta(type.substr(0, type.size() - kDelta.size()), string_at(event["delta"]), index, choice);
+    if (gave) place_response_delta(event, place > state.last_streamed, state, choice);
   } else if (type == "output_item.added" || (type == "output_item.done" && place > state.last_streamed)) {
     gave = read_output_item(event["item"], index, state, choice);
   } else if (loose::is_among(type, "completed incomplete failed cancelled")) {
-    read_response(event["response"], type, state, figures, chunk);
+    // Some end every stream with response.completed, and say only in its status how it went.
+    const std::string_view status = string_at(event["response"]["status"]);
+    const bool overrules = type == "completed" && (status == "incomplete" || is_failure(status));
+    read_response(event["response"], overrules ? status : type, state, figures, chunk);
     read_server_extras(event, figures, chunk);
   } else if (type == "created") {
     chunk.done = false;
   } else if (type == "error") {
     chunk.error = node_text(event);
   }
+  if (type == "output_item.done") note_encrypted_reasoning(event["item"], place > state.last_streamed, state, choice);
   if (gave) state.last_streamed = std::max(state.last_streamed, place);
 }
 

@@ -47,6 +47,10 @@ bool read_usage(const Node& usage, StatedFigures& figures) {
        {usage["cached_tokens"], usage["prompt_cache_hit_tokens"], usage["prompt_tokens_details"]["cached_tokens"],
         usage["input_tokens_details"]["cached_tokens"]})
     set_count(figures.cached_tokens, number_at(cached));
+  for (const Node& written :
+       {usage["cache_creation_input_tokens"], usage["prompt_tokens_details"]["cache_write_tokens"],
+        usage["input_tokens_details"]["cache_write_tokens"]})
+    set_count(figures.cache_write_tokens, number_at(written));
   set_count(figures.reasoning_tokens, std::max({number_at(usage["reasoning_tokens"]),
                                                 number_at(usage["output_tokens_details"]["reasoning_tokens"]),
                                                 number_at(usage["completion_tokens_details"]["reasoning_tokens"])}));

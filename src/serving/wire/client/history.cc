@@ -265,13 +265,18 @@ Result<std::string> upstream_messages(const api::Chat& chat, const Recipient& to
     const std::string_view role = loose::text_at(message, "role");
     if (std::exchange(last_role, role) == "tool" && role == "user" && to.dialect.has(Provider::kNoUserAfterTool))
       next_item(out) += R"({"role":"assistant","content":"Done."})";
+    const auto restored = [&] {
+      Json whole = restored_message(message);
+      drop_other_apis_members(whole, to, sent);
+      return whole;
+    };
     const std::string_view due = std::exchange(instruction, "");
     if (!due.empty() && (role == "system" || role == "developer")) {
-      MISER_TRY(put(fitter.fitted(with_instruction(restored_message(message), due))));
+      MISER_TRY(put(fitter.fitted(with_instruction(restored(), due))));
       continue;
     }
     if (!due.empty()) next_item(out) += base::to_text({{"role", "system"}, {"content", due}});
-    MISER_TRY(fitter.leaves_alone(message) ? put(message) : put(fitter.fitted(restored_message(message))));
+    MISER_TRY(fitter.leaves_alone(message) ? put(message) : put(fitter.fitted(restored())));
   }
   return out;
 }

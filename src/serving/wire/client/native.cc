@@ -1,8 +1,12 @@
 #include "serving/wire/client/native.h"
 
+#include <algorithm>
+#include <cstdint>
 #include <utility>
 
+#include "core/base/field.h"
 #include "core/base/words.h"
+#include "serving/wire/client/native_members.h"
 #include "serving/wire/loose_json.h"
 
 namespace miser::wire {
@@ -88,14 +92,13 @@ class MessagesWriter : ChatTranslator {
  public:
   explicit MessagesWriter(Json chat) : ChatTranslator(std::move(chat), "the Messages API") {}
 
-  Result<NativeBody> write() && {
+  Result<NativeBody> write(const UpstreamDialect& dialect) && {
     Json& body = out_.body;
     put(body, "model", take("model"));
-    const Json limit = take_limit();
-    body["max_tokens"] = limit.is_null() ? Json(kDefaultMessagesLimit) : limit;
-    if (limit.is_null()) warn(fmt::format("request without a limit, so it is {} tokens", kDefaultMessagesLimit));
+    body["max_tokens"] = take_limit();
+    write_thinking(dialect);
     for (Json& message : take("messages")) add(message);
-    if (!system_.empty()) body["system"] = base::join(system_, "\n\n");
+    write_system();
     body["messages"] = std::move(turns_);
     write_tools();
     write_output();
@@ -113,18 +116,23 @@ class MessagesWriter : ChatTranslator {
   void add(Json& message) {
     const std::string role = loose::taken_text(message, "role");
     Json content = loose::taken(message, "content");
-    if (role == "system" || role == "developer") return system_.push_back(text_of(content));
+    if (role == "system" || role == "developer") return add_system(message, content);
     Json blocks = signed_thinking(message);
     if (role == "tool") {
       blocks.push_back({{"type", "tool_result"},
                         {"tool_use_id", loose::taken_text(message, "tool_call_id")},
                         {"content", text_of(content)}});
+      for (const Json& part : content) copy_mark(part, blocks);
     } else if (content.is_array()) {
       for (const Json& part : content) add_part(part, blocks);
     } else {
       add_text(content.is_string() ? std::move(content) : Json(""), blocks);
     }
-    for (const Json& call : loose::at(message, "tool_calls")) blocks.push_back(tool_use(call));
+    for (const Json& call : loose::at(message, "tool_calls")) {
+      blocks.push_back(tool_use(call));
+      copy_mark(call, blocks);
+    }
+    copy_mark(message, blocks);
     if (blocks.empty()) return;
     const char* const speaker = role == "assistant" ? "assistant" : "user";
     if (turns_.empty() || turns_.back()["role"] != speaker)
@@ -132,8 +140,33 @@ class MessagesWriter : ChatTranslator {
     for (Json& block : blocks) turns_.back()["content"].push_back(std::move(block));
   }
 
-  // Anthropic takes past thinking only with its signature, which the reader keeps in OpenRouter's form.
+  // Puts the holder's cache_control, if it has one, on the last of `items`.
+  static void copy_mark(const Json& holder, Json& items) {
+    if (!items.empty()) put(items.back(), "cache_control", loose::at(holder, "cache_control"));
+  }
+
+  void add_system(const Json& message, const Json& content) {
+    system_has_blocks_ |= content.is_array() || message.contains("cache_control");
+    if (!content.is_array()) add_text(text_of(content), system_);
+    for (size_t i = 0; content.is_array() && i < content.size(); ++i) {
+      if (loose::at(content[i], "type") != "text") refuse_part(content[i]);
+      add_part(content[i], system_);
+    }
+    copy_mark(message, system_);
+  }
+
+  void write_system() {
+    if (system_.empty()) return;
+    if (system_has_blocks_) return put(out_.body, "system", std::move(system_));
+    std::vector<std::string> texts;
+    for (Json& block : system_) texts.push_back(loose::taken_text(block, "text"));
+    out_.body["system"] = base::join(texts, "\n\n");
+  }
+
+  // Anthropic takes past thinking only with its signature. A client of Messages sends that, and for others the reader
+  // keeps it in OpenRouter's form.
   Json signed_thinking(const Json& message) {
+    if (const Json& own = loose::at(loose::at(message, kFromMessages), "thinking"); own.is_array()) return own;
     Json blocks = Json::array();
     for (const Json& detail : loose::at(message, "reasoning_details")) {
       const std::string_view signature = loose::text_at(detail, "signature");
@@ -173,7 +206,7 @@ class MessagesWriter : ChatTranslator {
     } else {
       return refuse_part(part);
     }
-    if (!blocks.empty()) put(blocks.back(), "cache_control", loose::at(part, "cache_control"));
+    copy_mark(part, blocks);
   }
 
   Json tool_use(const Json& call) {
@@ -200,6 +233,8 @@ class MessagesWriter : ChatTranslator {
       own["input_schema"].emplace("type", "object");
       if (loose::at(function, "strict") == true) own["strict"] = true;
       body["tools"].push_back(std::move(own));
+      copy_mark(function, body["tools"]);
+      copy_mark(tool, body["tools"]);
     }
     const Json choice = take("tool_choice");
     const bool is_single = take("parallel_tool_calls") == false;
@@ -223,16 +258,47 @@ class MessagesWriter : ChatTranslator {
       body["output_config"]["format"] = {{"type", "json_schema"},
                                          {"schema", loose::at(loose::at(format, "json_schema"), "schema")}};
     }
-    const std::string effort = loose::taken_text(chat_, "reasoning_effort");
-    if (Json budget = take("thinking_token_budget"); budget.is_number() && effort != "none") {
-      body["thinking"] = {{"type", "enabled"}, {"budget_tokens", std::move(budget)}};
-    } else if (!effort.empty()) {
-      body["thinking"]["type"] = effort == "none" ? "disabled" : "adaptive";
-      if (effort != "none") body["output_config"]["effort"] = effort == "minimal" ? "low" : effort;
-    }
   }
 
-  std::vector<std::string> system_;
+  // A chat's effort decides whether the model thinks too. A client of Messages says each by itself.
+  void write_thinking(const UpstreamDialect& dialect) {
+    Json& body = out_.body;
+    const Json own = take(kFromMessages);
+    std::string effort = loose::taken_text(chat_, "reasoning_effort");
+    const std::optional<int64_t> asked = base::whole_number(take("thinking_token_budget"), 0, INT32_MAX);
+    std::string mode = effort == "none" ? "disabled" : asked ? "enabled" : effort.empty() ? "" : "adaptive";
+    if (mode == "enabled") effort.clear();  // most models that take a budget refuse an effort
+    if (!own.is_null()) {
+      mode = loose::text_at(own, "thinking");
+      effort = loose::text_at(own, "effort");
+    }
+    int64_t budget = mode == "enabled" ? asked.value_or(0) : 0;
+    if (body["max_tokens"].is_null()) {
+      body["max_tokens"] = kDefaultMessagesLimit + budget;
+      warn(fmt::format("request without a limit, so it is {} tokens", kDefaultMessagesLimit + budget));
+    }
+    if (mode == "enabled" && !dialect.provider->self_hosted()) {
+      budget = fitted_budget(budget, base::whole_number(body["max_tokens"], 0, INT32_MAX).value_or(INT32_MAX));
+      if (budget == 0) mode = "disabled";
+    }
+    if (!mode.empty()) body["thinking"]["type"] = mode;
+    if (mode == "enabled") body["thinking"]["budget_tokens"] = budget;
+    if (!effort.empty() && effort != "none") body["output_config"]["effort"] = effort == "minimal" ? "low" : effort;
+  }
+
+  // The nearest budget that Anthropic takes, or 0 if the model is not to think.
+  int64_t fitted_budget(int64_t budget, int64_t limit) {
+    const bool thinks = budget > 0 && limit > kLeastThinkingBudget;
+    const int64_t fitted = thinks ? std::clamp<int64_t>(budget, kLeastThinkingBudget, limit - 1) : 0;
+    if (fitted != budget) {
+      warn(fmt::format("thinking budget under {} tokens or as large as max_tokens, so {}", kLeastThinkingBudget,
+                       thinks ? fmt::format("it is {}", fitted) : "the model does not think"));
+    }
+    return fitted;
+  }
+
+  Json system_ = Json::array();
+  bool system_has_blocks_ = false;
   Json turns_ = Json::array();
 };
 
@@ -245,7 +311,7 @@ class ResponsesWriter : ChatTranslator {
     put(body, "model", take("model"));
     if (loose::at(chat_, "continue_final_message") == true)
       refuse("a last message of the assistant's, to go on from,", "messages");
-    for (Json& message : take("messages")) add(message);
+    for (Json& message : take("messages")) add(message, dialect);
     body["input"] = std::move(items_);
     Json limit = take_limit();
     if (has_least_response_limit(dialect) && limit.is_number() && limit < kLeastOpenAiResponseLimit) {
@@ -255,29 +321,69 @@ class ResponsesWriter : ChatTranslator {
     put(body, "max_output_tokens", std::move(limit));
     write_tools();
     write_output();
+    write_reasoning(dialect);
     body["store"] = take("store") == true;  // unlike a chat, a response is stored unless it says otherwise
-    drop("stop seed presence_penalty frequency_penalty logit_bias logprobs top_logprobs prediction");
+    drop("stop seed presence_penalty frequency_penalty logit_bias logprobs top_logprobs prediction cache_control");
     return finish();
   }
 
  private:
-  void add(Json& message) {
+  // Whether the member goes out. A later refusal may name it.
+  bool may_send(std::string_view member, const UpstreamDialect& dialect) {
+    if (dialect.refuses(member)) {
+      out_.warnings.push_back(fmt::format("the upstream refused {}, so it was left out", member));
+      return false;
+    }
+    if (!loose::is_among(member, out_.dispensable)) out_.dispensable.append(member) += ' ';
+    return true;
+  }
+
+  void write_reasoning(const UpstreamDialect& dialect) {
+    const Json own = take(kFromResponses);
+    if (const Json& summary = loose::at(own, "summary"); !summary.is_null() && may_send("reasoning.summary", dialect))
+      out_.body["reasoning"]["summary"] = summary;
+    if (loose::at(own, "encrypted") == true && may_send("encrypted_content", dialect))
+      out_.body["include"] = Json::array({"reasoning.encrypted_content"});
+  }
+
+  // The items go without ids: OpenAI refuses any but the one that it gave, and the client has only the gateway's.
+  void add_reasoning(const Json& message, const UpstreamDialect& dialect) {
+    const Json& items = loose::at(loose::at(message, kFromResponses), "reasoning");
+    if (items.empty()) return drop_reasoning(message);
+    if (!may_send("encrypted_content", dialect)) return;
+    for (const Json& item : items) {
+      const Json& summary = loose::at(item, "summary");
+      items_.push_back({{"type", "reasoning"},
+                        {"summary", summary.is_array() ? summary : Json::array()},
+                        {"encrypted_content", loose::text_at(item, "encrypted_content")}});
+    }
+  }
+
+  void warn_of_mark(const Json& holder) {
+    if (holder.contains("cache_control")) warn("cache_control");
+  }
+
+  void add(Json& message, const UpstreamDialect& dialect) {
     const std::string role = loose::taken_text(message, "role");
     Json content = loose::taken(message, "content");
+    warn_of_mark(message);
+    for (const Json& part : content) warn_of_mark(part);
     if (role == "tool") {
       return items_.push_back({{"type", "function_call_output"},
                                {"call_id", loose::taken_text(message, "tool_call_id")},
                                {"output", text_of(content)}});
     }
-    drop_reasoning(message);
+    add_reasoning(message, dialect);
     const Json calls = loose::taken(message, "tool_calls");
     if (role == "user" && content.is_array()) {
       for (Json& part : content) part = input_part(part);
     } else if (!content.is_string()) {
       content = text_of(content);
     }
-    if (content != "" || calls.empty())
+    if (content != "" || calls.empty()) {
       items_.push_back({{"type", "message"}, {"role", role}, {"content", std::move(content)}});
+      put(items_.back(), "phase", loose::at(loose::at(message, kFromResponses), "phase"));
+    }
     for (const Json& call : calls) {
       const Json& function = loose::at(call, "function");
       if (!function.is_object()) refuse("a call that is not a function's", "messages");
@@ -312,6 +418,7 @@ class ResponsesWriter : ChatTranslator {
     for (const Json& tool : take("tools")) {
       const Json& function = loose::at(tool, "function");
       if (!function.is_object()) refuse("a tool that is not a function", "tools");
+      warn_of_mark(tool);
       Json own = flattened("function", function);
       own.emplace("parameters", nullptr);
       own["strict"] = loose::at(function, "strict") == true;  // which is the default here
@@ -358,7 +465,14 @@ Provider provider_through(ChunkReader::Format api, const Provider& provider) {
   return through;
 }
 
-Result<NativeBody> messages_body(Json chat) { return MessagesWriter(std::move(chat)).write(); }
+std::string_view native_member_of(ChunkReader::Format api) {
+  if (api == ChunkReader::Format::messages) return kFromMessages;
+  return api == ChunkReader::Format::responses ? kFromResponses : "";
+}
+
+Result<NativeBody> messages_body(Json chat, const UpstreamDialect& dialect) {
+  return MessagesWriter(std::move(chat)).write(dialect);
+}
 
 Result<NativeBody> responses_body(Json chat, const UpstreamDialect& dialect) {
   return ResponsesWriter(std::move(chat)).write(dialect);

@@ -16,9 +16,11 @@ namespace miser::wire {
 struct NativeBody {
   Json body;
   std::vector<std::string> warnings;  // what the API cannot do of the chat
+  std::string dispensable;            // its members beyond a chat's that a refusal may name, each before a space
 };
 
 inline constexpr int kDefaultMessagesLimit = 4096;  // that API requires one
+inline constexpr int kLeastThinkingBudget = 1024;   // at Anthropic
 inline constexpr int kLeastOpenAiResponseLimit = 16;
 
 // `messages` or `responses` if the URL ends in that route, and otherwise `openai`.
@@ -27,8 +29,11 @@ ChunkReader::Format chat_api_at(const net::Url& url);
 // The provider as it is through that API. Servers translate it field by field, so only miser keeps its extensions.
 Provider provider_through(ChunkReader::Format api, const Provider& provider);
 
+// The member of native_members.h that the API's writer reads, or empty.
+std::string_view native_member_of(ChunkReader::Format api);
+
 // An error if the API cannot ask the same question.
-Result<NativeBody> messages_body(Json chat);
+Result<NativeBody> messages_body(Json chat, const UpstreamDialect& dialect);
 Result<NativeBody> responses_body(Json chat, const UpstreamDialect& dialect);
 
 // Whether the server refuses a max_output_tokens below kLeastOpenAiResponseLimit.

@@ -25,7 +25,7 @@ Json agent_chat() {
 }
 
 TEST(NativeBody, OfMessages) {
-  const NativeBody native = *messages_body(agent_chat());
+  const NativeBody native = *messages_body(agent_chat(), {});
   EXPECT_EQ(unordered(native.body), unordered(R"({"model": "m", "max_tokens": 5, "stream": true, "temperature": 0,
     "stop_sequences": ["x"], "own_field": 1, "system": "s", "thinking": {"type": "adaptive"},
     "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": {"type": "object"}}},
@@ -58,11 +58,40 @@ TEST(NativeBody, OfResponses) {
   EXPECT_EQ(responses_body(agent_chat(), {&provider_named("openai")})->body["max_output_tokens"], 16);
 }
 
+TEST(NativeBody, AThinkingBudgetFitsAnthropicsBounds) {
+  const auto sent = [](const char* members, const char* provider = "anthropic") {
+    const NativeBody native = *messages_body(*base::parse_json(members), {&provider_named(provider)});
+    return fmt::format("{} {} {}", native.body["max_tokens"].dump(), native.body["thinking"].value("budget_tokens", 0),
+                       native.warnings.size());
+  };
+  EXPECT_EQ(sent(R"({"thinking_token_budget": 8000})"), "12096 8000 1");
+  EXPECT_EQ(sent(R"({"thinking_token_budget": 8000, "max_tokens": 9000})"), "9000 8000 0");
+  EXPECT_EQ(sent(R"({"thinking_token_budget": 8000, "max_tokens": 2000})"), "2000 1999 1");
+  EXPECT_EQ(sent(R"({"thinking_token_budget": 5, "max_tokens": 2000})"), "2000 1024 1");
+  EXPECT_EQ(sent(R"({"thinking_token_budget": 5, "max_tokens": 20})"), "20 0 1");
+  EXPECT_EQ(sent(R"({"thinking_token_budget": 5, "max_tokens": 20})", "miser"), "20 5 0");
+}
+
+TEST(NativeBody, AChatsCacheMarksReachMessages) {
+  const Json chat = *base::parse_json(R"({"max_tokens": 5, "cache_control": 1,
+    "tools": [{"function": {"name": "f"}, "cache_control": 2}],
+    "messages": [{"role": "system", "content": [{"type": "text", "text": "s", "cache_control": 3}]},
+      {"role": "user", "content": "u", "cache_control": 4},
+      {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f"}, "cache_control": 5}]},
+      {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "r", "cache_control": 6}]}]})");
+  const Json body = messages_body(chat, {})->body;
+  int mark = 0;
+  for (const std::string place :
+       {"", "/tools/0", "/system/0", "/messages/0/content/0", "/messages/1/content/0", "/messages/2/content/0"})
+    EXPECT_EQ(body.value(Json::json_pointer(place + "/cache_control"), 0), ++mark) << place;
+  EXPECT_EQ(responses_body(chat, {})->warnings.at(0), "the Responses API has no cache_control");
+}
+
 TEST(NativeBody, WhatWouldChangeTheQuestionIsRefused) {
   for (const char* members : {R"({"n": 2})", R"({"tools": [{"type": "custom"}]})",
                               R"({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]})"}) {
     const Json chat = *base::parse_json(members);
-    EXPECT_EQ(messages_body(chat).error().code, "unsupported_parameter") << members;
+    EXPECT_EQ(messages_body(chat, {}).error().code, "unsupported_parameter") << members;
     EXPECT_EQ(responses_body(chat, {}).error().code, "unsupported_parameter") << members;
   }
 }

@@ -9,6 +9,7 @@
 #include "core/base/json.h"
 #include "core/base/words.h"
 #include "serving/wire/client/error.h"
+#include "serving/wire/client/native_members.h"
 
 namespace miser::wire {
 namespace {
@@ -23,6 +24,15 @@ Error failed_ending(const std::string& reason) {
   return {.kind = ErrorKind::upstream,
           .message = fmt::format("it ended the reply with the finish_reason {}", base::excerpt(reason)),
           .code = is_botched_call(reason) ? std::string(kUnreadableOutput) : "upstream_cut"};
+}
+
+// A chat's usage has the writes to a cache among its details, and the other APIs' writers read them from there.
+void state_cache_writes(int written, const api::Usage& usage, Json& stated) {
+  if (stated.is_null() && usage.reasoning_tokens > 0)
+    stated["completion_tokens_details"]["reasoning_tokens"] = usage.reasoning_tokens;
+  Json& details = stated["prompt_tokens_details"];
+  if (!details.is_object()) details = {{"cached_tokens", usage.cached_tokens}};
+  details["cache_write_tokens"] = written;
 }
 
 Error no_reply(std::string_view document) {
@@ -82,6 +92,7 @@ Result<api::Delta> UpstreamReply::read_choice(Chunk::Choice& sent) {
   output_bytes_ += std::ssize(delta.text) + std::ssize(delta.reasoning);
   drop_repeated(choice, delta.text);
   MISER_TRY(read_calls(sent, choice, delta));
+  place_item_note(std::move(sent.item_note), choice, delta);
   if (reason.empty()) return delta;
   if (std::ranges::count(plan_.stops, sent.stop) > 0) choice.stop = sent.stop;
   end_choice(reason, choice, delta);
@@ -105,6 +116,16 @@ Status UpstreamReply::read_calls(Chunk::Choice& sent, ChoiceState& choice, api::
   if (plan_.one_call) std::erase_if(delta.calls, [](const api::CallDelta& call) { return call.index > 0; });
   for (const api::CallDelta& call : delta.calls) output_bytes_ += std::ssize(call.name) + std::ssize(call.arguments);
   return {};
+}
+
+void UpstreamReply::place_item_note(Json note, ChoiceState& choice, api::Delta& delta) {
+  if (!note.is_null()) {
+    note["reasoning_at"] = choice.reasoning_bytes;
+    note["text_at"] = choice.text_bytes;
+    delta.unknown[kItemNotes][std::to_string(choice.item_notes++)] = std::move(note);
+  }
+  choice.reasoning_bytes += delta.reasoning.size();
+  choice.text_bytes += delta.text.size();
 }
 
 // Mistral repeats a prefilled start of the reply. Text is held back for as long as it matches that, and dropped.
@@ -216,6 +237,7 @@ api::Finished UpstreamReply::finish(int estimated_prompt_tokens) && {
   // Such a name may stand for a limit of the upstream's that holds only now.
   doubtful_ |= cut_by_other_name_ && !(has_counts && plan_.limit && usage.completion_tokens >= *plan_.limit);
   if (!stated.unknown_usage.is_null()) unknown_["usage"] = stated.unknown_usage;
+  if (stated.cache_write_tokens > 0) state_cache_writes(*stated.cache_write_tokens, usage, unknown_["usage"]);
   api::Remote remote = {.queue = duration_of_ms(stated.queue_ms),
                         .prefill = duration_of_ms(stated.prefill_ms),
                         .unknown = std::move(unknown_)};

@@ -57,11 +57,15 @@ class UpstreamReply {
     std::string stop;
     ToolCallAssembler calls;
     ForcedCallReader forced_call;
+    size_t reasoning_bytes = 0;
+    size_t text_bytes = 0;
+    int item_notes = 0;
     size_t repeated = 0;  // bytes of the plan's so far, or npos once that is over
   };
 
   Result<api::Delta> read_choice(Chunk::Choice& sent);
   Status read_calls(Chunk::Choice& sent, ChoiceState& choice, api::Delta& delta);
+  static void place_item_note(Json note, ChoiceState& choice, api::Delta& delta);
   void drop_repeated(ChoiceState& choice, std::string& text) const;
   void end_choice(std::string_view name, ChoiceState& choice, api::Delta& delta);
   void check_calls(const ChoiceState& choice);

@@ -10,6 +10,7 @@
 #include "core/base/words.h"
 #include "serving/wire/client/history.h"
 #include "serving/wire/client/native.h"
+#include "serving/wire/client/native_members.h"
 #include "serving/wire/client/ollama.h"
 #include "serving/wire/client/rules.h"
 #include "serving/wire/loose_json.h"
@@ -198,55 +199,8 @@ void write_streaming(const UpstreamDialect& dialect, bool is_chat, Json& body, U
   write_stream_request(dialect, body);
 }
 
-// A chat is first fitted to what the API has, and then translated.
-Result<UpstreamRequest> native_request(const api::Submission& submission, Recipient to, base::TimePoint now) {
-  const ChunkReader::Format format = std::exchange(to.chat_api, ChunkReader::Format::openai);
-  const bool is_messages = format == ChunkReader::Format::messages;
-  Provider provider = provider_through(format, *to.dialect.provider);
-  // Messages has only strict schemas, and no JSON mode.
-  const api::OutputRules& rules = submission.request.output;
-  if (is_messages && rules.schema &&
-      (rules.field == "response_format" || (!rules.strict && provider.name != "miser"))) {
-    provider.traits = (provider.traits | Provider::kNoSchemas) & ~uint32_t{Provider::kAnyField};
-    provider.lacks = "n response_format";
-  }
-  to.dialect.provider = &provider;
-  to.dialect.learned &= ~uint32_t{Provider::kOllamaRoutes};
-  MISER_ASSIGN(UpstreamRequest sent, upstream_request(submission, to, now));
-  MISER_ASSIGN(Json chat, base::parse_json(std::exchange(sent.body, "")));
-  MISER_ASSIGN(NativeBody native,
-               is_messages ? messages_body(std::move(chat)) : responses_body(std::move(chat), to.dialect));
-  for (std::string& warning : native.warnings) sent.warn(std::move(warning));
-  sent.route = is_messages ? "/v1/messages" : "/v1/responses";
-  sent.reading.format = format;
-  sent.body = base::to_text(native.body);
-  return sent;
-}
-
-}  // namespace
-
-// Nearly every server reads max_tokens, and many ignore its successor. If one refuses either, the gateway sends the
-// request again with the other.
-void write_token_limit(const UpstreamDialect& dialect, bool is_chat, Json limit, Json& body) {
-  const bool needs_new_name = is_chat && !dialect.refuses("max_completion_tokens") &&
-                              (dialect.has(Provider::kCompletionTokens) || dialect.refuses("max_tokens"));
-  body[needs_new_name ? "max_completion_tokens" : "max_tokens"] = std::move(limit);
-}
-
-void write_stream_request(const UpstreamDialect& dialect, Json& body) {
-  body["stream"] = true;
-  if (!dialect.lacks("stream_options")) body["stream_options"]["include_usage"] = true;
-}
-
-void UpstreamRequest::warn(std::string warning) {
-  if (std::ranges::count(warnings, warning) == 0) warnings.push_back(std::move(warning));
-}
-
-Result<UpstreamRequest> upstream_request(const api::Submission& submission, const Recipient& to, base::TimePoint now) {
+Result<UpstreamRequest> openai_request(const api::Submission& submission, const Recipient& to, base::TimePoint now) {
   const auto& [envelope, request] = submission;
-  if (to.chat_api != ChunkReader::Format::openai && request.verbatim.empty() &&
-      std::holds_alternative<api::Chat>(request.prompt))
-    return native_request(submission, to, now);
   constexpr size_t kMostAddedMembers = 16;
   Json body = request.unknown;
   base::reserve_members(body, kMostAddedMembers);
@@ -259,6 +213,7 @@ Result<UpstreamRequest> upstream_request(const api::Submission& submission, cons
   const auto* chat = std::get_if<api::Chat>(&request.prompt);
   UpstreamRequest sent = {.route = chat != nullptr ? "/v1/chat/completions" : "/v1/completions",
                           .reading = {.choices = request.choices, .stops = request.stop}};
+  drop_other_apis_members(body, to, sent);
   MISER_ASSIGN(const std::string instruction, write_output_rules(request, to.dialect, body, sent));
   std::string messages;
   if (chat != nullptr) {
@@ -289,6 +244,67 @@ Result<UpstreamRequest> upstream_request(const api::Submission& submission, cons
   sent.body.reserve(sent.body.size() + messages.size() + kFrameBytes);
   sent.body.append(R"(,"messages":[)").append(messages).append("]}");
   return sent;
+}
+
+// A chat is first fitted to what the API has, and then translated.
+Result<UpstreamRequest> native_request(const api::Submission& submission, Recipient to, base::TimePoint now) {
+  const ChunkReader::Format format = to.chat_api;
+  const bool is_messages = format == ChunkReader::Format::messages;
+  const UpstreamDialect server = to.dialect;
+  Provider provider = provider_through(format, *server.provider);
+  // Messages has only strict schemas, and no JSON mode.
+  const api::OutputRules& rules = submission.request.output;
+  if (is_messages && rules.schema &&
+      (rules.field == "response_format" || (!rules.strict && provider.name != "miser"))) {
+    provider.traits = (provider.traits | Provider::kNoSchemas) & ~uint32_t{Provider::kAnyField};
+    provider.lacks = "n response_format";
+  }
+  to.dialect.provider = &provider;
+  to.dialect.learned &= ~uint32_t{Provider::kOllamaRoutes};
+  MISER_ASSIGN(UpstreamRequest sent, openai_request(submission, to, now));
+  MISER_ASSIGN(Json chat, base::parse_json(std::exchange(sent.body, "")));
+  MISER_ASSIGN(NativeBody native,
+               is_messages ? messages_body(std::move(chat), server) : responses_body(std::move(chat), to.dialect));
+  for (std::string& warning : native.warnings) sent.warn(std::move(warning));
+  sent.route = is_messages ? "/v1/messages" : "/v1/responses";
+  sent.reading.format = format;
+  sent.fields += native.dispensable;
+  sent.body = base::to_text(native.body);
+  return sent;
+}
+
+}  // namespace
+
+// Nearly every server reads max_tokens, and many ignore its successor. If one refuses either, the gateway sends the
+// request again with the other.
+void write_token_limit(const UpstreamDialect& dialect, bool is_chat, Json limit, Json& body) {
+  const bool needs_new_name = is_chat && !dialect.refuses("max_completion_tokens") &&
+                              (dialect.has(Provider::kCompletionTokens) || dialect.refuses("max_tokens"));
+  body[needs_new_name ? "max_completion_tokens" : "max_tokens"] = std::move(limit);
+}
+
+void write_stream_request(const UpstreamDialect& dialect, Json& body) {
+  body["stream"] = true;
+  if (!dialect.lacks("stream_options")) body["stream_options"]["include_usage"] = true;
+}
+
+void UpstreamRequest::warn(std::string warning) {
+  if (std::ranges::count(warnings, warning) == 0) warnings.push_back(std::move(warning));
+}
+
+// A server of one's own caches prefixes without marks.
+void drop_other_apis_members(Json& holder, const Recipient& to, UpstreamRequest& sent) {
+  for (std::string& warning : drop_native_members(holder, native_member_of(to.chat_api))) {
+    if (warning != kMarksLost || !to.dialect.provider->self_hosted()) sent.warn(std::move(warning));
+  }
+}
+
+Result<UpstreamRequest> upstream_request(const api::Submission& submission, const Recipient& to, base::TimePoint now) {
+  const api::Request& request = submission.request;
+  if (to.chat_api != ChunkReader::Format::openai && request.verbatim.empty() &&
+      std::holds_alternative<api::Chat>(request.prompt))
+    return native_request(submission, to, now);
+  return openai_request(submission, to, now);
 }
 
 }  // namespace miser::wire

@@ -28,6 +28,9 @@ struct UpstreamRequest {
   void warn(std::string warning);  // once
 };
 
+// Takes out of a chat's body or a message what it has only for another API than the recipient's.
+void drop_other_apis_members(Json& holder, const Recipient& to, UpstreamRequest& sent);
+
 // The fields that a client of OpenAI's API decides itself, in this server's spelling. `miser measure` writes them
 // through these too, but sends a workload's other fields as they are, so that it times the request that an application
 // would send.

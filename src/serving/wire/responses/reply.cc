@@ -47,6 +47,7 @@ class ResponsesReply final : public PartsReply {
     const char* key;   // of its text
   };
   static constexpr Shape kReasoning = {"reasoning", "rs", "reasoning_text", "text"};
+  static constexpr Shape kSummary = {"reasoning", "rs", "reasoning_summary_text", "text"};
   static constexpr Shape kMessage = {"message", "msg", "output_text", "text"};
   static constexpr Shape kRefusal = {"message", "msg", "refusal", "refusal"};
   static constexpr Shape kFunction = {"function_call", "fc", "function_call_arguments", "arguments"};
@@ -65,6 +66,7 @@ class ResponsesReply final : public PartsReply {
     const ResponseTool tool = part.kind == Part::Kind::call ? form_->tools.called(part.name) : ResponseTool();
     const Shape* const shape = part.kind == Part::Kind::text             ? &kMessage
                                : part.kind == Part::Kind::refusal        ? &kRefusal
+                               : part.is_summary                         ? &kSummary
                                : part.kind == Part::Kind::reasoning      ? &kReasoning
                                : tool.kind == ResponseTool::Kind::custom ? &kCustom
                                : tool.kind == ResponseTool::Kind::search ? &kSearch
@@ -72,7 +74,10 @@ class ResponsesReply final : public PartsReply {
     return items_.emplace_back(Item{shape, form_->pending.item_id(shape->id_prefix, index), tool});
   }
 
+  bool follows_items() const override { return true; }
+
   Json content(const Part& part) {
+    if (part.is_summary) return {{"type", "summary_text"}, {"text", part.text}};
     Json json = {{"type", item_of(part).shape->stem}, {item_of(part).shape->key, part.text}};
     if (part.kind == Part::Kind::text)
       json.update({{"annotations", Json::array()}, {"logprobs", logprobs_json(part.scores)}});
@@ -83,8 +88,11 @@ class ResponsesReply final : public PartsReply {
     const auto& [shape, id, tool] = item_of(part);
     Json json = {{"id", id}, {"status", status}, {"type", shape->type}};
     if (part.kind != Part::Kind::call) {
-      json.update(shape != &kReasoning ? Json{{"role", "assistant"}} : Json{{"summary", Json::array()}});
-      json["content"] = status == "in_progress" ? Json::array() : Json::array({content(part)});
+      json.update(part.kind != Part::Kind::reasoning ? Json{{"role", "assistant"}} : Json{{"summary", Json::array()}});
+      const bool is_empty = status == "in_progress" || (part.is_summary && part.text.empty());
+      json[part.is_summary ? "summary" : "content"] = is_empty ? Json::array() : Json::array({content(part)});
+      if (!part.phase.empty()) json["phase"] = part.phase;
+      if (!part.encrypted.empty()) json["encrypted_content"] = part.encrypted;
       return json;
     }
     json["call_id"] = part.id;
@@ -117,7 +125,7 @@ class ResponsesReply final : public PartsReply {
 
   void tell_of(const Part& part, std::string_view type, Json members) {
     members.update({{"item_id", item_of(part).id}, {"output_index", parts().size() - 1}});
-    if (part.kind != Part::Kind::call) members["content_index"] = 0;
+    if (part.kind != Part::Kind::call) members[part.is_summary ? "summary_index" : "content_index"] = 0;
     tell(type, members);
   }
 
@@ -145,10 +153,14 @@ class ResponsesReply final : public PartsReply {
   void opened(const Part& part) override {
     custom_input_ = {};
     tell("output_item.added", {{"output_index", parts().size() - 1}, {"item", item_json(part, "in_progress")}});
-    if (part.kind != Part::Kind::call) tell_of(part, "content_part.added", {{"part", content(part)}});
+    if (part.kind != Part::Kind::call && !part.is_summary)
+      tell_of(part, "content_part.added", {{"part", content(part)}});
   }
 
   void grew(const Part& part, const std::string& piece, std::span<const api::ScoredToken> scores) override {
+    // An item that has only encrypted reasoning has no summary, so that begins with its first piece.
+    if (part.is_summary && part.text.size() == piece.size())
+      tell_of(part, "reasoning_summary_part.added", {{"part", content({.is_summary = true})}});
     tell_delta(part, item_of(part).shape == &kCustom ? custom_input_.read(part.text) : piece, scores);
   }
 
@@ -166,8 +178,11 @@ class ResponsesReply final : public PartsReply {
     Json members = {{shape->key, shape == &kCustom ? custom_input_.text() : part.text}};
     if (shape == &kFunction) members["name"] = tool.name;
     if (shape == &kMessage) members["logprobs"] = logprobs_json(part.scores);
-    if (shape->stem != nullptr) tell_of(part, fmt::format("{}.done", shape->stem), std::move(members));
-    if (part.kind != Part::Kind::call) tell_of(part, "content_part.done", {{"part", content(part)}});
+    if (shape->stem != nullptr && !(part.is_summary && part.text.empty())) {
+      tell_of(part, fmt::format("{}.done", shape->stem), std::move(members));
+      if (part.kind != Part::Kind::call)
+        tell_of(part, part.is_summary ? "reasoning_summary_part.done" : "content_part.done", {{"part", content(part)}});
+    }
     tell("output_item.done", {{"output_index", parts().size() - 1},
                               {"item", item_json(part, is_cut() || part.is_broken ? "incomplete" : "completed")}});
   }
@@ -190,7 +205,8 @@ class ResponsesReply final : public PartsReply {
     }
     // The schema requires these details as numbers, even where an upstream did not state them.
     whole["usage"] = {{"input_tokens", usage.prompt_tokens},
-                      {"input_tokens_details", {{"cached_tokens", usage.cached_tokens}, {"cache_write_tokens", 0}}},
+                      {"input_tokens_details",
+                       {{"cached_tokens", usage.cached_tokens}, {"cache_write_tokens", cache_writes(finished)}}},
                       {"output_tokens", usage.completion_tokens},
                       {"output_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}},
                       {"total_tokens", usage.prompt_tokens + usage.completion_tokens}};

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "serving/wire/client/native_members.h"
 #include "serving/wire/field.h"
 #include "serving/wire/loose_json.h"
 #include "serving/wire/openai/chat.h"
@@ -158,10 +159,17 @@ bool item_has(const Field& item, const char* key, std::string_view word) {
   return loose::text_at(item.value(), key) == word;
 }
 
+constexpr std::string_view kUnreadReasoning = "is another provider's reasoning, which cannot be read and is left out";
+
 // An assistant's reasoning, text and calls are items of their own, but one message.
 class ItemReader {
  public:
-  ItemReader(ResponseTools& tools, Json& messages) : tools_(tools), messages_(messages) {}
+  ItemReader(ResponseTools& tools, bool remote, Json& messages) : tools_(tools), remote_(remote), messages_(messages) {}
+
+  // OpenAI refuses reasoning that no message or call of the assistant's follows.
+  void drop_unfollowed_reasoning() {
+    for (const Field& item : std::exchange(encrypted_, {})) item["encrypted_content"].warn(kUnreadReasoning);
+  }
 
   // `media` is for a user's message.
   void add(Field& item, MediaUse media) {
@@ -193,6 +201,7 @@ class ItemReader {
 
  private:
   void say(const std::string& role, Json content) {
+    if (role != "assistant") drop_unfollowed_reasoning();
     messages_.push_back({{"role", role}, {"content", std::move(content)}});
     has_spoken_ = false;
   }
@@ -219,14 +228,25 @@ class ItemReader {
       return say(role,
                  item_content(media == MediaUse::placeholder ? item.take("content") : item.require("content"), media)
                      .content());
-    append(assistant(true), "content", item_content(item.take("content")).text());
+    Json& message = assistant(true);
+    append(message, "content", item_content(item.take("content")).text());
+    if (auto phase = item.take("phase").text(); phase && remote_) message[kFromResponses]["phase"] = *std::move(phase);
+    place_encrypted_reasoning(message);
     has_spoken_ = true;
   }
 
+  void place_encrypted_reasoning(Json& message) {
+    for (Field& item : std::exchange(encrypted_, {})) message[kFromResponses]["reasoning"].push_back(item.release());
+  }
+
   void add_reasoning(Field& item) {
+    if (remote_ && !loose::text_at(item.value(), "encrypted_content").empty()) {
+      encrypted_.push_back(item.with({{"summary", loose::at(item.value(), "summary")},
+                                      {"encrypted_content", item.take("encrypted_content").release()}}));
+    }
     std::string text = item_content(item.take("content")).text();
     if (text.empty()) {
-      item.take("encrypted_content").warn("is another provider's reasoning, which cannot be read and is left out");
+      item.take("encrypted_content").warn(kUnreadReasoning);
       text = item_content(item.take("summary")).text();
     }
     if (!text.empty()) append(assistant(true), "reasoning_content", text);
@@ -237,6 +257,7 @@ class ItemReader {
     if (id.empty()) id = item.take("id").text().value_or(fmt::format("call_{}", call_ids_.size()));
     const std::string chat_name = tools_.name_of_past_call(item.take("namespace").text().value_or(""), name);
     Json& message = assistant(false);
+    place_encrypted_reasoning(message);
     if (message["content"] == "") message["content"] = nullptr;
     message["tool_calls"].push_back(function_call(id, chat_name, std::move(arguments)));
     call_ids_.insert(id);
@@ -291,7 +312,9 @@ class ItemReader {
   }
 
   ResponseTools& tools_;
+  bool remote_;
   Json& messages_;
+  std::vector<Field> encrypted_;  // reasoning items that wait for their message
   std::set<std::string> call_ids_;
   bool has_spoken_ = false;  // the last message has an assistant's own text
 };
@@ -306,11 +329,12 @@ void add_response_items(std::vector<Field> items, ResponseTools& tools, bool rem
   const bool answered = !std::all_of(items.rbegin(), question, [](const Field& item) {
     return item_has(item, "role", "system") || item_has(item, "role", "developer");
   });
-  ItemReader reader(tools, messages);
+  ItemReader reader(tools, remote, messages);
   for (Field& item : items) {
     const bool is_question = question != items.rend() && &item == &*question;
     reader.add(item, is_question ? media_of_last_question(remote, answered) : MediaUse::placeholder);
   }
+  reader.drop_unfollowed_reasoning();
 }
 
 Json repeated_fields(const Json& body) {
@@ -350,27 +374,31 @@ void read_response_text(Field text, bool remote, Translation& translation) {
   text.warn_of_rest();
 }
 
-void read_response_reasoning(Field reasoning, Json& chat) {
+void read_response_reasoning(Field reasoning, bool remote, Json& chat) {
   if (const auto effort = read_effort(reasoning.take("effort"))) chat["reasoning_effort"] = *effort;
-  for (const char* key : {"summary", "generate_summary"}) {
-    if (const Field summary = reasoning.take(key); summary.value() != "auto" && summary.value() != "none")
-      summary.warn("is not written: the reasoning comes whole");
+  for (const char* key : {"generate_summary", "summary"}) {
+    const Field summary = reasoning.take(key);
+    if (!summary || summary.value() == "none") continue;
+    if (remote) chat[kFromResponses]["summary"] = summary.value();
+    if (!remote && summary.value() != "auto") summary.warn("is not written: the reasoning comes whole");
   }
   if (const Field context = reasoning.take("context"); context.value() != "auto")
     context.warn("is not applied: the chat template decides which earlier reasoning the model reads");
   reasoning.warn_of_rest();
 }
 
-void read_response_output(Field& body, Json& chat) {
+void read_response_output(Field& body, bool remote, Json& chat) {
   if (const auto limit = body.take("max_output_tokens").integer(1, std::numeric_limits<int>::max()))
     chat["max_completion_tokens"] = *limit;
   for (Field& extra : body.take("include").items(kMaxTools)) {
     const std::string what = Field(extra).text().value_or("");
-    // Reasoning is sent in the clear, so a client needs no encrypted copy to hand back.
+    // Only an upstream of this API hides its reasoning, so only there a client needs an encrypted copy to hand back.
     if (what == "message.output_text.logprobs") {
       chat["logprobs"] = true;
     } else if (what != "reasoning.encrypted_content") {
       extra.warn(fmt::format("is {}, which no reply of miser's has", base::excerpt(what)));
+    } else if (remote) {
+      chat[kFromResponses]["encrypted"] = true;
     }
   }
   // Some clients always send a 0, and some providers refuse any log-probabilities.
@@ -417,8 +445,8 @@ Translation from_responses(Field& body, bool remote, const Storage& storage) {
       read_store(body, storage) ? storage.store : nullptr});
   Translation translation = {.responses = form};
   read_response_text(body.take("text"), remote, translation);
-  read_response_reasoning(body.take("reasoning"), translation.chat);
-  read_response_output(body, translation.chat);
+  read_response_reasoning(body.take("reasoning"), remote, translation.chat);
+  read_response_output(body, remote, translation.chat);
   read_hosted_features(body);
   translation.truncates = body.take("truncation").one_of({"auto", "disabled"}) == "auto";
 

@@ -1,9 +1,12 @@
 #include "serving/wire/translation/parts_reply.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <utility>
 
+#include "core/base/field.h"
 #include "core/base/words.h"
+#include "serving/wire/client/native_members.h"
 #include "serving/wire/loose_json.h"
 
 namespace miser::wire {
@@ -11,6 +14,15 @@ namespace {
 
 std::string refusal_in(const api::Delta& delta) {
   return std::string(loose::text_at(loose::at(delta.unknown, "message"), "refusal"));
+}
+
+// Takes from the front of `rest` what comes before the place `at`. `placed` bytes came before `rest`.
+std::string words_before(const Json& at, std::string_view& rest, size_t& placed) {
+  const auto place = static_cast<size_t>(base::whole_number(at, 0, INT64_MAX).value_or(0));
+  std::string words(rest.substr(0, place - std::min(place, placed)));
+  rest.remove_prefix(words.size());
+  placed += words.size();
+  return words;
 }
 
 }  // namespace
@@ -22,7 +34,8 @@ std::string PartsReply::begin(const api::Accepted& accepted) {
 
 std::string PartsReply::add(const api::Delta& delta) {
   unplaced_.insert(unplaced_.end(), delta.scores.begin(), delta.scores.end());
-  if (!(delta.reasoning.empty() && delta.text.empty()) && must_wait()) {
+  if (!(delta.reasoning.empty() && delta.text.empty() && item_notes(delta).empty()) && must_wait()) {
+    api::join_unknown(item_notes(delta), waiting_->unknown[kItemNotes], false);
     waiting_->reasoning += delta.reasoning;
     waiting_->text += delta.text;
   } else {
@@ -40,6 +53,8 @@ std::string PartsReply::add(const api::Delta& delta) {
       add_call(call);
     }
   }
+  if (const auto native = loose::text_at(loose::at(delta.unknown, "choice"), "native_finish_reason"); !native.empty())
+    native_finish_ = native;
   if (delta.finish) {
     finish_ = delta.finish;
     stop_ = delta.stop;
@@ -53,9 +68,34 @@ bool PartsReply::must_wait() {
   return waiting_.has_value();
 }
 
+const Json& PartsReply::item_notes(const api::Delta& delta) const {
+  static const Json kNone;
+  return follows_items() ? loose::at(delta.unknown, kItemNotes) : kNone;
+}
+
+void PartsReply::take_item_note(const Json& note) {
+  const std::string_view opens = loose::text_at(note, "opens");
+  if (!opens.empty() || parts_.empty() || parts_.back().kind != Part::Kind::reasoning) {
+    open({.kind = opens == "message" ? Part::Kind::text : Part::Kind::reasoning,
+          .is_summary = opens != "message" && loose::at(note, "is_summary") != false,
+          .phase = std::string(loose::text_at(note, "phase"))});
+  }
+  parts_.back().encrypted = loose::text_at(note, "encrypted_content");
+}
+
+// Deltas that were joined may have several items' words, which their notes cut apart again.
 void PartsReply::add_words(const api::Delta& delta) {
-  append(Part::Kind::reasoning, delta.reasoning);
-  append(Part::Kind::text, delta.text, unplaced_);
+  std::string_view reasoning = delta.reasoning;
+  std::string_view text = delta.text;
+  for (const Json& note : item_notes(delta)) {
+    append(Part::Kind::reasoning, words_before(loose::at(note, "reasoning_at"), reasoning, reasoning_bytes_));
+    append(Part::Kind::text, words_before(loose::at(note, "text_at"), text, text_bytes_));
+    take_item_note(note);
+  }
+  reasoning_bytes_ += reasoning.size();
+  text_bytes_ += text.size();
+  append(Part::Kind::reasoning, std::string(reasoning));
+  append(Part::Kind::text, std::string(text), unplaced_);
   if (delta.says_anything()) unplaced_.clear();
 }
 
@@ -96,6 +136,13 @@ void PartsReply::emit(const Json& event) {
 Json PartsReply::arguments_object(const Part& call) {
   Result<Json> parsed = base::parse_json(call.text);
   return parsed.ok() && parsed->is_object() ? *std::move(parsed) : Json::object();
+}
+
+int PartsReply::cache_writes(const api::Finished& finished) {
+  if (!finished.remote) return 0;
+  const Json& details = loose::at(loose::at(finished.remote->unknown, "usage"), "prompt_tokens_details");
+  const int uncached = finished.usage.prompt_tokens - finished.usage.cached_tokens;
+  return static_cast<int>(base::whole_number(loose::at(details, "cache_write_tokens"), 0, uncached).value_or(0));
 }
 
 bool PartsReply::has_whole_arguments(const Part& call) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "serving/wire/client/native_members.h"
 #include "serving/wire/openai/chat.h"
 
 namespace miser::wire {
@@ -35,7 +36,41 @@ Json readable_part_of(Json value) {
   return kept;
 }
 
+Translation translate(Endpoint endpoint, Field& body, bool remote, const Storage& storage) {
+  return endpoint == Endpoint::responses ? from_responses(body, remote, storage) : from_messages(body, remote);
+}
+
+// The fields that the translation has not taken, and then its own.
+Json whole_chat(Field& body, Translation& translation) {
+  Json chat = body.rest();
+  base::reserve_members(chat, translation.chat.size() + 1);
+  for (const auto& [key, value] : translation.chat.items()) chat[key] = std::move(value);
+  return chat;
+}
+
+// Policies and a route's local model read these. An upstream gets the copies that are kept as they were sent.
+void drop_native_members_as_read(api::Chat& chat) {
+  for (Json& message : chat.messages) drop_native_members(message, "");
+  for (Json& tool : chat.tools) tool.erase("cache_control");
+}
+
 }  // namespace
+
+Result<Json> translated_body(Endpoint endpoint, Json request, Warnings& warnings) {
+  Status problem;
+  Field fields(std::move(request), "", problem, &warnings);
+  Translation translation = translate(endpoint, fields, true, {});
+  MISER_TRY(problem);
+  Json chat = whole_chat(fields, translation);
+  if (translation.implies_no_thinking) chat.erase("reasoning_effort");
+  for (Json& message : chat["messages"]) {
+    if (!message.contains("tool_calls")) continue;
+    for (Json& call : message["tool_calls"]) {
+      if (Json& arguments = call["function"]["arguments"]; !arguments.is_string()) arguments = base::to_text(arguments);
+    }
+  }
+  return chat;
+}
 
 Result<GenerationCall> parse_translated(Endpoint endpoint, std::string_view body, base::TimePoint received,
                                         const IsRemote& is_remote, const Storage& storage) {
@@ -45,25 +80,22 @@ Result<GenerationCall> parse_translated(Endpoint endpoint, std::string_view body
   fields.take("n").integer(1, 1);
   const std::optional<std::string> model = fields.take("model").text();
   const bool remote = problem.ok() && is_remote && is_remote(model);
-  Translation translation =
-      endpoint == Endpoint::responses ? from_responses(fields, remote, storage) : from_messages(fields, remote);
+  Translation translation = translate(endpoint, fields, remote, storage);
   MISER_TRY(problem);
 
   fields.take("prompt_logprobs").warn("is not applied: this API's reply has no place for it");
   for (const char* key : {"logprobs", "top_logprobs"}) {
     if (endpoint == Endpoint::messages) fields.take(key).warn("is not applied: this API's reply has no place for it");
   }
-  Json chat = fields.rest();
-  base::reserve_members(chat, translation.chat.size() + 1);
+  Json chat = whole_chat(fields, translation);
   if (model) chat["model"] = *model;
-  for (const auto& [key, value] : translation.chat.items()) chat[key] = std::move(value);
   std::string as_chat = storage.records ? base::to_text(chat) : "";
   MISER_ASSIGN(GenerationCall call, read_chat_call(std::move(chat), received, remote));
   call.as_chat = std::move(as_chat);
   api::Request& request = call.requests.front();
   // Nobody asked for this, and an API whose model cannot think refuses it.
-  if (endpoint == Endpoint::messages && request.unknown.value("reasoning_effort", Json()) == "none")
-    request.unknown.erase("reasoning_effort");
+  if (translation.implies_no_thinking) request.unknown.erase("reasoning_effort");
+  if (remote) drop_native_members_as_read(std::get<api::Chat>(request.prompt));
   if (request.output.field.starts_with("response_format.") && !translation.format_field.empty())
     request.output.field = translation.format_field;
   request.output.tool_fields = std::move(translation.tool_fields);
@@ -134,6 +166,10 @@ void TranslatedContent::add_other(const Field& type, Field& part) {
   media_ == MediaUse::placeholder ? add_text(placeholder_for(type, part)) : add_media(type, "part", nullptr);
 }
 
+void TranslatedContent::mark(Json cache_control) {
+  if (!cache_control.is_null() && !parts_.empty()) marks_.emplace_back(parts_.size() - 1, std::move(cache_control));
+}
+
 std::string TranslatedContent::text() && {
   std::string joined;
   const char* separator = "";
@@ -146,9 +182,14 @@ std::string TranslatedContent::text() && {
 Json TranslatedContent::content() && {
   if (std::all_of(parts_.begin(), parts_.end(), [](const Json& part) { return part.is_string(); }))
     return std::move(*this).text();
+  return std::move(*this).blocks();
+}
+
+Json TranslatedContent::blocks() && {
   for (Json& part : parts_) {
     if (part.is_string()) part = Json{{"type", "text"}, {"text", std::move(part)}};
   }
+  for (auto& [place, cache_control] : marks_) parts_[place]["cache_control"] = std::move(cache_control);
   return std::move(parts_);
 }
 

@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "serving/wire/field.h"
@@ -19,7 +20,8 @@ struct Translation {
   std::string format_field;  // where the schema was, for errors; likewise the next
   std::vector<std::string> tool_fields;
   std::shared_ptr<const ResponsesForm> responses;
-  bool truncates = false;  // the oldest turns go if the prompt does not fit
+  bool truncates = false;            // the oldest turns go if the prompt does not fit
+  bool implies_no_thinking = false;  // the chat's reasoning_effort is "none", though the request did not ask for that
 };
 
 // Whose stored responses a request may read and add to.
@@ -32,6 +34,9 @@ struct Storage {
 // For Endpoint::responses and Endpoint::messages.
 Result<GenerationCall> parse_translated(Endpoint endpoint, std::string_view body, base::TimePoint received,
                                         const IsRemote& is_remote, const Storage& storage = {});
+
+// The body of a chat that asks another server the same as a request of Endpoint::responses or Endpoint::messages.
+Result<Json> translated_body(Endpoint endpoint, Json request, Warnings& warnings);
 
 // `remote` says that the model is on another server.
 Translation from_responses(Field& body, bool remote, const Storage& storage);
@@ -71,14 +76,19 @@ class TranslatedContent {
   void add_media(const Field& type, std::string_view noun, Json chat_part);
   // A part of a type that miser does not know.
   void add_other(const Field& type, Field& part);
+  // Gives the last part a `cache_control`, unless that is null.
+  void mark(Json cache_control);
 
   bool empty() const { return parts_.empty(); }
   std::string text() &&;  // its texts, a line each
   Json content() &&;      // that, or a list of parts if any is relayed
+  bool has_blocks() const { return parts_.size() > 1 || !marks_.empty(); }  // which text() would not show
+  Json blocks() &&;                                                         // a list of parts, with their marks
 
  private:
   MediaUse media_;
-  Json parts_ = Json::array();  // strings and relayed parts
+  std::vector<std::pair<size_t, Json>> marks_;  // by the place of their part
+  Json parts_ = Json::array();                  // strings and relayed parts
 };
 
 // One line of at most about a kilobyte with what is readable in an item, such as a built-in tool's call. It warns.
