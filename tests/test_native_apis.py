@@ -12,10 +12,12 @@ from gateways import JSON, ask, said
 from pydantic import TypeAdapter
 from quiz import run
 from running_server import CHAT, MODEL, chat_body, serving
-from scripted_endpoint import STREAM, Answer
+from scripted_endpoint import ENDING, STREAM, WORD, Answer, event
+from test_dialects import events_of
 
 NATIVE = ("messages", "responses")
 ARGUMENTS = '{"town":"Oslo"}'
+MARK = {"cache_control": {"type": "ephemeral"}}
 
 
 def stream_of(kind, events):
@@ -192,3 +194,154 @@ def test_a_native_upstreams_failures_and_gaps_reach_the_client(rig, api):
         upstream.answer = lambda _, more=more: Answer(pieces + more, headers=STREAM.headers)
         reply = ask(edge)
         assert reply.status == 502 and words in reply.json["error"]["message"]
+
+
+def block_of(words):
+    return {"type": "text", "text": words}
+
+
+MARKED = {
+    "max_tokens": 2000,
+    "thinking": {"type": "enabled", "budget_tokens": 1024},
+    "output_config": {"effort": "low"},
+    "system": [block_of("a") | MARK, block_of("b")],
+    "tools": [{"name": "temp", "input_schema": {"type": "object"}} | MARK],
+    "messages": [
+        {"role": "user", "content": [block_of("c"), block_of("d")]},
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "thinking", "thinking": "hm", "signature": "own"},
+                {"type": "redacted_thinking", "data": "x"},
+                {"type": "tool_use", "id": "t", "name": "temp", "input": {"town": "Oslo"}} | MARK,
+            ],
+        },
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "t", "content": "5"} | MARK, block_of("e") | MARK],
+        },
+    ],
+} | MARK
+
+
+def test_messages_reach_messages_with_their_marks_and_blocks(rig):
+    upstream = provider(rig, "messages")
+    edge = rig.edge(f"{MODEL}={upstream.url}/v1/messages")
+    reply = edge.send("/v1/messages", MARKED).json
+    assert upstream.posts[0].body == MARKED | {"model": MODEL, "stream": True} and "warnings" not in reply
+    assert [reply["usage"][f"{key}input_tokens"] for key in ("", "cache_read_", "cache_creation_")] == [5, 80, 15]
+    assert ask(edge).json["usage"]["prompt_tokens_details"] == {"cached_tokens": 80, "cache_write_tokens": 15}
+    pieces = [
+        piece.replace('"stop_reason":"tool_use"', '"stop_reason":"pause_turn"')
+        for piece in messages_answer(True).pieces
+    ]
+    upstream.answer = lambda _: Answer(pieces, headers=STREAM.headers)
+    assert edge.send("/v1/messages", MARKED).json["stop_reason"] == "pause_turn"
+
+
+def test_only_messages_get_what_only_messages_have(rig):
+    upstream = rig.upstream()
+    warnings = rig.edge(upstream).send("/v1/messages", MARKED).json["warnings"]
+    body = upstream.posts[0].body
+    assert not re.search("miser:|cache_control", json.dumps(body))
+    assert [message["content"] for message in body["messages"][:2]] == ["a\nb", "c\nd"]
+    assert {"cache_control", "redacted_thinking"} <= {warning.split()[0] for warning in warnings}
+
+
+@pytest.mark.parametrize("api", ["chat/completions", *NATIVE])
+def test_an_upstream_gets_what_a_messages_client_says_of_thinking_and_no_more(rig, api):
+    upstream = provider(rig, api) if api in NATIVE else rig.upstream()
+    edge = rig.edge(f"{MODEL}={upstream.url}/v1/{api}")
+    for fields, effort in (
+        ({}, None),
+        ({"thinking": {"type": "disabled"}}, "none"),
+        ({"output_config": {"effort": "low"}}, "low"),
+    ):
+        assert edge.send("/v1/messages", chat_body("Hi", max_tokens=20, **fields)).status == 200
+        body = upstream.posts[-1].body
+        if api == "messages":
+            assert {key: body[key] for key in body.keys() & {"thinking", "output_config"}} == fields
+        else:
+            assert body.get("reasoning", {}).get("effort", body.get("reasoning_effort")) == effort
+
+
+def phased_items():
+    def message(phase, words):
+        content = [{"type": "output_text", "text": words, "annotations": [], "logprobs": []}]
+        return {"type": "message", "role": "assistant", "status": "completed", "phase": phase, "content": content}
+
+    return [
+        {"type": "reasoning", "summary": [], "encrypted_content": "E1"},
+        message("commentary", "Lööking."),
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "hm"}], "encrypted_content": "E2"},
+        message("final_answer", "Hi"),
+    ]
+
+
+def phased_answer(streams):
+    whole = {"object": "response", "status": "completed", "output": phased_items()}
+    if not streams:
+        return Answer([json.dumps(whole)], headers=JSON)
+    events = []
+    for index, item in enumerate(phased_items()):
+        key, kind = ("content", "output_text") if item["type"] == "message" else ("summary", "reasoning_summary_text")
+        steps = [{"type": "response.output_item.added", "item": item | {key: [], "encrypted_content": "E"}}]
+        steps += [{"type": f"response.{kind}.delta", "delta": letter} for part in item[key] for letter in part["text"]]
+        events += [
+            step | {"output_index": index} for step in [*steps, {"type": "response.output_item.done", "item": item}]
+        ]
+    return Answer([*map(event, [*events, {"type": "response.completed", "response": whole}])], headers=STREAM.headers)
+
+
+def test_responses_keep_their_encrypted_reasoning_summaries_and_phases(rig):
+    upstream = rig.upstream()
+    edge = rig.edge(f"{MODEL}={upstream.url}/v1/responses")
+    asked = {"include": ["reasoning.encrypted_content"], "reasoning": {"summary": "detailed"}, "store": False}
+    for upstream_streams, streams in (True, True), (True, False), (False, True):
+        upstream.answer = lambda _, it=upstream_streams: phased_answer(it)
+        reply = edge.send("/v1/responses", asked | {"input": "Warm?", "stream": streams})
+        events = events_of(reply)
+        for each in events[:-1]:
+            TypeAdapter(responses.ResponseStreamEvent).validate_python(each)
+        output = (events[-1]["response"] if streams else reply.json)["output"]
+        assert [
+            {key: got[key] for key in item} for got, item in zip(output, phased_items(), strict=True)
+        ] == phased_items()
+        assert asked.items() <= upstream.posts[-1].body.items()
+    again = {"input": [{"role": "user", "content": "Warm?"}, *output, {"role": "user", "content": "And?"}]}
+    edge.send("/v1/responses", again)
+    sent = upstream.posts[-1].body["input"]
+    assert sent[1:5:2] == phased_items()[::2] and [item["phase"] for item in sent[2:5:2]] == [
+        "commentary",
+        "final_answer",
+    ]
+
+    refusal = Answer([json.dumps({"error": {"message": "no", "code": "invalid_encrypted_content"}})], 400, JSON)
+    upstream.answer = lambda visit: refusal if "E1" in json.dumps(visit.body) else phased_answer(True)
+    assert any("refused encrypted_content" in text for text in edge.send("/v1/responses", again).json["warnings"])
+
+
+@pytest.mark.parametrize("failure", ['error: {"message":"oom"}', '{"error":"oom"}', 'data: {"detail":"oom"}'])
+def test_the_gateway_fails_on_an_error_in_any_form(rig, failure):
+    edge = rig.edge(rig.upstream(Answer([WORD, f"{failure}\n\n", ENDING], headers=STREAM.headers)), "--retries=0")
+    reply = ask(edge)
+    assert reply.status == 502 and "oom" in reply.json["error"]["message"]
+
+
+def test_a_log_of_messages_is_replayed_in_any_api(miser, rig, tmp_path):
+    log = tmp_path / "log.jsonl"
+    log.write_text(json.dumps(MARKED))
+    native, chat = provider(rig, "messages"), rig.upstream()
+    measured(miser, f"{native.url}/v1/messages", "--workload", log, "--salt", "off")
+    assert native.posts[0].body == MARKED | {"model": MODEL, "stream": True}
+    measured(miser, chat.url, "--workload", log, "--salt", "off")
+    body = chat.posts[0].body
+    assert not re.search("miser:|cache_control|thinking", json.dumps(body))
+    assert body["messages"][2]["tool_calls"][0]["function"] == {"name": "temp", "arguments": ARGUMENTS}
+
+
+def test_a_request_that_an_api_cannot_hold_fails_in_misers_own_words(miser, rig, tmp_path):
+    log = tmp_path / "log.jsonl"
+    log.write_text(json.dumps({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}))
+    done = run(miser, "measure", f"{rig.upstream().url}/v1/messages", "--workload", log, "--requests", 2)
+    assert done.returncode == 1 and '"input_audio" in this message cannot be sent' in done.stderr

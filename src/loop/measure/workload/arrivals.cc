@@ -63,7 +63,8 @@ std::optional<WrittenMoment> WrittenMoment::of(std::string text) {
   constexpr size_t kLongest = 80;
   constexpr size_t kLogDayBytes = 11;  // of 02/Jan/2027:10:00:00
   if (text.size() > kLongest) return std::nullopt;
-  std::erase_if(text, [](char c) { return c == '"' || c == '[' || c == ']'; });  // Langfuse quotes a date twice
+  // Langfuse quotes a date twice, and Kibana has an @ before the time.
+  std::erase_if(text, [](char c) { return c == '"' || c == '[' || c == ']' || c == '@'; });
   if (starts_like(text, "99/") && text.find(':') == kLogDayBytes) text[kLogDayBytes] = ' ';
   const size_t colon = text.find(':');
   if (colon == std::string::npos || colon == 0 || !starts_like(text.substr(colon), ":99")) return std::nullopt;

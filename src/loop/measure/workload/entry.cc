@@ -2,11 +2,16 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/algorithm/string/replace.hpp>
+#include <optional>
+#include <utility>
 
 #include "core/base/words.h"
 #include "loop/measure/workload/arrivals.h"
+#include "loop/measure/workload/logged_requests.h"
 #include "loop/measure/workload/options.h"
 #include "loop/measure/workload/prompt_shape.h"
+#include "serving/wire/client/native_members.h"
 
 namespace miser::measure {
 namespace {
@@ -32,22 +37,7 @@ constexpr std::array<std::string_view, 16> kRequestOptions = {"temperature",
 constexpr std::array<std::string_view, 8> kDecidedMembers = {
     "model", "stream", "stream_options", "messages", "tools", "max_tokens", "max_completion_tokens", "ignore_eos"};
 
-// A table's cells are all text, and logs keep JSON in strings. Any other value stays as it is.
-Field unpacked(const Field& field) {
-  const auto* text = field.value().get_ptr<const std::string*>();
-  if (text == nullptr || text->find_first_of("[{") != 0) return field;
-  Result<Json> parsed = base::parse_json(*text);
-  if (parsed.ok()) return field.with(*std::move(parsed));
-  if (text->starts_with("[{'role'") || text->starts_with("[{'content'") || text->starts_with("[{'from'")) {
-    field.reject("holds messages as Python prints them; write them with json.dumps, or export JSON Lines");
-  } else if (text->starts_with(R"([{"role")")) {
-    field.reject("holds messages that are cut off or not valid JSON");
-  }
-  return field;
-}
-
 bool is_message(const Json& value) { return base::member(value, "role") != nullptr; }
-bool lists_messages(const Json& value) { return value.is_array() && !value.empty() && is_message(value.front()); }
 
 // A member that holds a whole request or conversation. A column that is named for the prompt replaces it, and
 // LiteLLM's logs have {} where they keep no messages.
@@ -57,6 +47,12 @@ Field structure_field(const Entry& entry, std::initializer_list<std::string_view
   return entry.is_named(Role::prompt) || (is_blank && field.path() == "messages") ? entry.find({}) : field;
 }
 Field dialogue_field(const Entry& entry) { return structure_field(entry, {"conversations", "conversation"}); }
+
+// Anthropic's batches have the request as `params`.
+Field body_field(const Entry& entry) {
+  if (entry.peek("params").value().contains("messages")) return structure_field(entry, {"body", "params"});
+  return structure_field(entry, {"body"});
+}
 
 // Every string and number in an answer, a list of answers, or SQuAD's {"text": ...}.
 void collect_texts(const Json& value, const Entry& entry, std::vector<std::string>& texts) {
@@ -129,8 +125,9 @@ Message read_message(const Json& value, const Entry& entry) {
     if (message.role == name) message.role = "assistant";
   }
   if (calls != nullptr) message.content += base::to_text(*calls);
-  const bool plain =
-      calls == nullptr && content.value().is_string() && !fields.find({"name", "toolcallid", "reasoningcontent"});
+  const bool plain = !value.contains(wire::kFromMessages) && !value.contains(wire::kFromResponses) &&
+                     calls == nullptr && content.value().is_string() &&
+                     !fields.find({"name", "toolcallid", "reasoningcontent"});
   if (!plain) message.json = base::to_text(value);
   return message;
 }
@@ -143,14 +140,17 @@ ScriptTurn read_messages(const Field& messages, const Entry& entry) {
 }
 
 // Files for fine-tuning end with the answer.
-ScriptTurn read_chat(const Field& messages, const Entry& entry) {
-  ScriptTurn step = read_messages(messages, entry);
+ScriptTurn with_answers(ScriptTurn step, const Entry& entry) {
   step.answers = answers_in(answer_field(entry), entry);
   if (step.parts.size() > 1 && step.parts.back().message.role == "assistant") {
     step.answers.push_back(std::move(step.parts.back().message.content));
     step.parts.pop_back();
   }
   return step;
+}
+
+ScriptTurn read_chat(const Field& messages, const Entry& entry) {
+  return with_answers(read_messages(messages, entry), entry);
 }
 
 // ShareGPT. The file's replies are not sent: they only set how long the endpoint's replies must be.
@@ -185,7 +185,7 @@ std::string question_text(Field field) {
 }
 
 ScriptTurn asking_about(const std::string& documents, const std::string& question, const Entry& entry) {
-  Part part = part_of({"user", documents.empty() ? question : documents + "\n\n" + question});
+  Part part = part_of({"user", documents + (documents.empty() || question.empty() ? "" : "\n\n") + question});
   if (!documents.empty()) part.document_bytes = static_cast<int64_t>(documents.size());
   return {.parts = {std::move(part)}, .answers = answers_in(answer_field(entry), entry)};
 }
@@ -196,9 +196,15 @@ ScriptTurn read_question(const Field& field, const Entry& entry) {
   if (!documents && plain_name(field.path()) == "instruction") documents = entry.find({"input"});
   if (entry.find({"image", "images", "audio", "audios", "video", "videos"}))
     entry.remark("had an image, a sound or a video, which is not sent");
+  const std::string context = base::join(texts_in(documents, entry), "\n\n");
+  // LongBench's tasks of summarising and completing code have no question.
+  if (field.value() == "" && !base::trimmed(context).empty()) {
+    entry.remark("had an empty prompt, so only the context is sent");
+    return asking_about(context, "", entry);
+  }
   const bool several = field.path() == "texts";
-  return asking_about(base::join(texts_in(documents, entry), "\n\n"),
-                      question_text(several ? field.with(base::join(texts_in(field, entry), "\n\n")) : field), entry);
+  return asking_about(context, question_text(several ? field.with(base::join(texts_in(field, entry), "\n\n")) : field),
+                      entry);
 }
 
 void force_length(const Field& length, ScriptTurn& step) {
@@ -234,13 +240,7 @@ std::vector<ScriptTurn> read_turns(const Field& turns, const Entry& entry) {
   return steps;
 }
 
-// The tools and the token limit.
-void read_request_settings(const Entry& request, Script& script) {
-  if (const Field tools = request.find({"tools"})) {
-    const Json list = read_list(tools, "a list");
-    if (!list.empty()) script.tools = base::to_text(list);
-    script.tools_tokens = estimated_tokens(script.tools);
-  }
+void read_limit(const Entry& request, Script& script) {
   const Field limit = request.find(Role::max_tokens);
   if (!limit || limit.value() == -1) return;  // llama-server's way to say that there is none
   const int tokens = read_token_count(limit);
@@ -250,7 +250,17 @@ void read_request_settings(const Entry& request, Script& script) {
   }
 }
 
-// OpenAI's batch files and miser's recordings.
+// The tools and the token limit.
+void read_request_settings(const Entry& request, Script& script) {
+  if (const Field tools = request.find({"tools"})) {
+    const Json list = read_list(tools, "a list");
+    if (!list.empty()) script.tools = base::to_text(list);
+    script.tools_tokens = estimated_tokens(script.tools);
+  }
+  read_limit(request, script);
+}
+
+// Batch files and miser's recordings.
 Script read_body(const Field& body, const Entry& entry, bool exact_length) {
   Script script{.steps = {ScriptTurn()}};
   if (!body.object()) return script;
@@ -308,7 +318,21 @@ Json option_value(std::string_view name, const Field& option) {
   return parsed.ok() && (parsed->is_number() || parsed->is_boolean()) ? *parsed : option.value();
 }
 
+// As in a chat's own entry, a last message of the assistant's is the answer.
+Script read_translated_entry(Json chat, const Entry& entry) {
+  for (const char* key : {"continue_final_message", "add_generation_prompt"}) chat.erase(key);
+  Script script = read_body(entry.find({}).with(std::move(chat)), entry, false);
+  script.steps[0] = with_answers(std::move(script.steps[0]), entry);
+  read_limit(entry, script);
+  return script;
+}
+
 Script read_flat_entry(const Entry& entry) {
+  Json options = Json::object();
+  for (const std::string_view name : kRequestOptions) {
+    if (const Field option = entry.find({plain_name(name)})) options[std::string(name)] = option_value(name, option);
+  }
+  if (std::optional<Json> chat = chat_of_entry(entry, options)) return read_translated_entry(*std::move(chat), entry);
   Script script = read_steps(entry);
   std::string system = entry.find(Role::system).text().value_or("");
   if (!system.empty() && !script.steps.empty()) {
@@ -316,10 +340,6 @@ Script read_flat_entry(const Entry& entry) {
     parts.insert(parts.begin(), part_of({"system", std::move(system)}));
   }
   read_request_settings(entry, script);
-  Json options = Json::object();
-  for (const std::string_view name : kRequestOptions) {
-    if (const Field option = entry.find({plain_name(name)})) options[std::string(name)] = option_value(name, option);
-  }
   if (!options.empty()) script.body = base::to_text(options);
   return script;
 }
@@ -331,8 +351,31 @@ Entry::Entry(const Json& object, Status& problem, const Columns* columns) : prob
   for (const auto& member : object.get_ref<const Json::object_t&>()) {
     if (member.second.is_null()) continue;
     const auto is_choice = [&](const auto& choice) { return columns->names(choice.first, member.first); };
-    members_.push_back({plain_name(member.first), &member, columns && std::ranges::any_of(columns->named, is_choice)});
+    members_.push_back({plain_name(member.first), &member.first, &member.second,
+                        columns && std::ranges::any_of(columns->named, is_choice)});
   }
+  if (columns == nullptr) return;
+  for (const auto& choice : columns->named) {
+    const auto is_chosen = [&](const Member& member) { return columns->names(choice.first, *member.name); };
+    if (std::ranges::none_of(members_, is_chosen)) add_nested_member(object, choice.second);
+  }
+}
+
+// `path` has dots between its steps, or is a JSON pointer.
+void Entry::add_nested_member(const Json& object, const std::string& path) {
+  const bool is_pointer = path.starts_with('/');
+  std::vector<std::string> steps = base::split(path, is_pointer ? '/' : '.');
+  const Json* value = &object;
+  for (std::string& step : steps) {
+    if (is_pointer) boost::algorithm::replace_all(step, "~1", "/");
+    if (is_pointer) boost::algorithm::replace_all(step, "~0", "~");
+    const size_t index = base::parse_number<size_t>(step).value_or(value->size());
+    value = value->is_array() && index < value->size() ? &(*value)[index] : base::member(*value, step);
+    if (value == nullptr || value->is_null()) return;
+  }
+  if (steps.empty()) return;
+  for (const Member& member : members_) member.read |= *member.name == steps.front();
+  members_.push_back({"", &path, value, true});
 }
 
 Entry Entry::nested(const Json& object) const {
@@ -343,7 +386,14 @@ Entry Entry::nested(const Json& object) const {
 
 Field Entry::field_of(const Member& member) const {
   member.read = true;
-  return Field::in_file(member.member->second, *problem_, member.member->first);
+  return Field::in_file(*member.value, *problem_, *member.name);
+}
+
+Field Entry::peek(std::string_view name) const {
+  for (const Member& member : members_) {
+    if (member.plain == name && !member.has_role) return Field::in_file(*member.value, *problem_, *member.name);
+  }
+  return find_among({});
 }
 
 Field Entry::find_among(std::span<const std::string_view> names) const {
@@ -359,22 +409,22 @@ Field Entry::find_among(std::span<const std::string_view> names) const {
 Field Entry::find(Role role) const {
   if (!is_named(role)) return find_among(usual_names(role));
   for (const Member& member : members_) {
-    if (member.has_role && columns_->names(role, member.member->first)) return field_of(member);
+    if (member.has_role && columns_->names(role, *member.name)) return field_of(member);
   }
   return find_among({});
 }
 
 void Entry::remark(std::string_view remark) const {
   if (outer_ != nullptr) return outer_->remark(remark);
-  if (std::ranges::count(remarks_, remark) == 0) remarks_.push_back(remark);
+  if (std::ranges::count(remarks_, remark) == 0) remarks_.emplace_back(remark);
 }
 
 std::vector<std::string> Entry::unread() const {
   std::vector<std::string> names;
-  for (const auto& [plain, member, has_role, read] : members_) {
-    const std::string& name = member->first;
-    const bool is_id = plain == "id" || name.ends_with("_id") || name.ends_with("Id") || name.ends_with(" ID");
-    if (!read && !is_id && !name.empty()) names.push_back(name);
+  for (const Member& member : members_) {
+    const std::string& name = *member.name;
+    const bool is_id = member.plain == "id" || name.ends_with("_id") || name.ends_with("Id") || name.ends_with(" ID");
+    if (!member.read && !is_id && !name.empty()) names.push_back(name);
   }
   return names;
 }
@@ -382,6 +432,21 @@ std::vector<std::string> Entry::unread() const {
 void Entry::reject(std::string_view message) const {
   if (problem_->ok()) *problem_ = invalid("{}", message);
 }
+
+Field unpacked(const Field& field) {
+  const auto* text = field.value().get_ptr<const std::string*>();
+  if (text == nullptr || text->find_first_of("[{") != 0) return field;
+  Result<Json> parsed = base::parse_json(*text);
+  if (parsed.ok()) return field.with(*std::move(parsed));
+  if (text->starts_with("[{'role'") || text->starts_with("[{'content'") || text->starts_with("[{'from'")) {
+    field.reject("holds messages as Python prints them; write them with json.dumps, or export JSON Lines");
+  } else if (text->starts_with(R"([{"role")")) {
+    field.reject("holds messages that are cut off or not valid JSON");
+  }
+  return field;
+}
+
+bool lists_messages(const Json& value) { return value.is_array() && !value.empty() && is_message(value.front()); }
 
 int read_token_count(const Field& field) {
   if (!field.value().is_string()) return field.integer(0, kMaxPlannedTokens).value_or(0);
@@ -404,8 +469,8 @@ Json read_list(const Field& field, std::string_view expected) {
 // Naming the column of the prompts' lengths makes a trace of a log that also has their text.
 bool has_prompt(const Entry& entry) {
   if (entry.is_named(Role::prompt_tokens) && !entry.is_named(Role::prompt)) return false;
-  return structure_field(entry, {"body"}) || structure_field(entry, {"messages"}) ||
-         structure_field(entry, {"turns"}) || dialogue_field(entry) || entry.find(Role::prompt);
+  return body_field(entry) || structure_field(entry, {"messages"}) || structure_field(entry, {"turns"}) ||
+         dialogue_field(entry) || entry.find(Role::prompt);
 }
 
 bool is_other_span(const Entry& entry) {
@@ -416,7 +481,7 @@ bool is_other_span(const Entry& entry) {
 
 Script read_prompt_entry(const Entry& entry) {
   const Field length = entry.find(Role::output_tokens);
-  const Field body = unpacked(structure_field(entry, {"body"}));
+  const Field body = as_chat_body(unpacked(body_field(entry)), entry);
   Script script = body ? read_body(body, entry, static_cast<bool>(length)) : read_flat_entry(entry);
   if (script.steps.size() > kMaxTurns) entry.reject(fmt::format("a conversation may have at most {} turns", kMaxTurns));
   script.tag = base::join(texts_in(unpacked(entry.find(Role::category)), entry), ", ");

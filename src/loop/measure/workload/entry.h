@@ -22,34 +22,42 @@ class Entry {
   Field find(std::initializer_list<std::string_view> names) const { return find_among(names); }
   // The member that --column names for the role, or else one with a usual name.
   Field find(Role role) const;
+  // Like find(), but the member still counts as unread.
+  Field peek(std::string_view name) const;
   bool is_named(Role role) const { return columns_ != nullptr && columns_->named.contains(role); }
   // Another object of the file, whose errors go to the same place.
   Entry nested(const Json& object) const;
   void reject(std::string_view message) const;
 
-  // `remark` reads on from "3 entries, first on line 7, ", and must be a literal.
+  // `remark` reads on from "3 entries, first on line 7, ".
   void remark(std::string_view remark) const;
-  const std::vector<std::string_view>& remarks() const { return remarks_; }
+  const std::vector<std::string>& remarks() const { return remarks_; }
   // The names of the members that find() has not given, but for ids.
   std::vector<std::string> unread() const;
 
  private:
   struct Member {
     std::string plain;
-    const Json::object_t::value_type* member;
+    const std::string* name;
+    const Json* value;
     bool has_role = false;  // from --column
     mutable bool read = false;
   };
 
   Field find_among(std::span<const std::string_view> names) const;
   Field field_of(const Member& member) const;
+  void add_nested_member(const Json& object, const std::string& path);
 
   Status* problem_;
   const Columns* columns_;
   const Entry* outer_ = nullptr;
   std::vector<Member> members_;
-  mutable std::vector<std::string_view> remarks_;
+  mutable std::vector<std::string> remarks_;
 };
+
+// A table's cells are all text, and logs keep JSON in strings. Any other value stays as it is.
+Field unpacked(const Field& field);
+bool lists_messages(const Json& value);
 
 // A table's cells are all text, so these also take a string that spells the value.
 // A whole number up to kMaxPlannedTokens; 0 if it is absent.

@@ -53,10 +53,10 @@ TEST(ExportedTimes, ASpreadsheetsDaysAreReadOrAskedAbout) {
 }
 
 TEST(ExportedTimes, DatesMayBeWrittenInManyWays) {
-  for (const char* time :
-       {"2027-01-02T13:01:00.000Z", R"("""2027-01-02T13:01:00.000Z""")", "2027-01-02 14:01+01:00",
-        "2027-1-2 1:01:00 PM", "[02/Jan/2027:08:01:00 -0500]", "Sat, 02 Jan 2027 13:01:00 GMT",
-        "January 2, 2027, 1:01 pm", "02.01.2027 13:01:00", "Sat Jan 02 2027 14:01:00 GMT+0100", "2027.01.02 13:01:00"})
+  for (const char* time : {"2027-01-02T13:01:00.000Z", R"("""2027-01-02T13:01:00.000Z""")", "2027-01-02 14:01+01:00",
+                           "2027-1-2 1:01:00 PM", "[02/Jan/2027:08:01:00 -0500]", "Sat, 02 Jan 2027 13:01:00 GMT",
+                           "January 2, 2027, 1:01 pm", "Jan 2, 2027 @ 13:01:00.000", "02.01.2027 13:01:00",
+                           "Sat Jan 02 2027 14:01:00 GMT+0100", "2027.01.02 13:01:00"})
     EXPECT_EQ(last_arrival({"2027-01-02 13:00:00", time}), "60000") << time;
   EXPECT_TRUE(last_arrival({"2027-01-02 13:00:00", "5"}).starts_with("line 3: timestamp must be written in the same"));
   EXPECT_TRUE(last_arrival({"2027-01-02 13:00:00"}, {"time=timestamp:ms"}).starts_with("timestamp holds dates"));
@@ -98,6 +98,60 @@ TEST(ExportedTable, AColumnCanBeNamed) {
   EXPECT_TRUE(read("csv", text, naming({"answer=Antwort"}))[0].starts_with(R"(no entry has "Antwort")"));
   for (const Texts& wrong : {Texts{"reply=a"}, Texts{"answer="}, Texts{"a", "prompt=b"}})
     EXPECT_EQ(load_file("csv", text, naming(wrong)).error().kind, ErrorKind::usage);
+}
+
+TEST(ExportedTable, AColumnMayBeNested) {
+  const std::string text = R"({"inputs": {"question": "a"}, "outputs": [{"x/y": "b"}]})";
+  for (const Texts& names :
+       {Texts{"inputs.question", "answer=outputs.0.x/y"}, Texts{"/inputs/question", "answer=/outputs/0/x~1y"}}) {
+    EXPECT_EQ(read("jsonl", text, naming(names)), Texts{"user:a >256 =b"}) << names[0];
+    EXPECT_EQ(notes_of("jsonl", text, names).find("Not read"), std::string::npos);
+  }
+  EXPECT_TRUE(read("jsonl", text, naming({"inputs.query"}))[0].starts_with(R"(line 1: there is no "inputs.query")"));
+}
+
+TEST(ExportedTable, AStrayQuoteMergesNoRowsUnnoticed) {
+  const std::string tabs = "prompt\tanswer\n\"To be\ta\n\"Hamlet\" is?\tb\n5\"\tc\n\"x \"\"y\"\"\"\td\n";
+  EXPECT_EQ(read("tsv", tabs),
+            (Texts{"user:\"To be >256 =a", "user:\"Hamlet\" is? >256 =b", "user:5\" >256 =c", "user:x \"y\" >256 =d"}));
+  EXPECT_TRUE(notes_of("tsv", tabs).starts_with("2 entries, first on line 2, had a quote that encloses no cell"));
+  EXPECT_EQ(read("tsv", "prompt\tanswer\n\"a\nb\"\tc"), Texts{"user:a\nb >256 =c"});
+  EXPECT_NE(notes_of("csv", "prompt,answer\n\"To be,a\nSecond,b\n5\",c").find("look like rows"), std::string::npos);
+}
+
+TEST(ExportedTable, MarkdownsRulesAreNoPrompts) {
+  EXPECT_EQ(read("md", "| prompt | answer |\n|:--|--:|\n| \"a\" \\| b | c |\n"), Texts{"user:\"a\" | b >256 =c"});
+  EXPECT_EQ(read("txt", "| prompt |\n| --- |\n| a |\n"), Texts{"user:a >256"});
+  EXPECT_EQ(read("md", "a\n---\nb"), (Texts{"user:a >256", "user:b >256"}));
+  EXPECT_TRUE(read("md", "| Frage |\n|---|\n| a |")[0].ends_with("--column prompt=NAME"));
+}
+
+TEST(ExportedTable, ADataFrameReadsInEachOrientation) {
+  for (const char* text :
+       {R"({"question": {"0": "a", "1": "b"}, "answer": {"0": "c", "1": null}})",
+        R"({"0": {"question": "a", "answer": "c"}, "1": {"question": "b", "answer": null}})",
+        R"({"columns": ["question", "answer"], "index": [0, 1], "data": [["a", "c"], ["b", null]]})"})
+    EXPECT_EQ(read("json", text), (Texts{"user:a >256 =c", "user:b >256"})) << text;
+}
+
+TEST(OtherBenchmarks, RagasAndLongBench) {
+  EXPECT_EQ(read("jsonl", R"({"question": "q", "contexts": ["a", "b"], "answer": "old", "ground_truth": "t"})"),
+            Texts{"user:a\n\nb\n\nq >256 =t"});
+  EXPECT_EQ(read("jsonl", R"({"input": "", "context": "c", "answers": ["s"]})"), Texts{"user:c >256 =s"});
+}
+
+TEST(ExportedLog, RequestsOfMessagesAndResponsesBecomeChats) {
+  const std::string messages =
+      R"({"system": [{"type": "text", "text": "s"}], "max_tokens": 9, "messages": [{"role": "user", "content": "u"}]})";
+  const std::string responses = R"({"instructions": "s", "input": "u", "max_output_tokens": 9})";
+  for (const std::string& text : {messages, R"({"params": )" + messages + "}", R"({"input": )" + messages + "}",
+                                  responses, R"({"url": "/v1/responses", "body": )" + responses + "}"})
+    EXPECT_TRUE(read("jsonl", text)[0].starts_with("system:s|user:u >9")) << read("jsonl", text)[0];
+  EXPECT_NE(notes_of("jsonl", R"({"instructions": "s", "input": "u", "tools": [{"type": "web_search"}]})")
+                .find("had a request of Responses in which tools[].type is"),
+            std::string::npos);
+  EXPECT_EQ(read("jsonl", R"({"params": {"messages": [{"role": "user"}]}})"),
+            Texts{"line 1: in this request of Messages, messages[0].content is required"});
 }
 
 TEST(ExportedTable, ColumnsThatAreNotReadAreNamed) {

@@ -37,7 +37,7 @@ class EntryList {
     int64_t first_line = 0;
   };
 
-  Status add_all(const Json& entries, int64_t line);
+  Status add_all(const Json& entries, std::string_view name, int64_t line);
   Status add_script(Script script, int64_t line);
   Status add_prompt(const Entry& entry, int64_t line);
   Status add_row(const Entry& entry, int64_t line);
@@ -83,6 +83,7 @@ Status EntryList::add(const Json& entry, int64_t line) {
   if (entry.is_string()) return add(Json{{"prompt", entry}}, line);
   if (entry.is_array()) return add(Json{{"messages", entry}}, line);
   if (!entry.is_object()) return invalid("an entry must be an object or a string, not {}", base::excerpt(entry));
+  if (const std::optional<Json> rows = data_frame_rows(entry)) return add_all(*rows, "rows", line);
   if (entry.contains("role") && entry.contains("content")) {
     return invalid(R"(this is one message, not a prompt; write each prompt as {{"messages": [...]}})");
   }
@@ -96,7 +97,7 @@ Status EntryList::add(const Json& entry, int64_t line) {
   const Json& articles = list_in(entry, "data");
   if (!prompt && !articles.empty()) {
     return base::member(articles.front(), "paragraphs") != nullptr ? add_squad(articles, line)
-                                                                   : add_all(articles, line);
+                                                                   : add_all(articles, "data", line);
   }
   if (!prompt && !fields.find(Role::prompt_tokens)) {
     if (fields.find({"resourcespans", "observations", "spans"}))
@@ -120,7 +121,7 @@ Status EntryList::add(const Json& entry, int64_t line) {
 void EntryList::review(const Entry& entry, int64_t line) {
   constexpr size_t kReviewedEntries = 100;
   constexpr size_t kMostUnread = 1000;
-  for (const std::string_view text : entry.remarks()) remark(std::string(text), line);
+  for (const std::string& text : entry.remarks()) remark(text, line);
   for (const auto& [role, name] : columns_.named) {
     if (!found_.contains(role) && entry.find(role)) found_.insert(role);
   }
@@ -142,10 +143,10 @@ std::optional<std::string> EntryList::unread_note() const {
       unread_.size() > kListed ? fmt::format(" and {} more", unread_.size() - kListed) : "", trace ? "time" : "answer");
 }
 
-Status EntryList::add_all(const Json& entries, int64_t line) {
+Status EntryList::add_all(const Json& entries, std::string_view name, int64_t line) {
   for (size_t i = 0; i < entries.size(); ++i) {
     if (const Status added = add(entries[i], line); !added.ok())
-      return added.error().within(fmt::format("data[{}]", i));
+      return added.error().within(fmt::format("{}[{}]", name, i));
   }
   return {};
 }
@@ -172,7 +173,8 @@ Status EntryList::add_prompt(const Entry& entry, int64_t line) {
   }
   const std::string route = entry.find({"body"}) ? entry.find({"url"}).text().value_or("") : "";
   MISER_TRY(problem_);
-  if (!route.empty() && !route.ends_with("/chat/completions")) {
+  if (!route.empty() && !route.ends_with("/chat/completions") && !route.ends_with("/responses") &&
+      !route.ends_with("/messages")) {
     remark("had a url other than the chat route's; every entry goes to the one route that is measured", line);
   }
   // In a data set, a timestamp says when the text was collected, so only offset_ms sets the timing unasked.
@@ -323,6 +325,10 @@ Status read_prompt_lines(std::string_view text, EntryList& entries) {
       entries.remark("is a header, and will not be sent", line);
       return {};
     }
+    if (is_rule_line(prompt)) {
+      entries.remark("had only a rule of dashes, and will not be sent", line);
+      return {};
+    }
     if (prompt.find('\t') != std::string_view::npos)
       entries.remark("had a tab, and will be sent whole; --column prompt=NAME reads the file as a table", line);
     return entries.add(std::string(prompt), line);
@@ -343,17 +349,16 @@ Status read_entries(std::string_view text, std::string_view extension, EntryList
   }
   MISER_TRY(each_line(text, check_utf8));
   const Columns& columns = entries.columns();
-  const bool table = extension == "csv" || extension == "tsv" || !columns.named.empty();
+  const bool table = extension == "csv" || extension == "tsv" || !columns.named.empty() ||
+                     (extension == "md" && first.starts_with('|'));
   const std::optional<TableHeader> header = find_header(text, columns);
   if (!header || !(table || header->certain)) {
     if (table) MISER_TRY(check_not_log(text));
     return table ? no_header(text, columns) : read_prompt_lines(text, entries);
   }
-  return each_table_entry(text, *header, columns, [&](const Json& row, int64_t line) -> Status {
-    if (!row.is_null()) return entries.add(row, line);
-    entries.remark("came before the header, and will not be sent", line);
-    return {};
-  });
+  return each_table_entry(
+      text, *header, columns, [&](const Json& row, int64_t line) { return entries.add(row, line); },
+      [&](std::string remark, int64_t line) { entries.remark(std::move(remark), line); });
 }
 
 Result<FileContents> read_contents(std::string_view bytes, std::string_view extension, Columns columns) {

@@ -122,6 +122,32 @@ class CsvParser {
   int64_t cell_line_ = 0;  // where the current cell began
 };
 
+// With their line breaks, and the blank ones too.
+Status each_whole_line(std::string_view text, const PieceReader& read) {
+  for (TextWalk walk(text); !walk.ended();) {
+    const size_t start = walk.at();
+    const int64_t line = walk.line();
+    while (!walk.ended() && walk.line() == line) walk.take();
+    MISER_TRY(read(walk.since(start), line));
+  }
+  return {};
+}
+
+std::vector<std::string> literal_cells(std::string_view line, char separator) {
+  std::vector<std::string> cells(1);
+  for (const char c : line) {
+    if (c != separator) {
+      cells.back() += c;
+    } else if (c == '|' && cells.back().ends_with('\\')) {
+      cells.back().back() = c;
+    } else {
+      cells.emplace_back();
+    }
+  }
+  for (std::string& cell : cells) cell = std::string(base::trimmed(cell));
+  return cells;
+}
+
 }  // namespace
 
 Error at_line(int64_t line, const Error& error) { return error.within(fmt::format("line {}", line)); }
@@ -162,15 +188,39 @@ Status each_array_item(std::string_view text, const PieceReader& read) {
 
 Status each_row(std::string_view text, char separator, const RowReader& read) {
   CsvParser parser(separator);
-  for (TextWalk walk(text); !walk.ended();) {
-    const size_t start = walk.at();
-    const int64_t line = walk.line();
-    while (!walk.ended() && walk.line() == line) walk.take();
-    MISER_TRY(parser.feed(walk.since(start), line));
-    MISER_TRY(parser.deliver(read));
-  }
+  const auto take_line = [&](std::string_view piece, int64_t line) -> Status {
+    MISER_TRY(parser.feed(piece, line));
+    return parser.deliver(read);
+  };
+  MISER_TRY(each_whole_line(text, take_line));
   MISER_TRY(parser.finish());
   return parser.deliver(read);
+}
+
+bool has_row_on_each_line(std::string_view text, char separator, size_t count, int64_t first) {
+  const auto check = [&](std::string_view piece, int64_t line) -> Status {
+    const bool fits = static_cast<size_t>(std::ranges::count(piece, separator)) == count;
+    return line < first || fits || base::trimmed(piece).empty() ? Status() : Error();
+  };
+  return each_whole_line(text, check).ok();
+}
+
+Status each_line_as_row(std::string_view text, char separator, const RowReader& read,
+                        const std::function<void(int64_t line)>& on_stray_quote) {
+  return each_whole_line(text, [&](std::string_view piece, int64_t line) -> Status {
+    std::vector<std::string> cells = literal_cells(piece, separator);
+    if (separator != '|' && piece.find('"') != std::string_view::npos) {
+      const auto take_unquoted = [&cells](std::vector<std::string>& unquoted, int64_t /*line*/) -> Status {
+        if (unquoted.size() != cells.size()) return Error();
+        cells = unquoted;
+        return {};
+      };
+      if (!each_row(piece, separator, take_unquoted).ok()) on_stray_quote(line);
+    }
+    if (std::ranges::all_of(cells, &std::string::empty)) return {};
+    const Status status = read(cells, line);
+    return status.ok() ? status : at_line(line, status.error());
+  });
 }
 
 }  // namespace miser::measure

@@ -29,4 +29,12 @@ Status each_array_item(std::string_view text, const PieceReader& read);
 using RowReader = std::function<Status(std::vector<std::string>& cells, int64_t line)>;
 Status each_row(std::string_view text, char separator, const RowReader& read);
 
+// Whether each line from `first` on that is not blank has `count` separators, so that no cell goes on over lines.
+bool has_row_on_each_line(std::string_view text, char separator, size_t count, int64_t first);
+
+// Like each_row(), for a table with a row on each line. A quote that encloses no cell is text, and `on_stray_quote`
+// gets its line. With '|' as the separator all quotes are text, and so is "\|", as in Markdown.
+Status each_line_as_row(std::string_view text, char separator, const RowReader& read,
+                        const std::function<void(int64_t line)>& on_stray_quote);
+
 }  // namespace miser::measure

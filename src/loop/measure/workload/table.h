@@ -30,8 +30,15 @@ std::optional<TableHeader> find_header(std::string_view text, const Columns& col
 // Why find_header() found none.
 Error no_header(std::string_view text, const Columns& columns);
 
-// Gives each row as an object, without its empty cells. A row before the header is given as null.
+// Whether the line is one that Markdown draws, such as "---" or "|:--|--:|".
+bool is_rule_line(std::string_view line);
+
+// Gives each row as an object, without its empty cells. A remark reads on from "3 entries, first on line 7, ".
 Status each_table_entry(std::string_view text, const TableHeader& header, const Columns& columns,
-                        const std::function<Status(const Json& row, int64_t line)>& read);
+                        const std::function<Status(const Json& row, int64_t line)>& read,
+                        const std::function<void(std::string remark, int64_t line)>& remark);
+
+// The rows of a table that pandas' to_json() wrote by columns, by index or split. Nothing for any other object.
+std::optional<Json> data_frame_rows(const Json& document);
 
 }  // namespace miser::measure
