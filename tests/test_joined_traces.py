@@ -1,6 +1,8 @@
 """A run joined to the traces of its requests, which OpenTelemetry's own SDK records."""
 
+import gzip
 import json
+import signal
 import socket
 import subprocess
 import threading
@@ -8,6 +10,7 @@ import time
 from contextlib import contextmanager, nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
 from opentelemetry import propagate, trace
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -20,7 +23,9 @@ ROUTE = ['--body-template={"question": "{{prompt}}"}', "--text-pointer=/text", "
 
 
 @contextmanager
-def application(processor, search=0.01, reply=0.05, workers=None, buffers=False, propagates=True):
+def application(
+    processor, search=0.01, reply=0.05, workers=None, middleware=0, buffers=False, propagates=True, ends_early=False
+):
     """Searches, and streams a model's reply. Its clock is an hour ahead. Yields its URL."""
     provider = TracerProvider()
     provider.add_span_processor(processor)
@@ -39,10 +44,17 @@ def application(processor, search=0.01, reply=0.05, workers=None, buffers=False,
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
             caller = propagate.extract(self.headers) if propagates else None
+            time.sleep(middleware)
             self.send_response(200)
             self.send_header("Content-Type", "text/event-stream")
+            if buffers:
+                assert "gzip" in self.headers["Accept-Encoding"]
+                self.send_header("Content-Encoding", "gzip")
             self.end_headers()
             event, held = b'data: {"text": "word "}\n\n', b""
+            if ends_early:  # as Flask's span does, before its generator runs
+                with span("POST /ask", context=caller, kind=trace.SpanKind.SERVER):
+                    caller = None
             with pool, span("POST /ask", context=caller, kind=trace.SpanKind.SERVER) as root:
                 with span("search", attributes={"openinference.span.kind": "RETRIEVER"}):
                     time.sleep(search)
@@ -55,7 +67,7 @@ def application(processor, search=0.01, reply=0.05, workers=None, buffers=False,
                     else:
                         self.wfile.write(event)
                     time.sleep(reply)
-            self.wfile.write(held + event)
+            self.wfile.write(gzip.compress(held + event) if buffers else event)
 
         def log_message(self, *_):
             pass
@@ -93,8 +105,8 @@ def test_a_wait_for_the_web_servers_workers_is_a_queue_that_the_traces_alone_do_
     assert said["actions"][0]["predicted_ms"] < summary["total_ms"]["p95"] / 2
 
 
-def test_a_proxy_that_holds_the_stream_back_is_the_network(miser, tmp_path):
-    load = ["--rate=20", "--requests=20"]
+def test_a_compressor_that_holds_the_stream_back_is_the_network(miser, tmp_path):
+    load = ["--rate=20", "--requests=20", "-H", "Accept-Encoding: gzip"]
     said, summary = joined(miser, tmp_path, "ttft.p95=300ms", load, reply=0.8, buffers=True)
     assert said["cause"] == "network"
     assert abs(said["measured"] - summary["ttft_ms"]["p95"]) < 0.1
@@ -102,21 +114,35 @@ def test_a_proxy_that_holds_the_stream_back_is_the_network(miser, tmp_path):
     assert said["actions"][0]["predicted_ms"] < summary["ttft_ms"]["p95"] / 2
 
 
-def test_traces_with_ids_of_their_own_are_not_used_and_the_diagnosis_says_why(miser, tmp_path):
-    said, _ = joined(miser, tmp_path, "total.p95=30ms", ["--rate=40", "--requests=20"], propagates=False)
-    assert "traceparent" in said["doubts"][0]
+def test_slow_middleware_comes_before_the_root_span(miser, tmp_path):
+    said, _ = joined(miser, tmp_path, "ttft.p95=300ms", ["--rate=20", "--requests=12"], middleware=0.6)
+    assert said["cause"] == "network"
+    assert said["slow_request"]["spans"][1]["start_ms"] > 500
+    assert said["actions"][0]["lever"] == "move_closer"
+
+
+@pytest.mark.parametrize(
+    ("fault", "why"), [({"propagates": False}, "traceparent"), ({"ends_early": True}, "generator")]
+)
+def test_traces_that_cannot_explain_the_wait_are_not_used_and_the_diagnosis_says_why(miser, tmp_path, fault, why):
+    said, _ = joined(miser, tmp_path, "total.p95=30ms", ["--rate=40", "--requests=20"], **fault)
+    assert why in said["doubts"][0]
     assert "stages" not in said
 
 
 def test_measure_receives_the_spans_shows_the_stages_and_saves_them_beside_the_run(miser, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    exporter = BatchSpanProcessor(OTLPSpanExporter(f"http://127.0.0.1:{port}/v1/traces"), schedule_delay_millis=500)
-    run = tmp_path / "run.json"
+    exporter = BatchSpanProcessor(OTLPSpanExporter(f"http://127.0.0.1:{port}/v1/traces"))
+    run, load = tmp_path / "run.json", ["--rate=20", "--requests=20", "--slo=ttft.p95=300ms"]
     with application(exporter, search=0.6) as url:
-        load = ["--rate=20", "--requests=20", "--slo=ttft.p95=300ms"]
-        done = call(miser, "measure", url, *ROUTE, *load, "--watch", f"--watch-port={port}", "-o", run)
-    assert done.returncode == 3, done.stderr
-    assert "search" in done.stdout.partition("Stages on the critical path")[2]
+        command = [miser, "measure", url, *ROUTE, *load, "--watch", f"--watch-port={port}", "-o", run]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+            assert any("for the last spans" in line for line in process.stderr)
+            assert exporter.force_flush()
+            process.send_signal(signal.SIGINT)  # It ends the wait, and loses nothing.
+            printed, logged = process.communicate()
+    assert process.returncode == 3, logged
+    assert "search" in printed.partition("Stages on the critical path")[2]
     said = json.loads(call(miser, "isolate", run, tmp_path / "run.traces.jsonl", "--json").stdout)
     assert (said["cause"], said["stage"], said["requests"]) == ("application", "search", 20)

@@ -118,8 +118,9 @@ def test_endings(through_both):
     for ending in (choice(finish="MAX_TOKENS"), choice(finish="stop", native_finish_reason="max_tokens")):
         record, reply = through_both(stream([FOUR, ending], DONE))
         assert record["finish_reason"] == reply.json["choices"][0]["finish_reason"] == "length"
+    # They differ on purpose: the reply can be timed, but a gateway would have to make its finish_reason up.
     record, reply = through_both(stream([FOUR], DONE))
-    assert (record["outcome"], reply.status) == ("truncated", 502)
+    assert (record["outcome"], reply.status) == ("ok", 502)
 
 
 def test_half_a_surrogate_pair_in_a_whole_reply(through_both):

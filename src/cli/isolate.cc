@@ -3,7 +3,7 @@
 #include "cli/command.h"
 #include "core/base/json.h"
 #include "core/run/run_file.h"
-#include "loop/isolate/application/application.h"
+#include "loop/isolate/application/joined.h"
 #include "loop/isolate/diagnosis.h"
 #include "loop/loadtest/loadtest.h"
 #include "loop/report/application.h"

@@ -2,6 +2,7 @@
 #include "cli/command.h"
 #include "core/base/log.h"
 #include "core/run/run_file.h"
+#include "loop/isolate/application/joined.h"
 #include "loop/loadtest/loadtest.h"
 #include "loop/report/application.h"
 #include "loop/report/terminal.h"

@@ -34,7 +34,7 @@ Result<Runs> runs_to_compare(const std::vector<std::string>& operands, const Set
 
 Status gate_status(const reassess::Comparison& comparison) {
   if (!comparison.fails() && comparison.after.target && !comparison.target_met) {
-    return invalid("{}", comparison.after.target->sentence());
+    return invalid("{}", comparison.headline);
   }
   if (!comparison.fails()) return {};
   return failure(ErrorKind::missed, "{}",

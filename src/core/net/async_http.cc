@@ -12,6 +12,7 @@
 #include <unordered_map>
 
 #include "core/base/machine.h"
+#include "core/base/words.h"
 #include "core/net/curl_setup.h"
 
 namespace miser::net {
@@ -101,6 +102,10 @@ struct OpenRequest : std::enable_shared_from_this<OpenRequest> {
       curl_easy_setopt(easy, CURLOPT_POSTFIELDS, body.data());
       request.headers.emplace_back("Expect:");  // or a large body would wait for a 100
     }
+    const auto offers_coding = [](const std::string& line) {
+      return base::lower_case(line.substr(0, line.find(':'))) == "accept-encoding";
+    };
+    if (std::ranges::any_of(request.headers, offers_coding)) curl_easy_setopt(easy, CURLOPT_ACCEPT_ENCODING, "");
     headers = curl_setup::header_list(request.headers);
     curl_easy_setopt(easy, CURLOPT_HTTPHEADER, headers.get());
     curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, detail.data());

@@ -121,6 +121,7 @@ std::string stages_text(const isolate::ApplicationDiagnosis& application, Style 
   Screen screen(style.colour);
   draw_slow_request(screen, application.slow_request);
   screen.table(stage_table(application));
+  screen.list("Doubts", application.diagnosis.doubts, Tone::caution);
   screen.list("Notes", application.notes);
   return screen.text();
 }

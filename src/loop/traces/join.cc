@@ -21,35 +21,53 @@ std::string comparable_id(std::string_view id) {
 
 double length_of(const Trace& trace) { return trace.spans.front().end - trace.spans.front().start; }
 
-// By request: the index of its trace, or -1. If a proxy tried twice, there are two, and the later gave the reply.
-std::vector<int> traces_of(const run::Run& run, const TraceSet& set) {
-  std::unordered_map<std::string, int> by_id;
-  for (int i = 0; i < std::ssize(set.traces); ++i) by_id[comparable_id(set.traces[i].id)] = i;
-  std::vector<int> found;
-  for (const run::Record& record : run.requests) {
-    const auto trace = record.trace_id.empty() ? by_id.end() : by_id.find(comparable_id(record.trace_id));
-    found.push_back(trace == by_id.end() ? -1 : trace->second);
+// A request's trace. If a proxy tried it again there are several, and the last gave the reply.
+struct Match {
+  int trace = -1;
+  int attempts = 0;
+};
+
+std::vector<Match> matches_of(const run::Run& run, const TraceSet& set) {
+  std::unordered_map<std::string, Match> by_id;
+  for (int i = 0; i < std::ssize(set.traces); ++i) {
+    Match& match = by_id[comparable_id(set.traces[i].id)];
+    match = {i, match.attempts + 1};
   }
-  return found;
+  std::vector<Match> matches;
+  for (const run::Record& record : run.requests) {
+    const auto found = record.trace_id.empty() ? by_id.end() : by_id.find(comparable_id(record.trace_id));
+    matches.push_back(found == by_id.end() ? Match() : found->second);
+  }
+  return matches;
 }
 
-// The application's clock less the client's. As in NTP, the requests that arrived soonest took half a round trip. A low
-// percentile stands for those, so that one replica with a slow clock does not set it.
-double clock_offset(const run::Run& run, const TraceSet& set, const std::vector<int>& found) {
-  std::vector<double> differences;
-  for (size_t i = 0; i < found.size(); ++i) {
-    if (found[i] >= 0) differences.push_back(set.traces[found[i]].started - run.requests[i].sent);
+bool covers_a_model_call(const Trace& trace) {
+  return std::ranges::any_of(
+      trace.spans, [&](const Span& span) { return span.kind == SpanKind::model && span.end <= trace.spans[0].end; });
+}
+
+// The application's clock less the client's. As in NTP, the quickest messages took half a round trip; a percentile
+// stands for those, so that one replica with another clock does not decide. They are the replies' ends if the root
+// spans cover the replies, and otherwise the requests.
+double clock_offset(const run::Run& run, const TraceSet& set, const std::vector<Match>& matches) {
+  std::vector<double> by_start;
+  std::vector<double> by_end;
+  for (size_t i = 0; i < matches.size(); ++i) {
+    if (matches[i].trace < 0 || !run::succeeded(run.requests[i])) continue;
+    const Trace& trace = set.traces[matches[i].trace];
+    by_start.push_back(trace.started - run.requests[i].sent);
+    if (covers_a_model_call(trace)) by_end.push_back(trace.started + length_of(trace) - run.requests[i].ended);
   }
-  return run::percentile(std::move(differences), 1).value_or(0) -
-         run::median(run.endpoint.round_trips_ms).value_or(0) / 2;
+  const double one_way = run::median(run.endpoint.round_trips_ms).value_or(0) / 2;
+  if (2 * by_end.size() > by_start.size()) return *run::percentile(std::move(by_end), 99) + one_way;
+  return run::percentile(std::move(by_start), 1).value_or(0) - one_way;
 }
 
 Span caller_of(const run::Record& record, const Trace& trace, double offset) {
   const double total = run::total(record);
-  // The root span lies within the request, whatever the clocks say.
-  const double before =
-      std::clamp(trace.started - offset - record.planned, 0.0, std::max(0.0, total - length_of(trace)));
-  const double start = trace.spans.front().start - before;
+  // Whatever the clocks say, the root span lies within the request, and began before the first chunk came.
+  const double latest = std::min(total - length_of(trace), run::ttft(record).value_or(total));
+  const double start = -std::clamp(trace.started - offset - record.planned, 0.0, std::max(0.0, latest));
   return {.name = "(outside the application)",
           .start = start,
           .end = start + total,
@@ -60,23 +78,28 @@ Span caller_of(const run::Record& record, const Trace& trace, double offset) {
 
 }  // namespace
 
-std::vector<const run::Record*> join(const run::Run& run, int phase, TraceSet& set) {
-  const std::vector<int> found = traces_of(run, set);
-  const double offset = clock_offset(run, set, found);
+Gaps join(const run::Run& run, int phase, TraceSet& set) {
+  const std::vector<Match> matches = matches_of(run, set);
+  const double offset = clock_offset(run, set, matches);
   for (Trace& trace : set.traces) trace.is_bystander = true;
-  std::vector<const run::Record*> untraced;
-  for (size_t i = 0; i < found.size(); ++i) {
+  Gaps gaps;
+  for (size_t i = 0; i < matches.size(); ++i) {
     const run::Record& record = run.requests[i];
     if (!run::succeeded(record) && !run::failed(record)) continue;
-    if (found[i] < 0) {
-      if (record.phase == phase) untraced.push_back(&record);
+    const bool is_judged = record.phase == phase;
+    if (matches[i].trace < 0) {
+      if (is_judged) gaps.untraced.push_back(&record);
       continue;
     }
-    Trace& trace = set.traces[found[i]];
+    Trace& trace = set.traces[matches[i].trace];
     trace.caller = std::make_shared<const Span>(caller_of(record, trace, offset));
-    trace.is_bystander = record.phase != phase;
+    trace.is_bystander = !is_judged;
+    if (!is_judged) continue;
+    if (matches[i].attempts > 1) gaps.repeated.push_back(&record);
+    if (run::succeeded(record) && !covers_a_model_call(trace) && 2 * length_of(trace) < run::total(record))
+      gaps.uncovered.push_back(&record);
   }
-  return untraced;
+  return gaps;
 }
 
 }  // namespace miser::traces

@@ -10,6 +10,7 @@
 #include "app/terminal.h"
 #include "core/base/log.h"
 #include "loop/loadtest/flags.h"
+#include "loop/loadtest/progress.h"
 #include "loop/watch/receiver.h"
 
 namespace miser::watch {
@@ -57,8 +58,14 @@ Result<TracedRun> measure_traced(const std::string& url, const Settings& setting
   base::log("receiving traces; the application needs OTEL_EXPORTER_OTLP_ENDPOINT={}", (*receiver)->http().url());
 
   MISER_ASSIGN(run::Run run, loadtest::measure_url(url, settings, probes));
+  // Ctrl-C ends the wait, unless one has already ended the run.
+  loadtest::RunProgress progress;
+  const auto is_stopped = progress.watcher().stop;
+  const bool was_stopped = is_stopped();
   base::log("waiting {} s for the last spans", kLateness.count());
-  std::this_thread::sleep_for(kLateness);
+  for (const auto end = base::Clock::now() + kLateness; base::Clock::now() < end && is_stopped() == was_stopped;) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
   receiver->reset();
   if (const Status saved = window->save(); !saved.ok()) {
     base::log("the spans were not saved: {}", saved.error().message);

@@ -5,14 +5,13 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <utility>
 
 #include "core/base/json.h"
 #include "core/run/summary_json.h"
 #include "core/run/units.h"
 #include "loop/isolate/application/explanation.h"
 #include "loop/isolate/application/proposals.h"
-#include "loop/traces/assemble.h"
-#include "loop/traces/join.h"
 
 namespace miser::isolate {
 namespace application {
@@ -225,47 +224,16 @@ JudgedTraces judge_traces(const traces::TraceSet& set, const std::optional<run::
   return judged;
 }
 
-JoinedDiagnosis diagnose_joined(const run::Run& run, traces::TraceSet set, const run::Slo& slo) {
-  JoinedDiagnosis joined{.outside = diagnose(run, slo)};
-  const Diagnosis& outside = joined.outside;
-  const auto without_traces = [&](std::string_view why) {
-    joined.outside.doubts.insert(joined.outside.doubts.begin(), fmt::format("The traces were not used: {}.", why));
-    return joined;
+std::optional<ApplicationDiagnosis> explain_verdict(const traces::TraceSet& set, const run::Verdict& verdict,
+                                                    std::string_view limit) {
+  application::Analysis analysis(set, verdict.slo, {});
+  const run::Verdict own = std::exchange(analysis.subject.verdict, verdict);
+  const auto is_over = [&](const run::LimitVerdict& each) {
+    return each.limit.name() == limit && each.observed && each.observed->value > each.limit.ms;
   };
-  const run::Records untraced = traces::join(run, outside.phase, set);
-  if (std::ranges::all_of(set.traces, &traces::Trace::is_bystander)) {
-    return without_traces(set.traces.empty()
-                              ? "none came. Check the application's OTEL_EXPORTER_OTLP_ENDPOINT, and that "
-                                "its protocol is http/protobuf"
-                              : "none has the id of a request of the load. The application's web "
-                                "framework needs instrumentation that reads the traceparent header");
-  }
-  const run::Verdict verdict = run::judge(run, outside.phase, slo);
-  if (outside.cause == Cause::client) return without_traces("the load generator's own lag is not in them");
-  if (verdict.met != outside.target_met) return without_traces("the load itself does not miss the target");
-
-  application::Analysis analysis(set, slo, {});
-  application::Subject& subject = analysis.subject;
-  const auto is_missed = [](const run::Verdict& judged, const std::string& limit) {
-    if (limit == "errors") return !judged.errors_met;
-    return std::ranges::any_of(judged.limits, [&](const run::LimitVerdict& each) {
-      return each.limit.name() == limit && each.observed && each.observed->value > each.limit.ms;
-    });
-  };
-  if (verdict.met == false && !is_missed(subject.verdict, outside.limit)) {
-    return without_traces(fmt::format("they do not show the miss of {}", outside.limit));
-  }
-  subject.verdict = verdict;
-  ApplicationDiagnosis& inside = joined.inside.emplace(application::diagnose_subject(set, subject, false));
-  inside.diagnosis.phase = outside.phase;
-  const auto misses = [&](const run::Record* record) { return !slo.admits(*record); };
-  const auto unseen = std::ranges::count_if(untraced, misses);
-  if (const auto all = std::ranges::count_if(run::records_of(run, outside.phase), misses); 10 * unseen > all) {
-    inside.diagnosis.doubts.push_back(
-        fmt::format("{} of the {} requests that miss have no trace, and may have another cause.", unseen, all));
-  }
-  traces::add_note(inside.notes, std::ssize(untraced), "request has", "requests have", "no trace.");
-  return joined;
+  const bool shows_miss = limit == "errors" ? !own.errors_met : std::ranges::any_of(own.limits, is_over);
+  if (verdict.met == false && !shows_miss) return std::nullopt;
+  return application::diagnose_subject(set, analysis.subject, false);
 }
 
 Json to_json(const ApplicationDiagnosis& result) {

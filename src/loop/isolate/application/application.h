@@ -82,12 +82,9 @@ struct JudgedTraces {
 JudgedTraces judge_traces(const traces::TraceSet& set, const std::optional<run::Slo>& slo,
                           std::string_view endpoint = {});
 
-// A run and the traces of its requests. The client's clock gives the verdict, and the traces explain it.
-struct JoinedDiagnosis {
-  Diagnosis outside;                           // of the run alone; if there is no `inside`, a doubt says why
-  std::optional<ApplicationDiagnosis> inside;  // empty if the traces cannot explain that verdict
-};
-JoinedDiagnosis diagnose_joined(const run::Run& run, traces::TraceSet set, const run::Slo& slo);
+// For a verdict from another clock. Nothing if that is a miss, and the traces do not miss the limit of this name.
+std::optional<ApplicationDiagnosis> explain_verdict(const traces::TraceSet& set, const run::Verdict& verdict,
+                                                    std::string_view limit);
 
 // The keys of a Diagnosis, and those that docs/applications.md adds.
 nlohmann::ordered_json to_json(const ApplicationDiagnosis& result);

@@ -492,6 +492,32 @@ TEST_F(Application, DoesNotTakeACpusSlowPrefillForJitter) {
   EXPECT_EQ(verdict(), "prefill in answer");
 }
 
+TEST_F(Application, DoubtsTheRestIfOneStageBlocksAllRequests) {
+  // Four requests begin together, and take turns at a stage of 100 ms.
+  const auto in_bursts = [&](bool blocks) {
+    judge([&](Script& s) {
+      s.arrive_at(1.7e12 + 5000.0 * (s.number / 4));
+      s.now = blocks ? 110.0 * (s.number % 4) : s.between(0, 150);
+      s.work("rerank", 100);
+      s.now = std::max(s.now, 450.0);
+      answer(s);
+    });
+    return doubts("while rerank runs");
+  };
+  EXPECT_TRUE(in_bursts(true));
+  EXPECT_FALSE(in_bursts(false));
+}
+
+TEST_F(Application, DoesNotTakeANoticeBeforeTheModelsCallForTheAnswer) {
+  traces::TraceSet set = simulate([&](Script& s) {
+    s.work("search", 1000);
+    answer(s);
+  });
+  for (traces::Trace& trace : set.traces) trace.spans[0].call.first_token = 5;
+  EXPECT_EQ(judge(set, "ttft.p95=300ms").target_met, std::nullopt);
+  EXPECT_TRUE(doubts("before the model is called"));
+}
+
 TEST_F(Application, DrawsTheCostliestSpansOfALargeTrace) {
   judge(
       [&](Script& s) {

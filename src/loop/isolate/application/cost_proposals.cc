@@ -60,7 +60,7 @@ class CostProposer {
                          "that none gets a 429.");
         break;
       case Cause::errors:
-        fix_retries();
+        without_attempts("fix_retries", Role::retried, "Fix what makes {} fail.");
         break;
       default:
         break;

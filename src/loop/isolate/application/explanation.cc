@@ -7,6 +7,7 @@
 
 #include "core/run/statistics.h"
 #include "core/run/units.h"
+#include "loop/isolate/application/blocking.h"
 
 namespace miser::isolate::application {
 namespace {
@@ -73,6 +74,7 @@ class Explainer {
     explain_delivery();
     explain_background();
     doubt_coverage();
+    doubt_blocking();
     doubt_margin();
   }
 
@@ -297,6 +299,13 @@ class Explainer {
           "The model's span gives its end as the first token's time. If the call is streamed, that record is wrong, or "
           "a proxy holds the stream back.");
     }
+    if (most_are([](const Request& each) { return each.shown_before_calls; })) {
+      doubt(
+          "The first chunk is sent before the model is called, so it is no part of the answer. Send such a notice as "
+          "an "
+          "event of its own, as \"event: status\".");
+      withhold_met("the first chunk comes before the model's reply");
+    }
     const auto may_be_held = [](const Request& each) {
       const traces::Interval& root = each.timeline[0];
       return each.reply >= 0 && each.streams() && !each.delivery_seen &&
@@ -362,6 +371,17 @@ class Explainer {
     if (diagnosis_.target_met == true && !subject_.unjudged.empty()) {
       doubt("That is the verdict on {}. There is none yet on {}{}.", subject_.endpoint, subject_.unjudged.front(),
             subject_.unjudged.size() > 1 ? fmt::format(" and {} more", subject_.unjudged.size() - 1) : "");
+    }
+  }
+
+  void doubt_blocking() {
+    if (diagnosis_.cause == Cause::none) return;
+    if (const std::optional<int> blocking = find_blocking_stage(requests_)) {
+      doubt(
+          "No other request moves while {} runs, so it seems to block the event loop. The waits that are charged to "
+          "other "
+          "stages may come from it: run it in a thread.",
+          requests_.stages.name(*blocking));
     }
   }
 

@@ -449,7 +449,11 @@ class RequestBuilder {
     bool was_sent = false;
     for (const traces::Stretch& stretch : timeline.critical_path(0, timeline[0].end)) {
       const traces::Interval& call = timeline[stretch.span];
-      if (requests_.node(request, stretch.span).role != Role::call || (shown && call.start >= *shown)) continue;
+      if (requests_.node(request, stretch.span).role != Role::call) continue;
+      if (shown && call.start >= *shown) {
+        request.shown_before_calls = request.reply < 0;
+        break;
+      }
       const bool is_sent = stated || sends_during(call) >= kSendsOfAStream;
       const bool must_guess = !is_sent && !was_sent && request.reply >= 0;
       const bool stays = must_guess ? is_afterthought(request, request.reply, stretch.span) : was_sent && !is_sent;

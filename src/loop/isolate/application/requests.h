@@ -93,6 +93,7 @@ struct Request {
 
   // When the user got a first token that no call to a model explains: in which node, and after what share of it.
   std::optional<std::pair<int, double>> shown_in;
+  bool shown_before_calls = false;  // and the request went on to wait for such a call
 
   bool from_caller() const { return trace->caller != nullptr; }
   int size() const { return static_cast<int>(timeline.spans().size()); }

@@ -122,9 +122,10 @@ void ReplyReader::take_event(std::string_view type, std::string_view data) {
   // An application's own stream may have any word as its output.
   if (wire::is_keep_alive(type, target_.api == Api::custom ? "{}" : data)) return;
   if (base::trimmed(data) == "[DONE]") {
-    // Servers and proxies also send this after a failure, so in an API it does not say that the reply is whole.
-    if (!has_ending_ && target_.api != Api::custom && !record_.chunks.empty())
-      return fail({Outcome::truncated, "the reply has [DONE], but no reason for its ending, such as a finish_reason"});
+    // Many home-made chat servers have no other ending. In the other APIs only a proxy adds it, also after a failure.
+    const bool has_own_ending = target_.api == Api::messages || target_.api == Api::responses;
+    if (!has_ending_ && has_own_ending && !record_.chunks.empty())
+      return fail({Outcome::truncated, "the reply has [DONE], but no reason for its ending"});
     has_ending_ = true;
     settled_at_ = now_;
   } else if (!data.empty()) {

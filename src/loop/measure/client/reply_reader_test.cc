@@ -129,8 +129,7 @@ TEST_F(Reading, AStreamNeedsAnEnding) {
   EXPECT_EQ(read({word("a")}).record.outcome, Outcome::truncated);
   EXPECT_EQ(read({word("a"), R"(data: {"choi)"}).record.outcome, Outcome::truncated);
   EXPECT_EQ(read({word("a")}, reset).record.error, "reset");
-  EXPECT_EQ(read({word("a"), "data: [DONE]"}).record.outcome, Outcome::truncated);
-  EXPECT_EQ(read({word("a"), finished(), "data: [DONE]"}).record.outcome, Outcome::ok);
+  EXPECT_EQ(read({word("a"), "data: [DONE]"}).record.outcome, Outcome::ok);
   EXPECT_EQ(read({word("a"), finished()}, reset).record.outcome, Outcome::ok);
 }
 
