@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <span>
+#include <vector>
 
 #include "loop/measure/recorder.h"
 #include "loop/measure/schedule.h"
@@ -14,6 +16,32 @@ namespace {
 
 constexpr int64_t kBlockRequestsPerClient = 4;
 constexpr double kBlockSeconds = 3;
+
+// Whether the wait for the first token rises along the blocks. Each is too short to show that by itself.
+class GrowthInBlocks {
+ public:
+  void add(std::span<const run::Record> block) {
+    std::vector<run::Point> waits;
+    for (const run::Record& record : block) {
+      const run::Ms first = run::ttft(record);
+      if (first && record.turn == 0) waits.push_back({record.planned, *first});
+    }
+    trend_.add(waits);
+    // Each wait of the first half is set against its counterpart in the second.
+    const size_t half = (waits.size() + 1) / 2;
+    for (size_t i = 0; i + half < waits.size(); ++i) {
+      passed_ += waits[i + half].x - waits[i].x;
+      grown_ += waits[i + half].y - waits[i].y;
+    }
+  }
+
+  bool shows() const { return trend_.z() >= run::Trend::kBeyondChance && grown_ >= kLeastGrowth * passed_; }
+
+ private:
+  run::Trend trend_;
+  double passed_ = 0;
+  double grown_ = 0;
+};
 
 // One endpoint's blocks, joined into one phase on a clock that stands still during the other's.
 class JoinedBlocks {
@@ -44,10 +72,13 @@ class JoinedBlocks {
     const double planned = is_open ? 1000 * static_cast<double>(block.requests.value_or(0)) / block.rate : 0;
     elapsed_ = std::max(elapsed_ + planned, recorder_.now() + shift - start_);
 
+    if (block.kind != Load::Kind::closed) growth_.add(records);
+
     run.phases.resize(static_cast<size_t>(phase_) + 1);
     run.main_phase = static_cast<int>(phase_);
     run.phases.back().name = run::Phase::kInterleaved;
     run.phases.back().start = start_;
+    run.phases.back().unsustained = growth_.shows();
     run.phases.back().sending_end = records.back().planned;
   }
 
@@ -67,6 +98,7 @@ class JoinedBlocks {
   int64_t phase_;
   double start_;
   double elapsed_ = 0;
+  GrowthInBlocks growth_;
 };
 
 // The whole conversations from `skip` on that make up at least `requests`.

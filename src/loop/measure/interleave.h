@@ -20,6 +20,7 @@ using MeasureSide = std::function<Result<run::Run>(int side, const Plan&, Worklo
 
 // Each endpoint gets the whole plan, whose load is neither a sweep nor a ramp. A block has whole conversations, and at
 // least `block` requests. Each run has its blocks as one phase, without the other's turns. When one run stops, both do.
+// The phase of an open loop is `unsustained` if a queue grew within its blocks.
 Result<std::array<run::Run, 2>> interleave(const MeasureSide& measure_side, const Plan& plan, int64_t block,
                                            Workload& workload, const Watcher& watcher = {});
 

@@ -15,6 +15,7 @@ class TwoEndpoints : public testing::Test {
       clients.at(side).spoil = [this, side](size_t, Reply& reply) {
         order.push_back(side);
         clients.at(side).first_ms = 50 * (1 + drift * (clients[0].now() + clients[1].now()) / 1000);
+        if (side == 1) clients[1].first_ms += backlog * static_cast<double>(std::ranges::count(order, 1) % 10);
         if (side == 1 && std::ssize(order) > second_dies_after) reply.record.outcome = run::Outcome::connection;
       };
     }
@@ -27,7 +28,8 @@ class TwoEndpoints : public testing::Test {
 
   std::array<VirtualClient, 2> clients;
   WorkloadOptions options = VirtualRun().options;
-  double drift = 0;  // of the first token's time, each second
+  double drift = 0;    // of the first token's time, each second
+  double backlog = 0;  // what each of ten requests in a row adds to the next one's wait at the second endpoint
   int second_dies_after = 1'000'000;
   std::vector<int> order;  // of the requests' endpoints
 };
@@ -81,6 +83,13 @@ TEST_F(TwoEndpoints, ShareADriftThatDoublesTheirTimes) {
   };
   EXPECT_GT(*run::ttft(runs[0].requests.back()), 2 * *run::ttft(runs[0].requests.front()));
   EXPECT_NEAR(mean_of(runs[1]) / mean_of(runs[0]), 1, 0.005);
+}
+
+TEST_F(TwoEndpoints, AreUnsustainedIfAQueueGrowsWithinTheBlocks) {
+  backlog = 30;
+  const auto runs = *measure({.kind = Load::Kind::open, .rate = 5, .requests = 80}, 10);
+  EXPECT_FALSE(runs[0].phases[0].unsustained);
+  EXPECT_TRUE(runs[1].phases[0].unsustained);
 }
 
 TEST_F(TwoEndpoints, EndAfterADurationOrWhenOneStopsAnswering) {

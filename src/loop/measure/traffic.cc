@@ -207,8 +207,6 @@ std::vector<Turn> length_turns(const Workload& workload, std::optional<int> cont
   return turns;
 }
 
-// A queue that is fed 2% faster than it is served makes the wait grow by 2% of the time that passes.
-constexpr double kLeastGrowth = 0.02;
 constexpr size_t kFewestForGrowth = 9;
 constexpr double kEasySlowdown = 1.3;
 

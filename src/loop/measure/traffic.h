@@ -61,6 +61,9 @@ struct TestedRate {
 // within kSweepResolution, or when the rate is an eighth of the first and requests hardly overlap.
 std::optional<double> next_rate(std::span<const TestedRate> tested);
 
+// A queue that is fed 2% faster than it is served makes the wait grow by 2% of the time that passes.
+inline constexpr double kLeastGrowth = 0.02;
+
 // Whether latency rose all through the phase, so that a longer one would have been slower still.
 bool queue_is_growing(const run::Records& records);
 

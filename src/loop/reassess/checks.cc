@@ -10,6 +10,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "core/run/correlation.h"
 #include "core/run/kept_text.h"
 #include "core/run/units.h"
 #include "loop/reassess/delivery.h"
@@ -86,6 +87,9 @@ using run::Segment;
 
 // The fraction of the smallest reported change that the tests ignore as drift.
 constexpr double kDrift = 0.4;
+
+// A tail that moved by this share is also tested by how many requests moved with it.
+constexpr double kWideChange = 0.5;
 
 constexpr std::string_view kUnqueued = "ttft_unqueued";
 
@@ -204,7 +208,7 @@ class Checker {
       if (run::succeeded(*record)) waits.push_back(splits_.at(record)[Segment::queue].value_or(0));
     }
     if (waits.empty() || compared.run.phases[compared.phase].concurrency) return;
-    const double share = share_of_queue / 2 * std::max(0.0, autocorrelation(waits, 1));
+    const double share = share_of_queue / 2 * std::max(0.0, run::autocorrelation(waits, 1));
     queue_drift_.body += share * *run::mean(waits);
     queue_drift_.tail += share * *run::percentile(waits, 95);
   }
@@ -228,10 +232,14 @@ class Checker {
     Contrast contrast = samples.contrast(check.after > check.before);
     contrast.share_allowed = kDrift * kSmallestChange;
     contrast.amount_allowed = std::max(0.0, kDrift * (least - kSmallestChange * std::min(check.before, check.after)));
+    const bool spread =
+        p > 75 && is_large(check, kWideChange, least) && samples.fewest_requests() >= run::values_needed(90);
+    const double by_spread = spread ? spread_p_value(contrast, p) : 1;
     if (metric == "queue" || metric == "ttft" || metric == "ttfa" || metric == "total") {
       contrast.amount_allowed += p <= 75 ? queue_drift_.body : queue_drift_.tail;
     }
-    check.p_value = std::min(percentile_p_value(contrast, p), p_value_by_size(check, samples, base + least));
+    check.p_value =
+        std::min({percentile_p_value(contrast, p), p_value_by_size(check, samples, base + least), by_spread});
     return checks_.emplace_back(std::move(check));
   }
 

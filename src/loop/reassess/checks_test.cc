@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "core/run/correlation.h"
 #include "loop/reassess/significance.h"
 #include "loop/reassess/test_queue.h"
 
@@ -36,7 +37,7 @@ int count_changes(int pairs, const TestQueue& before, const TestQueue& after, bo
 
 TEST(SimulatedQueue, CorrelatesNeighbours) {
   const run::Run run = TestQueue{.utilisation = 0.9}.measure(1, 1);
-  EXPECT_GT(autocorrelation(sample_of(run::Metric::ttft, records_of(run, 0)).values(), 5), 0.5);
+  EXPECT_GT(run::autocorrelation(sample_of(run::Metric::ttft, records_of(run, 0)).values(), 5), 0.5);
 }
 
 TEST(EqualRuns, ShowAChangeInAtMost5Of100Pairs) {

@@ -102,23 +102,6 @@ void look_at_scores(const RunPair& runs, const Comparison& comparison, Sentences
   }
 }
 
-// "No change" must not read as "the same" where the runs are too noisy to tell.
-void name_largest_doubt(const Comparison& comparison, Sentences& out) {
-  const Check* largest = nullptr;
-  double most = 1.2;
-  for (const Check& check : comparison.checks) {
-    const bool is_headline =
-        check.metric == "ttft" || check.metric == "ttfa" || check.metric == "total" || check.metric == "itl";
-    if (!is_headline || check.over_ms || !check.large || check.direction != Direction::same) continue;
-    const double ratio = std::max(check.before, check.after) / std::max(1e-3, std::min(check.before, check.after));
-    if (ratio > most) largest = &check;
-    most = std::max(most, ratio);
-  }
-  if (largest == nullptr) return;
-  out.push_back(fmt::format("{}, but these runs cannot tell that from chance; longer ones{} could.", largest->text(),
-                            comparison.paired ? "" : ", the second with --like,"));
-}
-
 // Why the comparison may be unfair or blind, as sentences.
 Sentences caveats_of(const RunPair& runs, const Comparison& comparison) {
   Sentences out;
@@ -129,7 +112,6 @@ Sentences caveats_of(const RunPair& runs, const Comparison& comparison) {
     out.emplace_back("Only one run has prices, so cost is not compared.");
   }
   look_at_scores(runs, comparison, out);
-  name_largest_doubt(comparison, out);
   return out;
 }
 
@@ -144,6 +126,24 @@ void describe_sweeps(const RunPair& runs, Comparison& comparison) {
                                             rate(comparison.before), rate(comparison.after)));
 }
 
+// Blocks cut a growing queue short, so its times understate it. A queue that grew at one endpoint only is a change, if
+// the first token's tail bears that out.
+void weigh_growing_queues(const RunPair& runs, Comparison& comparison) {
+  const auto grew = [](const ComparedRun& compared) {
+    const run::Phase& phase = compared.run.phases[compared.phase];
+    return phase.name == run::Phase::kInterleaved && phase.unsustained;
+  };
+  const bool worse = grew(runs.after);
+  const run::Spread& calm = (worse ? comparison.before : comparison.after)[run::Metric::ttft];
+  const run::Spread& queued = (worse ? comparison.after : comparison.before)[run::Metric::ttft];
+  if (grew(runs.before) == worse || !calm || !queued || queued->p95.value < kNotableRatio * calm->p95.value) return;
+  const std::string fact =
+      fmt::format("{} endpoint's queue grew within the blocks, and the other's did not.", worse ? "second" : "first");
+  if (comparison.verdict != OverallChange::no_change) return comparison.findings.push_back("The " + fact);
+  comparison.verdict = worse ? OverallChange::worse : OverallChange::better;
+  comparison.headline = fmt::format("{}: the {}", worse ? "Worse" : "Better", fact);
+}
+
 // A sweep goes on until it misses, so it is judged at its highest load that meets the target, else at its lowest.
 void judge_target(const run::Run& after, Comparison& comparison) {
   const run::Summary& summary = comparison.after;
@@ -153,6 +153,14 @@ void judge_target(const run::Run& after, Comparison& comparison) {
   }
   const run::Verdict verdict = run::judge(after, phase, summary.target->slo);
   const bool only_for_now = verdict.met != false && after.phases[phase].unsustained;
+  if (only_for_now && after.phases[phase].name == run::Phase::kInterleaved) {
+    comparison.headline +=
+        " Target not judged: the second endpoint's queue grew within the blocks and drained between them, so a steady "
+        "load would wait longer; `miser measure` shows how long.";
+    comparison.after.target->met.reset();
+    for (run::LimitVerdict& limit : comparison.after.target->limits) limit.met.reset();
+    return;
+  }
   comparison.target_met = only_for_now ? false : verdict.met;
   comparison.headline += only_for_now ? " Target missed: no rate was sustained." : " " + verdict.sentence();
 }
@@ -208,10 +216,12 @@ Comparison compare(const run::Run& before, const run::Run& after, const std::opt
                         .diagnosis_after = isolate::diagnose(after, diagnosed)};
   comparison.checks = make_checks(runs, comparison.before, comparison.after);
   give_verdict(comparison);
+  weigh_growing_queues(runs, comparison);
   if (target) judge_target(after, comparison);
   follow_costs(runs, comparison);
   describe_sweeps(runs, comparison);
   std::ranges::move(caveats_of(runs, comparison), std::back_inserter(comparison.warnings));
+  name_largest_doubt(comparison, !comparison.paired);
   return comparison;
 }
 

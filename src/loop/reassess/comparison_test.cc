@@ -234,6 +234,34 @@ TEST(Comparison, SaysWhenRunsAreTooShortToTell) {
   EXPECT_TRUE(warns(comparison, "cannot tell that from chance"));
 }
 
+TEST(Comparison, SeesALongSpellOfQueueingThatTheOtherRunLacks) {
+  const auto measure = [](uint64_t seed, double peak) {
+    Dice dice(seed);
+    return run::test_run(90, 200, run::Stated::nothing, [&](int i, run::TestRequest& request) {
+      request.prompt_tokens += static_cast<int>(seed);
+      request.prefill = 300 + 300 * dice.uniform();
+      request.queue = peak * std::max(1 - std::abs(i - 45) / 35.0, 0.0);
+    });
+  };
+  EXPECT_EQ(compare(measure(1, 1000), measure(2, 0), std::nullopt).verdict, OverallChange::better);
+  EXPECT_EQ(compare(measure(1, 0), measure(2, 1000), std::nullopt).verdict, OverallChange::worse);
+}
+
+TEST(Comparison, DoesNotPassAQueueThatGrewWithinTheBlocks) {
+  const auto measure = [](double growth) {
+    run::Run run = run::test_run(96, 250, run::Stated::nothing,
+                                 [&](int i, run::TestRequest& request) { request.queue = i % 12 == 11 ? growth : 0; });
+    run.phases[0].name = run::Phase::kInterleaved;
+    run.phases[0].unsustained = growth > 0;
+    return run;
+  };
+  const Comparison comparison = compare(measure(0), measure(300), run::Slo::chat());
+  EXPECT_EQ(comparison.verdict, OverallChange::worse);
+  EXPECT_FALSE(comparison.target_met.has_value());
+  EXPECT_EQ(compare(measure(300), measure(300), run::Slo::chat()).verdict, OverallChange::no_change);
+  EXPECT_EQ(compare(measure(300), measure(0), run::Slo::chat()).target_met, true);
+}
+
 TEST(Comparison, ComparesSweepsAtOneRate) {
   const auto sweep = [](int bearable) {
     run::Run run = run::test_run(240, 3000, run::Stated::everything, [&](int i, run::TestRequest& request) {

@@ -6,6 +6,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "core/run/correlation.h"
+
 namespace miser::reassess {
 namespace {
 
@@ -13,6 +15,7 @@ using Series = std::vector<double>;
 
 constexpr size_t kMostUnits = 1024;  // a longer run is averaged down to this many steps
 constexpr size_t kMostBlocks = 24;
+constexpr double kBurst = 4;  // this many slow or failed requests in a row count as a single event
 
 template <class T>
 std::span<const T> part_of(std::span<const T> items, size_t index, size_t parts) {
@@ -20,25 +23,12 @@ std::span<const T> part_of(std::span<const T> items, size_t index, size_t parts)
   return items.subspan(begin, (index + 1) * items.size() / parts - begin);
 }
 
-// The integrated autocorrelation time: 1 + twice the sum of the autocorrelations, up to the first lag at which they are
-// only noise.
-double correlation_time(const Series& series) {
-  const double noise = 1.5 / std::sqrt(static_cast<double>(series.size()));
-  double time = 1;
-  for (size_t lag = 1; lag < series.size() / 2; ++lag) {
-    const double at_lag = autocorrelation(series, lag);
-    if (at_lag <= noise) break;
-    time += 2 * at_lag;
-  }
-  return time;
-}
-
 // Student's test of whether the series' mean is above 0, on the means of blocks that are long enough to be nearly
 // independent. The more the series is correlated, the fewer the blocks, and the more it takes to convince.
 double rise_p_value(const Series& series) {
   constexpr double kTimesPerBlock = 2.5;
   if (series.size() < kFewestRequests) return 1;
-  const double length = 1 + kTimesPerBlock * (correlation_time(series) - 1);
+  const double length = 1 + kTimesPerBlock * (run::correlation_time(series) - 1);
   const auto blocks =
       std::clamp<size_t>(static_cast<size_t>(static_cast<double>(series.size()) / length), 2, kMostBlocks);
   Series means;
@@ -122,18 +112,16 @@ double pairs_p_value(const Contrast& contrast, double p) {
   return std::max(rise_p_value(series), std::ldexp(2.0, -static_cast<int>(series.size())));
 }
 
-}  // namespace
-
-double autocorrelation(std::span<const double> series, size_t lag) {
-  const double centre = run::mean(series).value_or(0);
-  double products = 0;
-  double squares = 0;
-  for (size_t i = 0; i < series.size(); ++i) {
-    squares += (series[i] - centre) * (series[i] - centre);
-    if (i >= lag) products += (series[i] - centre) * (series[i - lag] - centre);
-  }
-  return squares > 0 && std::isfinite(squares) ? products / squares : 0;
+// The test of two shares of requests, of which `burst` in a row count as a single event.
+double shares_p_value(const Contrast& contrast, double lower, double higher, double burst) {
+  const auto lower_count = static_cast<double>(contrast.lower.groups());
+  const auto higher_count = static_cast<double>(contrast.higher.groups());
+  const double pooled = (lower * lower_count + higher * higher_count) / (lower_count + higher_count);
+  const double error = std::sqrt(burst * pooled * (1 - pooled) * (1 / lower_count + 1 / higher_count));
+  return error > 0 ? normal_p_value((higher - lower) / error) : 1;
 }
+
+}  // namespace
 
 double normal_p_value(double z) { return std::erfc(std::max(0.0, z) / std::numbers::sqrt2); }
 
@@ -156,15 +144,25 @@ double events_p_value(Events lower, Events higher) {
   return std::min(1.0, 2 * cdf(complement(in_higher, static_cast<double>(higher.count - 1))));
 }
 
+// If the runs were alike, their requests would be equally correlated. So the calm run says how long a spell chance can
+// make, where the other's own spell would hide the change that made it.
+double spread_p_value(const Contrast& contrast, double p) {
+  const Series& lower = contrast.lower.values();
+  const Series& higher = contrast.higher.values();
+  if (lower.size() != contrast.lower.groups() || higher.size() != contrast.higher.groups()) return 1;
+  const double level = *run::percentile(lower, p);
+  const auto above = std::ranges::count_if(higher, [&](double value) { return discounted(contrast, value) > level; });
+  const Series first(lower.begin(), lower.begin() + static_cast<int64_t>(std::min(lower.size(), kMostUnits)));
+  // A run that has spells itself is too short to show how long they can get.
+  const double spell = run::correlation_time(first);
+  if (spell > kBurst) return 1;
+  return shares_p_value(contrast, 1 - p / 100, static_cast<double>(above) / static_cast<double>(higher.size()),
+                        kBurst * spell);
+}
+
 double rate_p_value(const Contrast& contrast) {
-  constexpr double kBurst = 4;  // this many ones in a row count as a single event
-  const auto lower_count = static_cast<double>(contrast.lower.groups());
-  const auto higher_count = static_cast<double>(contrast.higher.groups());
-  const double lower = *run::mean(contrast.lower.values());
-  const double higher = *run::mean(contrast.higher.values());
-  const double pooled = (lower * lower_count + higher * higher_count) / (lower_count + higher_count);
-  const double error = std::sqrt(kBurst * pooled * (1 - pooled) * (1 / lower_count + 1 / higher_count));
-  return std::min(mean_p_value(contrast), error > 0 ? normal_p_value((higher - lower) / error) : 1);
+  return std::min(mean_p_value(contrast), shares_p_value(contrast, *run::mean(contrast.lower.values()),
+                                                         *run::mean(contrast.higher.values()), kBurst));
 }
 
 }  // namespace miser::reassess

@@ -25,6 +25,10 @@ struct Contrast {
 double mean_p_value(const Contrast& contrast);
 double percentile_p_value(const Contrast& contrast, double p);
 
+// Whether far more of `higher` lies above the p-th percentile of `lower`. Unlike percentile_p_value(), it draws on all
+// the slow requests, and takes a long spell of them for a change if `lower` has no spells.
+double spread_p_value(const Contrast& contrast, double p);
+
 // For values of 0 and 1. Unlike mean_p_value(), it takes one long burst of ones for a change.
 double rate_p_value(const Contrast& contrast);
 
@@ -36,9 +40,6 @@ struct Events {
 
 // The exact test of whether `higher` has more of them for its requests.
 double events_p_value(Events lower, Events higher);
-
-// 0 if the series does not vary.
-double autocorrelation(std::span<const double> series, size_t lag);
 
 // Of a normal deviate.
 double normal_p_value(double z);

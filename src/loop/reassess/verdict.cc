@@ -218,6 +218,22 @@ void give_verdict(Comparison& comparison) {
   name_possible_tail(comparison);
 }
 
+void name_largest_doubt(Comparison& comparison, bool could_be_paired) {
+  const Check* largest = nullptr;
+  double most = kNotableRatio;
+  for (const Check& check : comparison.checks) {
+    const bool is_headline =
+        check.metric == "ttft" || check.metric == "ttfa" || check.metric == "total" || check.metric == "itl";
+    if (!is_headline || check.over_ms || !check.large || check.direction != Direction::same) continue;
+    const double ratio = std::max(check.before, check.after) / std::max(1e-3, std::min(check.before, check.after));
+    if (ratio > most) largest = &check;
+    most = std::max(most, ratio);
+  }
+  if (largest == nullptr) return;
+  comparison.warnings.push_back(fmt::format("{}, but these runs cannot tell that from chance; longer ones{} could.",
+                                            largest->text(), could_be_paired ? ", the second with --like," : ""));
+}
+
 void follow_costs(const RunPair& runs, Comparison& comparison) {
   follow_dominant(runs, comparison);
   const Cause next = comparison.next = largest_cost(comparison.diagnosis_after);
