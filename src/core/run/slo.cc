@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
+#include <vector>
 
 #include "core/base/words.h"
 #include "core/run/units.h"
@@ -64,9 +66,23 @@ Status add_item(Slo& slo, const std::string& item) {
   return {};
 }
 
+bool was_cut_off(const Record& record) { return !succeeded(record) && !failed(record); }
+
+// The first tokens that came in time to requests which the client then cut off. They count whenever the late ones do,
+// or cancelling would raise the share of misses.
+std::vector<double> cut_off_in_time(const Limit& limit, const Records& records) {
+  std::vector<double> values;
+  if (limit.metric != Metric::ttft && limit.metric != Metric::ttfa) return values;
+  for (const Record* record : records) {
+    const Ms value = was_cut_off(*record) ? value_of(limit.metric, *record) : std::nullopt;
+    if (value && *value <= limit.ms) values.push_back(*value);
+  }
+  return values;
+}
+
 // Whether the request misses the limit without having a latency, so that it counts as an infinite one.
 bool waits_endlessly(const Limit& limit, const Record& record) {
-  if (record.outcome == Outcome::interrupted) {
+  if (was_cut_off(record)) {
     const bool counts_from_send = limit.metric != Metric::itl && limit.metric != Metric::tpot;
     return counts_from_send && value_of(limit.metric, record).value_or(total(record)) > limit.ms;
   }
@@ -76,21 +92,23 @@ bool waits_endlessly(const Limit& limit, const Record& record) {
 LimitVerdict judge_as_measured(const Limit& limit, const Records& records) {
   const Sample sample = sample_of(limit.metric, records);
   LimitVerdict verdict{.limit = limit, .observed = estimate(sample, limit.percentile)};
-  const auto count = static_cast<double>(sample.values().size());
   const auto lost = std::ranges::count_if(records, [&](const Record* each) { return waits_endlessly(limit, *each); });
-  if (sample.empty()) {
-    const auto lacks_it = [&](const Record* each) { return succeeded(*each) && !waits_endlessly(limit, *each); };
-    if (lost == 0 || std::ranges::any_of(records, lacks_it)) return verdict;
-    return {.limit = limit, .missed_share = 1, .values = static_cast<size_t>(lost), .met = false};
-  }
+  std::vector<double> values = lost > 0 ? cut_off_in_time(limit, records) : std::vector<double>();
+  values.insert(values.end(), sample.values().begin(), sample.values().end());
+  const auto count = static_cast<double>(values.size());
   // A failed request counts for the average number of values that a successful one has.
-  const double endless = static_cast<double>(lost) * count / static_cast<double>(sample.groups());
-  const auto late = std::ranges::count_if(sample.values(), [&](double value) { return value > limit.ms; });
+  const double each_has =
+      sample.empty() ? 1 : static_cast<double>(sample.values().size()) / static_cast<double>(sample.groups());
+  const double endless = static_cast<double>(lost) * each_has;
+  const bool few_are_lost = lost == 0 || 100 * endless / (count + endless) <= 100 - limit.percentile + 1e-9;
+  const auto lacks_it = [&](const Record* each) { return succeeded(*each) && !waits_endlessly(limit, *each); };
+  if (sample.empty() && (few_are_lost || std::ranges::any_of(records, lacks_it))) return verdict;
+  const auto late = std::ranges::count_if(values, [&](double value) { return value > limit.ms; });
   verdict.missed_share = (static_cast<double>(late) + endless) / (count + endless);
   verdict.values = static_cast<size_t>(std::llround(count + endless));
   const double p = std::min(100.0, limit.percentile * (count + endless - 1) / std::max(1.0, count - 1));
-  verdict.met = 100 * endless / (count + endless) <= 100 - limit.percentile + 1e-9 &&
-                (lost == 0 ? verdict.observed->value : *percentile(sample.values(), p)) <= limit.ms;
+  verdict.met = few_are_lost && verdict.observed->value <= limit.ms &&
+                (lost == 0 || *percentile(std::move(values), p) <= limit.ms);
   return verdict;
 }
 

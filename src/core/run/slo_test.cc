@@ -87,6 +87,22 @@ TEST(Verdict, PassesOverRequestsThatTheClientEndedUnlessTheyWereAlreadyLate) {
   EXPECT_EQ(judge(test_run(100, 100, Stated::nothing, shape), 0, Slo::chat()).met, false);
 }
 
+TEST(Verdict, CountsCancelledRequestsThatWereLateAgainstAllThatHadAToken) {
+  const auto with_late = [](int late, int successes) {
+    auto measured = test_run(200, 100, Stated::nothing, [&](int i, TestRequest& request) {
+      if (i < late) request = {.at = request.at, .network = 2000, .outcome = Outcome::cancelled};
+    });
+    for (Record& record : measured.requests) {
+      if (record.conversation < 200 - successes) record.outcome = Outcome::cancelled;
+    }
+    return judge(measured, 0, Slo::chat()).met;
+  };
+  EXPECT_EQ(with_late(60, 140), false);
+  EXPECT_EQ(with_late(60, 0), false);
+  EXPECT_EQ(with_late(6, 80), true);
+  EXPECT_FALSE(with_late(6, 0).has_value());
+}
+
 TEST(Verdict, IsOpenWhereALimitCannotBeMeasured) {
   const auto shape = [](int, TestRequest& request) { request.output_tokens = 1; };
   const Verdict verdict = judge(test_run(100, 100, Stated::nothing, shape), 0, slo_from("chat,itl.p99=50ms"));

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
+#include <vector>
 
 #include "core/run/units.h"
 #include "loop/isolate/levers.h"
@@ -58,7 +60,13 @@ class ActionRanker {
         endpoint_(finding.run().endpoint) {}
 
   std::vector<Action> advise() {
+    if (2 * budget_.unanswered_records().size() > budget_.slow_count()) {
+      return {advised_lever("less_reasoning")
+                  .action_for(endpoint_,
+                              "Turn reasoning off, lower its budget, or raise max_tokens, so that the answer begins.")};
+    }
     path();
+    warmth();
     capacity();
     if (endpoint_.api == "tensors") tensors();
     if (finding_.diagnosis.prompt) prompts(*finding_.diagnosis.prompt);
@@ -71,10 +79,11 @@ class ActionRanker {
 
     std::ranges::stable_sort(offers_, std::greater(), &Offer::rank);
     std::vector<Action> actions;
-    if (finding_.diagnosis.cause == Cause::unknown) actions.push_back(look_inside());
+    if (offers_.empty() || is_hidden()) actions.push_back(look_inside());
     for (auto& [action, changes, rank] : offers_) {
       if (actions.size() == kMostActions) break;
       action.predicted = replay_.predict(changes.worst, changes.likely, changes.best);
+      if (budget_.given_up() > 0) action = {action.lever, action.advice, action.setting};
       actions.push_back(std::move(action));
     }
     return actions;
@@ -90,7 +99,10 @@ class ActionRanker {
   // Returns the action if it gains enough to be kept.
   Action* offer(std::string_view lever, const Changes& changes, std::string advice, int value = 0) {
     const double gain = budget_.figure() - replay_.figure(changes.likely);
-    if (gain <= kLeastGain * budget_.figure()) return nullptr;
+    return gain > kLeastGain * budget_.figure() ? keep(lever, changes, std::move(advice), gain, value) : nullptr;
+  }
+
+  Action* keep(std::string_view lever, const Changes& changes, std::string advice, double gain, int value = 0) {
     const Lever& known = advised_lever(lever);
     // The gain of a lever that costs something counts half in the ranking.
     offers_.push_back({known.action_for(endpoint_, std::move(advice), value, budget_.limit().text()), changes,
@@ -99,11 +111,20 @@ class ActionRanker {
     return &offers_.back().action;
   }
 
+  // Whether the run shows neither where the cause's time goes nor a lever against it.
+  bool is_hidden() const {
+    const Cause cause = finding_.diagnosis.cause;
+    const auto ends_jitter = [](const Offer& each) {
+      return each.action.lever == "hedge" || each.action.lever == "end_freezes";
+    };
+    return cause == Cause::unknown || (cause == Cause::jitter && std::ranges::none_of(offers_, ends_jitter));
+  }
+
   Action look_inside() const {
     if (finding_.attribution.waits.drift())
       return {"look_inside", "Measure again when the endpoint's speed is steady."};
     return {"look_inside",
-            "Look inside the application: add --watch to receive its traces, or put `miser edge` between it and its "
+            "Look inside the application: give miser its traces (--watch receives them), or put `miser edge` between it and its "
             "model and read /miser/diagnosis."};
   }
 
@@ -114,14 +135,28 @@ class ActionRanker {
     std::ranges::sort(firsts);
     const auto after = [&](double p) { return Change{.hedge_after = std::ceil(run::percentile_of_sorted(firsts, p))}; };
     double p = 50;
-    const double enough = std::max(1.1 * replay_.figure(after(p)), 0.8 * budget_.limit().ms);
-    for (const double later : {70, 80, 85, 90}) p = replay_.figure(after(later)) <= enough ? later : p;
+    // A later hedge must keep most of the gain.
+    const double soonest = replay_.figure(after(p));
+    const double enough =
+        std::max(std::min(1.1 * soonest, soonest + 0.2 * (budget_.figure() - soonest)), 0.8 * budget_.limit().ms);
+    const bool gains = budget_.figure() - soonest > kLeastGain * budget_.figure();
+    for (const double later : {70, 80, 85, 90}) p = gains && replay_.figure(after(later)) <= enough ? later : p;
     const double delay = *after(p).hedge_after;
-    Action* const action = offer(
-        "hedge", exactly(after(p)),
-        fmt::format("Send a request a second time if it has no first token after {}, and cancel the slower. That adds "
-                    "about {:.0f}% more requests, and helps only if the second is not slow for the same reason.",
-                    run::format_ms(delay), 100 - p));
+    const std::string advice = fmt::format(
+        "Send a request a second time if it has no first token after {}, and cancel the slower. That adds "
+        "about {:.0f}% more requests, and helps only if the second is not slow for the same reason.",
+        run::format_ms(delay), 100 - p);
+    Action* action = offer("hedge", exactly(after(p)), advice);
+    if (action == nullptr && finding_.diagnosis.cause == Cause::jitter) {
+      // Both attempts may be slow too often for the percentile to move, though far fewer requests miss.
+      const double missed = replay_.missed_share({});
+      const double left = replay_.missed_share(after(p));
+      if (left >= 0.5 * missed) return;
+      action = keep("hedge", exactly(after(p)),
+                    fmt::format("{} It cuts the misses from {} to about {}, which is too little for {}.", advice,
+                                run::format_share(missed), run::format_share(left), budget_.limit().name()),
+                    std::max(budget_.figure() - replay_.figure(after(p)), 0.0));
+    }
     if (action == nullptr) return;
     action->setting =
         fmt::format("miser edge URL --hedge-after {:.0f}ms --hedge-budget {:.2f}", delay, (110 - p) / 100);
@@ -157,7 +192,32 @@ class ActionRanker {
     stages();
     offer("shorten_application", removing({Activity::fixed_delay}, 0.5),
           "Halve the work before the model, such as retrieval, moderation or a gateway's checks.");
-    if (finding_.attribution.waits.cold_after()) {
+    offer("end_freezes", removing({Activity::frozen}, 1),
+          "Find what pauses the endpoint, such as garbage collection, a periodic job or a reload, or send requests to "
+          "another replica meanwhile.");
+  }
+
+  // The most requests that would have been open at once without their cold starts.
+  int instances_needed() const {
+    std::vector<std::pair<double, int>> changes;
+    for (const run::Record* record : finding_.records) {
+      changes.emplace_back(record->sent, 1);
+      changes.emplace_back(record->ended - finding_.attribution.waits.of(*record)[Activity::cold], -1);
+    }
+    std::ranges::sort(changes);
+    int open = 0;
+    int most = 1;
+    for (const auto& [moment, change] : changes) most = std::max(most, open += change);
+    return most;
+  }
+
+  void warmth() {
+    if (finding_.attribution.waits.holds().kind == Holds::Kind::new_instance) {
+      offer("keep_warm", removing({Activity::cold}, 1),
+            fmt::format("Keep warm capacity for {} requests at once, as provisioned concurrency or a minimum of "
+                        "instances, or let one instance take several requests.",
+                        instances_needed()));
+    } else if (finding_.attribution.waits.cold_after()) {
       offer("keep_warm", removing({Activity::cold}, 1),
             "Keep the model loaded, and at least one replica up, while no requests come.");
     } else {
@@ -167,6 +227,13 @@ class ActionRanker {
   }
 
   void capacity() {
+    if (const Holds& holds = finding_.attribution.waits.holds(); holds.kind == Holds::Kind::pace) {
+      offer(
+          "raise_rate_limit", exactly({.allowed_rate = 2}),
+          fmt::format("Double the rate limit of about {} requests a second, spread the requests over two accounts, or "
+                      "send half as many.",
+                      run::format_number(1000 / holds.ms)));
+    }
     const std::optional<int> slots = replay_.slots();
     const auto wanted =
         static_cast<int>(std::min<int64_t>(power_of_two_over(most_open(finding_)), int64_t{8} * slots.value_or(0)));
@@ -243,13 +310,24 @@ class ActionRanker {
     if (!endpoint_.streamed && metric_ != run::Metric::total) {
       offer("stream", exactly({.streams = true}), "Stream the reply.");
     }
-    const int half = std::max(finding_.attribution.occupancy.most_streams() / 2, 1);
-    const double step = loaded_step(finding_);
-    if (!per_token || step <= 0) return;
+    if (per_token) fewer_slots();
+  }
+
+  // A run may pass through half its streams only while they start or end, when steps are not typical. So the step is
+  // also read off the line between one stream and the most.
+  void fewer_slots() {
+    const StepTimes& steps = finding_.attribution.step_times;
+    const int most = finding_.attribution.occupancy.most_streams();
+    if (most < 2 || loaded_step(finding_) <= 0) return;
+    const int half = most / 2;
+    const double alone = *steps.step(1);
+    const double full = *steps.step(most);
+    const double on_line = alone + (full - alone) * (half - 1) / (most - 1);
+    const double likely = std::min(on_line, *steps.step(half));
+    if (likely >= (1 - kLeastGain) * full) return;
     offer(
         "fewer_slots",
-        removing({Activity::decode, Activity::reasoning},
-                 1 - std::min(*finding_.attribution.step_times.step(half) / step, 1.0)),
+        {{.longest_step = (on_line + full) / 2}, {.longest_step = likely}, {.longest_step = (3 * likely + alone) / 4}},
         fmt::format("Run at most {} requests at once; first tokens will wait longer unless replicas are added.", half),
         half);
   }

@@ -173,6 +173,7 @@ std::vector<std::string> evidence_of(const Judgement& judgement, const Finding& 
   std::ranges::move(evidence_for(diagnosis.shares[0].cause, finding), std::back_inserter(evidence));
   if (const run::Record& first = finding.run().requests.front();
       diagnosis.cause != Cause::cold_start && finding.budget &&
+      finding.attribution.waits.holds().kind != Holds::Kind::freeze &&
       finding.attribution.waits.of(first)[Activity::cold] >
           0.5 * std::max(finding.budget->limit().ms, run::ttft(first).value_or(0))) {
     evidence.push_back(

@@ -2,6 +2,9 @@
 
 #include <gtest/gtest.h>
 
+#include <iterator>
+#include <set>
+
 #include "core/base/words.h"
 #include "loop/isolate/test_simulator.h"
 
@@ -268,6 +271,114 @@ TEST(Diagnosis, CacheHitsThatAreNotReportedDoNotMakeTheMissesAQueue) {
     EXPECT_EQ(diagnosis.cause, Cause::prefill) << hits;
     EXPECT_TRUE(says(diagnosis.evidence, "a cache that the endpoint does not report")) << hits;
   }
+}
+
+TEST(Diagnosis, HitsOnAPartOfThePromptAreNoJitter) {
+  for (const double saves : {0.4, 0.5, 0.6}) {
+    const World world{.step = 5,
+                      .per_token = 1,
+                      .cache_hits = 0.7,
+                      .hit_saves = saves,
+                      .clients = 1,
+                      .prompt = 1200,
+                      .prompt_noise = 0.2,
+                      .probes = true};
+    const Diagnosis diagnosis = diagnosis_of(measured(world), "chat");
+    EXPECT_EQ(diagnosis.cause, Cause::prefill) << saves;
+    EXPECT_GT(diagnosis.shares[0].share, 0.9) << saves;
+  }
+}
+
+TEST(Diagnosis, RequestsThatFindNoIdleInstanceAreColdStarts) {
+  for (const double lifetime : {2000.0, 1e9}) {
+    Dice dice(1);
+    double now = 0;
+    std::multiset<double> free_at;
+    const run::Run run = run::test_run(100, 0, Stated::nothing, [&](int, TestRequest& request) {
+      request.at = now += 300 * dice.exponential();
+      request.gap = 100;
+      const auto busy = free_at.upper_bound(now);
+      const bool warm = busy != free_at.begin() && now - *std::prev(busy) < lifetime;
+      if (warm) free_at.erase(std::prev(busy));
+      request.application = warm ? 0 : dice.between(2000, 3000);
+      free_at.insert(run::test_record(request).ended);
+    });
+    const Diagnosis diagnosis = diagnosis_of(run, "chat");
+    EXPECT_EQ(diagnosis.cause, Cause::cold_start) << lifetime;
+    ASSERT_EQ(diagnosis.actions.size(), 1U);
+    EXPECT_TRUE(says({diagnosis.actions[0].advice}, "warm capacity"));
+    EXPECT_LT(diagnosis.actions[0].predicted->ms, 50);
+  }
+}
+
+TEST(Diagnosis, FreezesAreJitterThatNeitherLessWorkNorAHedgeEnds) {
+  const Diagnosis diagnosis =
+      diagnosis_of(measured({.step = 5, .per_token = 0.05, .freeze = 2500, .rate = 4, .probes = true}), "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::jitter);
+  EXPECT_TRUE(says(diagnosis.evidence, "The endpoint froze"));
+  EXPECT_EQ(diagnosis.actions[0].lever, "end_freezes");
+  EXPECT_FALSE(action_of(diagnosis, "hedge").gain_ms);
+  EXPECT_FALSE(action_of(diagnosis, "smaller_model").gain_ms);
+}
+
+TEST(Diagnosis, EvenAdmissionsAreARateLimitThatLessWorkDoesNotShorten) {
+  for (const int clients : {0, 8}) {
+    World world{.step = 5, .per_token = 0.05, .pace = 333, .rate = 4, .clients = clients, .probes = true};
+    const Diagnosis diagnosis = diagnosis_of(measured(world), "chat");
+    EXPECT_TRUE(says(diagnosis.evidence, "that of a rate limit"));
+    ASSERT_EQ(diagnosis.actions[0].lever, "raise_rate_limit");
+    EXPECT_FALSE(action_of(diagnosis, "smaller_model").gain_ms);
+    world.pace /= 2;
+    EXPECT_NEAR(diagnosis.actions[0].predicted->ms / figure_of(world, "chat"), 1, 0.2);
+  }
+  const run::Run one_slot = measured({.slots = 1, .clients = 8, .output_noise = 0});
+  EXPECT_EQ(diagnosis_of(one_slot, "chat").actions[0].lever, "more_slots");
+}
+
+TEST(Diagnosis, ADelayThatVariesWidelyIsJitterThroughout) {
+  World world{.step = 5, .per_token = 0.05, .retrieval = 600, .retrieval_noise = 0.5, .requests = 200, .probes = true};
+  const Diagnosis diagnosis = diagnosis_of(measured(world), "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::jitter);
+  EXPECT_EQ(diagnosis.actions[0].lever, "hedge");
+  world.retrieval_noise = 0.15;
+  EXPECT_EQ(diagnosis_of(measured(world), "ttft.p95=500ms").cause, Cause::application);
+}
+
+TEST(Diagnosis, UsersWhoGiveUpLateAreMisses) {
+  const run::Run run = run::test_run(100, 200, Stated::nothing, [](int i, TestRequest& request) {
+    if (i % 3 == 1) request = {.at = request.at, .network = 2000, .outcome = run::Outcome::cancelled};
+  });
+  const Diagnosis diagnosis = diagnosis_of(run, "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::jitter);
+  EXPECT_TRUE(says(diagnosis.doubts, "were cancelled"));
+  EXPECT_FALSE(diagnosis.actions[0].predicted);
+}
+
+TEST(Diagnosis, RepliesWithoutAnAnswerAreGivenNoTimeThatTheyDidNotTake) {
+  run::Run run = run::test_run(100, 500, Stated::nothing, [](int, TestRequest&) {});
+  for (run::Record& record : run.requests) record.first_answer.reset();
+  const Diagnosis diagnosis = diagnosis_of(run, "chat");
+  EXPECT_EQ(diagnosis.cause, Cause::decode);
+  EXPECT_NEAR(diagnosis.shares[0].ms.value(), 91, 1);
+  EXPECT_TRUE(says(diagnosis.evidence, "100 replies ended without an answer"));
+  EXPECT_FALSE(diagnosis.actions[0].predicted);
+}
+
+TEST(Diagnosis, FewerSlotsGainWhatWasEstimatedInAClosedLoop) {
+  World world{.step = 15, .per_stream = 0.25, .per_token = 0.001, .chunk = 4096, .requests = 160, .clients = 16};
+  const Action action = action_of(diagnosis_of(measured(world), "itl.p95=50ms"), "fewer_slots");
+  world.slots = 8;
+  EXPECT_NEAR(action.predicted.value().ms / figure_of(world, "itl.p95=50ms"), 1, 0.1);
+}
+
+TEST(Diagnosis, ThreeProbesThatStallByChanceAreNoDrift) {
+  run::Run run = run::test_run(111, 4000, Stated::nothing, [](int i, TestRequest& request) {
+    request.phase = i < 8 ? 0 : i < 108 ? 1 : 2;
+    request.application = i >= 108 || i % 7 == 3 ? 3000 : 0;
+  });
+  run.phases[0] = {run::Phase::Kind::probe, "short"};
+  run.phases[2] = {run::Phase::Kind::probe, "after_load"};
+  EXPECT_EQ(diagnosis_of(run, "chat").cause, Cause::jitter);
 }
 
 TEST(Diagnosis, A429IsARateLimitUnlessTheServerSaysItIsFull) {

@@ -36,6 +36,7 @@ class DoubtFinder {
       sample_size(*finding_.budget);
       if (diagnosis_.cause != Cause::none) inference(*finding_.budget);
       if (diagnosis_.cause != Cause::none) experiments();
+      if (diagnosis_.cause != Cause::none) given_up(*finding_.budget);
       drift(*finding_.budget);
     }
     close_second();
@@ -71,6 +72,9 @@ class DoubtFinder {
     if (!finding_.run().stopped.empty() && !is_failure(diagnosis_.cause)) {
       sentences_.push_back(fmt::format("The run was stopped early ({}).", finding_.run().stopped));
     }
+    if (diagnosis_.cause == Cause::none && !finding_.run().phases.empty() && finding_.phase().unsustained) {
+      sentences_.emplace_back("The queue was still growing, so a longer load may miss the target.");
+    }
     for (const run::LimitVerdict& limit : finding_.verdict.limits) {
       if (limit.met || limit.too_few() || is_failure(diagnosis_.cause)) continue;
       sentences_.push_back(
@@ -88,16 +92,30 @@ class DoubtFinder {
     const auto observed = run::estimate(run::sample_of(limit.metric, finding_.records), limit.percentile);
     const bool may_flip = observed && (budget.missed() ? observed->low.value_or(0) <= limit.ms
                                                        : observed->high.value_or(2 * observed->value) > limit.ms);
+    // The interval is that of the successes, so it says nothing where the others decide.
+    const bool misses_clearly_unanswered =
+        budget.missed() && observed && observed->value <= limit.ms &&
+        run::is_clearly_over(budget.slow_count(), budget.values().size(), limit.percentile);
     if (requests < kFewestRequests || (budget.missed() && budget.slow_count() < kFewestSlow)) {
       sentences_.push_back(
           fmt::format("The sample is small: {} requests, and {} slow values.", requests, budget.slow_count()));
-    } else if (may_flip) {
+    } else if (may_flip && !misses_clearly_unanswered) {
       sentences_.push_back(
           fmt::format("With {} requests, {} could lie on either side of its limit.", requests, limit.name()));
     } else {
       return;
     }
     ask_for_requests(enough);
+  }
+
+  void given_up(const LimitBudget& budget) {
+    const size_t cancelled = budget.given_up();
+    if (cancelled == 0) return;
+    sentences_.push_back(
+        fmt::format("{} of the slow requests were cancelled, so the run does not show how long they would have waited.",
+                    cancelled));
+    settings_.erase("cancel");
+    settings_.erase("cancel-after");
   }
 
   void close_second() {
@@ -168,10 +186,19 @@ class DoubtFinder {
     } else if (unstated_queue && effect < ServiceTime::kCertainEffect) {
       sentences_.emplace_back("The wait grows with the load only a little beyond chance, so it may be jitter.");
       ask_for_requests(0);
-    } else if (unstated_queue && finding_.run().endpoint.streamed && finding_.replay->explained() < 0.2) {
+    } else if (unstated_queue && (!finding_.replay->accounts_for_waits() ||
+                                  (finding_.run().endpoint.streamed && finding_.replay->explained() < 0.2))) {
       sentences_.emplace_back(
-          "The wait is longer when more requests are open, but no number of slots explains it. Other people's traffic "
-          "or slow spells of the endpoint would look the same.");
+          "The wait is longer when more requests are open, but no number of slots explains it. Other people's traffic, "
+          "a rate limit or slow spells of the endpoint would look the same, and less work may not shorten it.");
+    } else if (rests_on(Activity::frozen)) {
+      sentences_.emplace_back(
+          "Slow requests come in spells. Bursts of other people's requests, a rate limit that is renewed at intervals, "
+          "or a server that goes cold after a short pause would look like a freeze.");
+    } else if (diagnosis_.cause == Cause::jitter && jitter_follows_prompts()) {
+      sentences_.emplace_back(
+          "The variation grows with the prompt, so it may be prefill, of which a cache that the endpoint does not "
+          "report saves a varying part.");
     } else if (diagnosis_.cause == Cause::jitter && effect > ServiceTime::kQueueEffect / 2) {
       sentences_.emplace_back("The wait may grow with the load, though not beyond chance, so it may be a queue.");
       ask_for_requests(0);
@@ -180,6 +207,17 @@ class DoubtFinder {
           "Slow requests come in spells, as in a queue of other people's requests. A hedge sent to the same place "
           "would be slow too.");
     }
+  }
+
+  bool jitter_follows_prompts() const {
+    std::vector<run::Point> by_prompt;
+    for (const run::Record& record : finding_.run().requests) {
+      if (run::succeeded(record))
+        by_prompt.push_back({prompt_tokens(record), finding_.attribution.waits.of(record)[Activity::jitter]});
+    }
+    run::Trend trend;
+    trend.add(by_prompt);
+    return trend.z() > ServiceTime::kQueueEffect;
   }
 
   bool comes_in_spells() const {

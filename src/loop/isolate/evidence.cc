@@ -36,8 +36,8 @@ class EvidenceWriter {
     if (cause == Cause::jitter) jitter();
     if (cause == Cause::unknown) unknown();
     if (const double hits = waits_.unstated().cache_hits; hits > 0) {
-      say("About {} of the requests were far too fast for their prompts, so a cache that the endpoint does not report "
-          "served them. The fit is that of the others.",
+      say("About {} of the requests were too fast for their prompts, so a cache that the endpoint does not report "
+          "served all or part of them. The fit is that of the others.",
           format_share(hits));
     }
     if (finding_.diagnosis.prompt) prompts(*finding_.diagnosis.prompt);
@@ -64,13 +64,23 @@ class EvidenceWriter {
   void overview(Cause cause) {
     say("{} of {} {} {}; they take {} on average, of which {} is {}.", budget_.slow_count(), budget_.values().size(),
         budget_.limit().metric == run::Metric::itl ? "gaps" : "requests",
-        budget_.missed() ? "are over the limit" : "are at or beyond the percentile", format_ms(slow_.total()),
-        format_ms(budget_.share(cause) * slow_.total()), name(cause));
+        budget_.missed() ? (budget_.unanswered_records().empty() ? "are over the limit" : "miss the limit")
+                         : "are at or beyond the percentile",
+        format_ms(slow_.total()), format_ms(budget_.share(cause) * slow_.total()), name(cause));
     const double backlog = budget_.share(cause) * slow_.total() - slow_.of(cause);
+    if (const run::Records records = budget_.unanswered_records(); !records.empty()) return unanswered(records);
     if (backlog < 0.05 * slow_.total()) return;
     say("{} of that is waiting behind the {} of other requests. It is not counted as queue, because these requests "
         "would miss the limit even alone.",
         format_ms(backlog), cause == Cause::prefill ? "prompts" : "replies");
+  }
+
+  void unanswered(const run::Records& records) {
+    const auto cut_off = std::ranges::count(records, "length", &run::Record::finish_reason);
+    say("{} replies ended without an answer, after {} at the median{}. They held only reasoning, and count as misses "
+        "however soon they ended.",
+        records.size(), format_ms(run::median(run::sample_of(run::Metric::total, records).values())),
+        cut_off > 0 ? fmt::format("; {} had reached their token limit", cut_off) : "");
   }
 
   void network() {
@@ -110,7 +120,7 @@ class EvidenceWriter {
       return say("A few words, sent alone, waited {} longer after the load than before it.", format_ms(drift));
     }
     if (std::ranges::all_of(records_, [](const run::Record* each) { return each->chunks.empty(); })) {
-      return say("The slow requests had no reply when the run ended, and nothing shows that they were queued.");
+      return say("The slow requests had no reply when the client hung up, and nothing shows that they were queued.");
     }
     stages();
     say("{} lies outside anything that the endpoint reports, and grows with neither the load nor the text that was "
@@ -120,8 +130,16 @@ class EvidenceWriter {
   }
 
   void jitter() {
+    if (matters(Activity::frozen)) {
+      say("The endpoint froze {} times, for up to {}. It let no request in, and then their waits ended together, at a "
+          "moment that no reply's end explains.",
+          waits_.holds().count, format_ms(waits_.holds().ms));
+      if (!matters(Activity::jitter)) return;
+    }
+    if (waits_.unstated().unsteady)
+      say("No part of the delay is steady: it varies widely on both sides of its median.");
     const auto firsts = run::describe(run::sample_of(run::Metric::ttft, finding_.records));
-    if (firsts) {
+    if (firsts && firsts->p95.value > 0.5 * slow_[Activity::jitter]) {
       say("The first token takes {} at the median and {} at p95. Neither the prompt nor the number of open requests "
           "explains the difference.",
           format_ms(firsts->p50.value), format_ms(firsts->p95.value));
@@ -133,7 +151,8 @@ class EvidenceWriter {
       ++alone;
       slow += waits_.of(record)[Activity::jitter] > 0.3 * waits_.of(record).total() ? 1 : 0;
     }
-    if (slow > 0) say("{} of the {} requests that had the endpoint to themselves were slow too.", slow, alone);
+    if (slow > 0 && !waits_.unstated().unsteady)
+      say("{} of the {} requests that had the endpoint to themselves were slow too.", slow, alone);
   }
 
   void application() {
@@ -161,6 +180,12 @@ class EvidenceWriter {
 
   void queue() {
     const run::Run& run = finding_.run();
+    if (matters(Activity::throttled)) {
+      say("The queue is that of a rate limit: {} waiting requests were let in evenly, {} apart or {} a second, "
+          "whenever "
+          "the other replies ended. Less work would not shorten it.",
+          waits_.holds().count, format_ms(waits_.holds().ms), run::format_number(1000 / waits_.holds().ms));
+    }
     if (matters(Activity::behind_decode) && run.endpoint.streamed && (!finding_.replay || finding_.replay->slots())) {
       say("Up to {:.0f} requests were open at once, but at most {} received tokens{}. For {} of the {} slow ones, the "
           "first token followed the end of another reply.",
@@ -188,7 +213,8 @@ class EvidenceWriter {
     if (slow_[Activity::behind_prefill] >= 0.5 * queue) {
       say("The queue comes from slow prompts: {} of the wait passed while the server read those of other requests.",
           format_share(slow_[Activity::behind_prefill] / queue));
-    } else if (slow_[Activity::behind_decode] >= 0.5 * queue) {
+    } else if (slow_[Activity::behind_decode] >= 0.5 * queue &&
+               (!finding_.replay || finding_.replay->accounts_for_waits())) {
       std::vector<double> served;
       for (const run::Record* each : finding_.records) {
         if (run::succeeded(*each)) served.push_back(run::total(*each) - waits_.of(*each).of(Cause::queue));
@@ -210,7 +236,11 @@ class EvidenceWriter {
     if (first && waits_.of(*first)[Activity::cold] > 0) {
       say("The run's first request waited {} for its first token.", format_ms(run::ttft(*first)));
     }
-    if (const run::Ms idle = waits_.cold_after()) {
+    if (const Holds& holds = waits_.holds(); holds.kind == Holds::Kind::new_instance) {
+      say("{} requests waited about {} each, and they are the ones that found no idle instance: more were open than "
+          "ever, or than lately. Others were served at once meanwhile, so it is no queue.",
+          holds.count, format_ms(holds.ms));
+    } else if (const run::Ms idle = waits_.cold_after()) {
       say("Requests are slow after the server has been idle for {} or more.", format_ms(idle));
     }
     if (!warm.empty()) say("On a warm server, the median first token takes {}.", format_ms(run::median(warm)));
@@ -266,7 +296,7 @@ class EvidenceWriter {
     if (!lengths.empty() && metric != run::Metric::itl && metric != run::Metric::tpot) {
       say("The slow requests have replies of {:.0f} tokens on average.", *run::mean(lengths));
     }
-    if (matters(Activity::reasoning))
+    if (matters(Activity::reasoning) && budget_.unanswered_records().empty())
       say("{} goes to reasoning before the answer.", format_ms(slow_[Activity::reasoning]));
     if (!finding_.run().endpoint.streamed)
       say("Replies are not streamed, so nothing arrives before the last token is written.");

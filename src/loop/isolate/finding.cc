@@ -53,7 +53,7 @@ LimitBudget::LimitBudget(const Attribution& attribution, const run::Records& rec
   for (size_t i = 0; i < records.size(); i += stride) add_values(attribution, *records[i]);
   std::vector<double> totals;
   totals.reserve(values_.size());
-  for (const Value& value : values_) totals.push_back(value.parts.total());
+  for (const Value& value : values_) totals.push_back(rank_of(value));
   figure_ = run::percentile(std::move(totals), limit_.percentile).value_or(0);
   share_out();
 }
@@ -61,15 +61,13 @@ LimitBudget::LimitBudget(const Attribution& attribution, const run::Records& rec
 void LimitBudget::add_values(const Attribution& attribution, const run::Record& record) {
   using enum run::Metric;
   const run::Metric metric = limit_.metric;
-  const bool cut_off_late = record.outcome == run::Outcome::interrupted && limit_.missed_by(record);
-  if (!run::succeeded(record) && !cut_off_late) return;
+  if (!run::succeeded(record) && (run::failed(record) || !limit_.missed_by(record))) return;
   if (metric == ttft) return values_.push_back({&record, 0, attribution.waits.of(record)});
   if (metric == total) return values_.push_back({&record, 0, attribution.seen_by(total, record)});
   if (metric == ttfa) {
-    Breakdown parts = attribution.until_answer(record);
-    // A reply that ended before its answer began misses, however soon that was.
-    if (!record.first_answer && !record.chunks.empty()) parts[Activity::reasoning] += limit_.ms;
-    return values_.push_back({&record, 0, parts});
+    return values_.push_back({.record = &record,
+                              .parts = attribution.until_answer(record),
+                              .unanswered = run::succeeded(record) && !record.first_answer && !record.chunks.empty()});
   }
 
   Breakdown parts;
@@ -91,16 +89,18 @@ void LimitBudget::share_out() {
   Breakdown fractions;
   for (Value& value : values_) {
     const double ms = value.parts.total();
-    value.slow = ms > 0 && (missed() ? ms > limit_.ms : ms >= figure_);
+    const double rank = rank_of(value);
+    value.slow = ms > 0 && (missed() ? rank > limit_.ms : rank >= figure_);
     if (!value.slow) continue;
     // The target ignores values beyond its percentile, so each of those is capped at the percentile.
-    const double weight = missed() ? std::min(ms, figure_) - limit_.ms : 1;
+    const double weight = missed() ? std::min(rank, figure_) - limit_.ms : 1;
     ++slow_count_;
     sum += ms;
     weights += weight;
     fractions.add(value.parts, weight / ms);
 
     Breakdown charged = value.parts;
+    if (value.unanswered) (charged = {})[Activity::reasoning] = ms;
     if (charged[Activity::prefill] > limit_.ms) charged.move(Activity::behind_prefill, Activity::prefill);
     if (charged.of(Cause::decode) > limit_.ms) charged.move(Activity::behind_decode, Activity::decode);
     for (size_t i = 0; i < shares_.size(); ++i) shares_[i] += charged.of(static_cast<Cause>(i)) * weight / ms;
@@ -114,6 +114,20 @@ run::Records LimitBudget::slow_records() const {
   run::Records records;
   for (const Value& value : values_) {
     if (value.slow && (records.empty() || records.back() != value.record)) records.push_back(value.record);
+  }
+  return records;
+}
+
+size_t LimitBudget::given_up() const {
+  const auto cancelled = std::ranges::count(slow_records(), run::Outcome::cancelled, &run::Record::outcome);
+  const double forgiven = (1 - limit_.percentile / 100) * static_cast<double>(values_.size());
+  return static_cast<double>(cancelled) > forgiven ? static_cast<size_t>(cancelled) : 0;
+}
+
+run::Records LimitBudget::unanswered_records() const {
+  run::Records records;
+  for (const Value& value : values_) {
+    if (value.unanswered) records.push_back(value.record);
   }
   return records;
 }

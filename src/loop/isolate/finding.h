@@ -42,6 +42,7 @@ class LimitBudget {
     size_t chunk = 0;  // for `itl`, the one that ends the gap
     Breakdown parts;
     bool slow = false;
+    bool unanswered = false;  // for `ttfa`: the reply ended while still reasoning, which misses however soon it was
   };
 
   LimitBudget(const Attribution& attribution, const run::Records& records, const run::Limit& limit);
@@ -52,6 +53,14 @@ class LimitBudget {
   bool missed() const { return figure_ > limit_.ms; }
   size_t slow_count() const { return slow_count_; }
   run::Records slow_records() const;
+  run::Records unanswered_records() const;
+
+  // How many slow requests were cancelled, if they are too many for the percentile, which is then a lower bound; else
+  // 0.
+  size_t given_up() const;
+
+  // The value as it ranks among the others. An unanswered one lies beyond the limit.
+  double rank_of(const Value& value) const { return value.parts.total() + (value.unanswered ? limit_.ms : 0); }
 
   // The typical slow value.
   const Breakdown& slow() const { return slow_; }

@@ -56,6 +56,7 @@ const std::vector<Lever> kLevers = {
      .causes = {prefill, queue, batching, network, application, cold_start, jitter},
      .at_gateway = true},
     {.id = "raise_rate_limit", .tradeoff = Tradeoff::resources},
+    {.id = "end_freezes"},
     {.id = "look_inside"},
     {.id = "fix_connections"},
     {.id = "fix_errors"},

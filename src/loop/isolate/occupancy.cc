@@ -1,31 +1,60 @@
 #include "loop/isolate/occupancy.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
+#include <numeric>
+#include <utility>
 
 #include "core/run/timing.h"
 
 namespace miser::isolate {
 namespace {
 
-int count_until(const std::vector<double>& moments, double moment) {
-  return static_cast<int>(std::ranges::upper_bound(moments, moment) - moments.begin());
-}
-
 constexpr double kBurstGapMs = 0.25;
 
 constexpr double kStallFactor = 1.5;
 constexpr size_t kEnoughCalmGaps = 8;
+constexpr size_t kMostTimedReplies = 10'000;  // of the loads; a longer run's steps are timed on an even sample
 
 }  // namespace
 
-Occupancy::Occupancy(const run::Run& run) {
+MomentIndex::MomentIndex(std::vector<double> moments) : moments_(std::move(moments)), starts_(moments_.size() + 1) {
+  if (moments_.empty()) return;
+  std::ranges::sort(moments_);
+  stretches_per_ms_ = static_cast<double>(moments_.size()) / std::max(moments_.back() - moments_.front(), 1.0);
+  for (const double moment : moments_) ++starts_[stretch_of(moment) + 1];
+  std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+}
+
+size_t MomentIndex::stretch_of(double moment) const {
+  const double place = (moment - moments_.front()) * stretches_per_ms_;
+  return place > 0 ? static_cast<size_t>(std::min(place, static_cast<double>(moments_.size() - 1))) : 0;
+}
+
+int MomentIndex::until(double moment) const {
+  if (moments_.empty()) return 0;
+  const size_t stretch = stretch_of(moment);
+  const auto begin = moments_.begin();
+  return static_cast<int>(std::upper_bound(begin + starts_[stretch], begin + starts_[stretch + 1], moment) - begin);
+}
+
+int MomentIndex::before(double moment) const { return until(std::nextafter(moment, -HUGE_VAL)); }
+
+Occupancy::Occupancy(const run::Run& run) : later_firsts_(run.requests.size(), HUGE_VAL) {
+  std::vector<double> sends;
+  std::vector<double> firsts;
+  std::vector<double> ends;
   for (const run::Record& record : run.requests) {
-    sends_.push_back(record.sent);
-    firsts_.push_back(first_of(record));
-    ends_.push_back(record.ended);
+    sends.push_back(record.sent);
+    firsts.push_back(first_of(record));
+    ends.push_back(record.ended);
   }
-  for (auto* moments : {&sends_, &firsts_, &ends_}) std::ranges::sort(*moments);
+  for (size_t i = run.requests.size(); i-- > 1;)
+    later_firsts_[i - 1] = run.requests[i].chunks.empty() ? later_firsts_[i] : std::min(later_firsts_[i], firsts[i]);
+  sends_ = MomentIndex(std::move(sends));
+  firsts_ = MomentIndex(std::move(firsts));
+  ends_ = MomentIndex(std::move(ends));
   // Streams are counted at the middle of each one, since its end may reach the client after the next stream's first
   // token.
   for (const run::Record& record : run.requests) {
@@ -33,35 +62,32 @@ Occupancy::Occupancy(const run::Run& run) {
   }
 }
 
-int Occupancy::open_at(double moment) const { return count_until(sends_, moment) - count_until(ends_, moment); }
+int Occupancy::open_at(double moment) const { return sends_.until(moment) - ends_.until(moment); }
 
-int Occupancy::streams_at(double moment) const { return count_until(firsts_, moment) - count_until(ends_, moment); }
+int Occupancy::streams_at(double moment) const { return firsts_.until(moment) - ends_.until(moment); }
 
-int Occupancy::waiting_within(double from, double to) const {
-  return count_until(sends_, to) - count_until(firsts_, from);
-}
+int Occupancy::waiting_within(double from, double to) const { return sends_.until(to) - firsts_.until(from); }
 
-int Occupancy::open_before(int index, double moment) const { return std::max(index - count_until(ends_, moment), 0); }
+int Occupancy::open_before(int index, double moment) const { return std::max(index - ends_.until(moment), 0); }
 
-int Occupancy::waiting_before(int index, double moment) const {
-  return std::max(index - count_until(firsts_, moment), 0);
-}
+int Occupancy::waiting_before(int index, double moment) const { return std::max(index - firsts_.until(moment), 0); }
 
 double Occupancy::idle_before(const run::Record& record) const {
-  const auto earlier = std::ranges::lower_bound(sends_, record.sent) - sends_.begin();
-  if (earlier > count_until(ends_, record.sent)) return 0;
+  if (sends_.before(record.sent) > ends_.until(record.sent)) return 0;
   return record.sent - last_end(record.sent).value_or(-std::numeric_limits<double>::infinity());
 }
 
 bool Occupancy::unobstructed(const run::Record& record) const {
-  const int firsts = count_until(firsts_, first_of(record) + kSameStepMs) - count_until(firsts_, record.sent);
+  const int firsts = firsts_.until(first_of(record) + kSameStepMs) - firsts_.until(record.sent);
   return firsts <= 1 && streams_at(record.sent) < std::max(most_streams_, 1);
 }
 
 std::optional<double> Occupancy::last_end(double moment) const {
-  const auto ended = static_cast<size_t>(count_until(ends_, moment));
+  const int ended = ends_.until(moment);
   return ended > 0 ? std::optional(ends_[ended - 1]) : std::nullopt;
 }
+
+int Occupancy::ends_before(double moment, double ms) const { return ends_.before(moment) - ends_.before(moment - ms); }
 
 size_t burst_at(const run::Record& record, size_t chunk) {
   const std::vector<run::Chunk>& chunks = record.chunks;
@@ -82,8 +108,12 @@ StepTimes::StepTimes(const run::Run& run, const Occupancy& occupancy) : run_(run
   double chunks = 0;
   double bursts = 0;
   double replies = 0;
+  const size_t stride = run.requests.size() / kMostTimedReplies + 1;
+  size_t loaded = 0;
   for (const run::Record& record : run.requests) {
     if (record.chunks.size() < 2) continue;
+    if (run.phases[static_cast<size_t>(record.phase)].kind == run::Phase::Kind::load && loaded++ % stride != 0)
+      continue;
     chunks += static_cast<double>(record.chunks.size());
     ++replies;
     for (size_t i = 0, burst = 0; i < record.chunks.size(); i += burst, ++bursts) {

@@ -22,7 +22,9 @@ enum class Activity {
   fixed_delay,  // a delay that every request has, whatever its size and the load
   unexplained,  // such a delay where it may be the model's own, or the endpoint's drift
   jitter,       // time beyond the usual that follows neither load, prompt nor reply
+  frozen,       // held in a spell in which the endpoint let no request in
   cold,
+  throttled,             // held by a limiter that lets requests in by a clock
   behind_prefill,        // queueing behind the prefill of the run's other requests
   behind_decode,         // queueing while they were decoding and held the slots
   behind_other_traffic,  // queueing while none of them was open
@@ -35,9 +37,9 @@ inline constexpr size_t kActivities = static_cast<size_t>(Activity::stall) + 1;
 
 constexpr Cause cause_of(Activity activity) {
   using enum Cause;
-  constexpr std::array<Cause, kActivities> kCauses = {client,  network, network,    network, application, application,
-                                                      unknown, jitter,  cold_start, queue,   queue,       queue,
-                                                      prefill, decode,  decode,     batching};
+  constexpr std::array<Cause, kActivities> kCauses = {client,  network, network, network,    application, application,
+                                                      unknown, jitter,  jitter,  cold_start, queue,       queue,
+                                                      queue,   queue,   prefill, decode,     decode,      batching};
   return kCauses[static_cast<size_t>(activity)];
 }
 
@@ -71,8 +73,29 @@ struct Breakdown {
 // First tokens that are this close left the server in one step.
 inline constexpr double kSameStepMs = 2;
 
+// No server goes cold after a shorter idle time.
+inline constexpr double kWarmIdleMs = 100;
+
 // When a request stopped waiting: at its first chunk, or else at its end.
 inline double first_of(const run::Record& record) { return record.chunks.empty() ? record.ended : record.chunks[0].at; }
+
+// Moments in ascending order, with an index by time, since they are searched several times for every chunk of a run.
+class MomentIndex {
+ public:
+  MomentIndex() = default;
+  explicit MomentIndex(std::vector<double> moments);
+
+  int until(double moment) const;  // how many are no later
+  int before(double moment) const;
+  double operator[](int index) const { return moments_[static_cast<size_t>(index)]; }
+
+ private:
+  size_t stretch_of(double moment) const;
+
+  std::vector<double> moments_;
+  double stretches_per_ms_ = 0;
+  std::vector<int> starts_;  // the index of each stretch's first moment
+};
 
 // Which of a run's requests were at the server at any moment.
 class Occupancy {
@@ -98,10 +121,17 @@ class Occupancy {
   // The latest end of a request up to this moment.
   std::optional<double> last_end(double moment) const;
 
+  // How many requests ended in this time before the moment.
+  int ends_before(double moment, double ms) const;
+
+  // The earliest first token of the requests after the run's `index`th; infinite if none had one.
+  double first_after(size_t index) const { return later_firsts_[index]; }
+
  private:
-  std::vector<double> sends_;  // each ascending
-  std::vector<double> firsts_;
-  std::vector<double> ends_;
+  MomentIndex sends_;
+  MomentIndex firsts_;
+  MomentIndex ends_;
+  std::vector<double> later_firsts_;
   int most_streams_ = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <queue>
+#include <vector>
 
 namespace miser::isolate {
 namespace {
@@ -13,6 +14,8 @@ constexpr size_t kMostJobs = 20'000;  // the waits of later requests change by t
 constexpr double kLeastCrowding = 0;
 constexpr double kUsualCrowding = 0.05;
 constexpr double kMostCrowding = 0.4;
+
+constexpr size_t kHedgeDraws = 8;  // of each request's second attempt, in a short run
 
 constexpr double kMachineDrift = 0.05;  // from one run to the next
 
@@ -31,7 +34,7 @@ Breakdown left_after(Breakdown parts, const Breakdown& removed) {
 
 double before_the_queue(const Breakdown& parts) {
   using enum Activity;
-  return parts.of({set_up, round_trip, stages, fixed_delay, unexplained, jitter, cold});
+  return parts.of({set_up, round_trip, stages, fixed_delay, unexplained, jitter, frozen, cold});
 }
 
 double generating(const Breakdown& parts) { return parts.of({Activity::reasoning, Activity::decode}); }
@@ -69,11 +72,22 @@ Replay::Replay(const Finding& finding) : finding_(finding) {
   }
   fit_server(finding.run().endpoint);
   const std::vector<Served> unchanged = serve({server_, -1}, {});
+  double measured = 1e-9;
+  double replayed = 0;
+  double work = 0;
   for (size_t i = 0; i < jobs_.size(); ++i) {
     jobs_[i].streams = unchanged[i].streams;
     jobs_[i].replayed_wait = unchanged[i].wait;
+    measured += jobs_[i].wait;
+    replayed += unchanged[i].wait;
+    const Breakdown& first = attribution.waits.of(*jobs_[i].record);
+    work += first[Activity::prefill] + generating(first);
   }
+  seen_ = std::min(1.5 * replayed / measured, 1.0);
+  waits_are_slight_ = measured < 0.1 * work;
 }
+
+bool Replay::accounts_for_waits() const { return finding_.attribution.waits.queue_stated() || seen_ >= 0.5; }
 
 // Predicts each wait from when the earlier requests really ended, so that errors do not pile up along a queue.
 double Replay::error_of(const Server& server) const {
@@ -93,6 +107,10 @@ double Replay::error_of(const Server& server) const {
 }
 
 void Replay::fit_server(const run::Endpoint& endpoint) {
+  if (const Holds& holds = finding_.attribution.waits.holds(); holds.kind == Holds::Kind::pace) {
+    server_ = {endpoint.slots > 0 ? *endpoint.slots : Server::kUnlimited, false, holds.ms};
+    return;
+  }
   constexpr double kClearlyBetter = 0.9;
   std::vector<int> counts = {Server::kUnlimited};
   if (endpoint.streamed) {
@@ -133,12 +151,15 @@ std::vector<Replay::Served> Replay::serve(const Variant& variant, const Change& 
   Moments prefill_free;
   Moments clients_free;
   for (int i = 0; i < change.replicas; ++i) prefill_free.push(-HUGE_VAL);
+  double admitted = -HUGE_VAL;
   std::vector<Served> served;
   for (const Job& job : jobs_) {
     const Breakdown parts = left_after(job.parts, change.removed);
     const bool follows = clients_ > 0 && std::ssize(clients_free) == clients_;
     const double arrived = (follows ? pop(clients_free) + think_ms_ : job.record->sent) + before_the_queue(parts);
-    double start = std::ssize(running) >= slots ? std::max(arrived, pop(running)) : arrived;
+    admitted =
+        variant.server.pace > 0 ? std::max(arrived, admitted + variant.server.pace / change.allowed_rate) : arrived;
+    double start = std::ssize(running) >= slots ? std::max(admitted, pop(running)) : admitted;
     while (!running.empty() && running.top() <= start) running.pop();
     if (variant.server.serial_prefill) {
       start = std::max(start, pop(prefill_free));
@@ -155,24 +176,36 @@ std::vector<Replay::Served> Replay::serve(const Variant& variant, const Change& 
   return served;
 }
 
-run::Sample Replay::values(const Variant& variant, const Change& change) const {
+// The factor on a value's decode, if no step may take longer than the change allows.
+double Replay::capped_steps(const LimitBudget::Value& value, const Change& change) const {
+  const run::Record& record = *value.record;
+  if (!change.longest_step || record.chunks.empty()) return 1;
+  const Attribution& attribution = finding_.attribution;
+  const double from = value.chunk > 0 ? record.chunks[value.chunk - 1].at : first_of(record);
+  const double to = value.chunk > 0 ? record.chunks[value.chunk].at : record.ended;
+  const run::Ms step = attribution.step_times.step(attribution.occupancy.streams_at((from + to) / 2));
+  return step > 0 ? std::min(*change.longest_step / *step, 1.0) : 1;
+}
+
+run::Sample Replay::values(const Variant& variant, const Change& change, size_t draw) const {
   const std::vector<Served> served = serve(variant, change);
-  double measured = 0;
   double before = 0;
   double after = 0;
   double work_before = 1e-9;
   double work_after = 1e-9;
   for (size_t i = 0; i < jobs_.size(); ++i) {
-    measured += jobs_[i].wait;
     before += jobs_[i].replayed_wait;
     after += served[i].wait;
     const Breakdown left = left_after(jobs_[i].parts, change.removed);
     work_before += jobs_[i].parts[Activity::prefill] + generating(jobs_[i].parts);
     work_after += left[Activity::prefill] + generating(left);
   }
-  // Waits that the model does not see, such as those behind other people's requests, shrink with the work.
-  const double seen = before > 0 ? std::min(1.5 * before / std::max(measured, 1e-9), 1.0) : 0;
-  const double ratio = (seen > 0 ? seen * after / before : 0) + (1 - seen) * work_after / work_before / change.replicas;
+  // A wait that the model does not see shrinks with the work if the server calls it a queue, as behind other people's
+  // requests. Otherwise that is likely only as far as the model explains the other waits.
+  const double follows =
+      finding_.attribution.waits.queue_stated() || waits_are_slight_ ? 1 : variant.follows.value_or(seen_);
+  const double unseen = 1 - follows + follows * work_after / work_before / change.replicas;
+  const double ratio = (seen_ > 0 ? seen_ * after / before : 0) + (1 - seen_) * unseen;
 
   const LimitBudget& budget = *finding_.budget;
   const run::Metric metric = budget.limit().metric;
@@ -187,6 +220,8 @@ run::Sample Replay::values(const Variant& variant, const Change& change) const {
     const Breakdown parts = left_after(all[i].parts, change.removed);
     const double wait = parts.of(Cause::queue);
     double ms = parts.total() - wait - (change.streams ? parts[Activity::decode] : 0);
+    ms -= generating(parts) * (1 - capped_steps(all[i], change));
+    if (all[i].unanswered && change.removed[Activity::reasoning] < 1) ms += budget.limit().ms;
     if (replayed && !change.streams) {
       ms += generating(parts) * (slowdown(served[job].streams, jobs_[job].streams, variant.crowding) - 1);
     }
@@ -198,7 +233,8 @@ run::Sample Replay::values(const Variant& variant, const Change& change) const {
     }
     // The second attempt fares as a request from elsewhere in the run did.
     if (change.hedge_after && from_the_send) {
-      const double again = *change.hedge_after + left_to_chance(all[(i + all.size() * 3 / 8) % all.size()].parts);
+      const size_t other = (i + all.size() * (3 + draw) / (kHedgeDraws + 3)) % all.size();
+      const double again = *change.hedge_after + left_to_chance(all[other].parts);
       ms -= std::max(left_to_chance(parts) - again, 0.0);
     }
     sample.add(std::max(ms, 0.0));
@@ -206,9 +242,25 @@ run::Sample Replay::values(const Variant& variant, const Change& change) const {
   return sample;
 }
 
+std::vector<double> Replay::likely_values(const Change& change) const {
+  const size_t draws =
+      change.hedge_after && kHedgeDraws * finding_.budget->values().size() <= kMostJobs ? kHedgeDraws : 1;
+  std::vector<double> all;
+  for (size_t draw = 0; draw < draws; ++draw) {
+    const run::Sample sample = values({server_, kUsualCrowding, 0.5}, change, draw);
+    all.insert(all.end(), sample.values().begin(), sample.values().end());
+  }
+  return all;
+}
+
 double Replay::figure(const Change& change) const {
-  return run::percentile(values({server_, kUsualCrowding, 0.5}, change).values(), finding_.budget->limit().percentile)
-      .value_or(0);
+  return run::percentile(likely_values(change), finding_.budget->limit().percentile).value_or(0);
+}
+
+double Replay::missed_share(const Change& change) const {
+  const std::vector<double> all = likely_values(change);
+  const auto over = std::ranges::count_if(all, [&](double ms) { return ms > finding_.budget->limit().ms; });
+  return static_cast<double>(over) / std::max(static_cast<double>(all.size()), 1.0);
 }
 
 Prediction Replay::predict(const Change& worst, const Change& likely, const Change& best) const {
@@ -225,8 +277,8 @@ Prediction Replay::predict(const Change& worst, const Change& likely, const Chan
   };
   // While requests wait for slots, their prompts seldom meet, so the run does not show whether prefill is serial.
   const bool adds_slots = likely.slots > 0;
-  widen({{server_.slots, server_.serial_prefill || adds_slots}, kMostCrowding, 4}, worst);
-  widen({{server_.slots, server_.serial_prefill && !adds_slots}, kLeastCrowding}, best);
+  widen({{server_.slots, server_.serial_prefill || adds_slots, server_.pace}, kMostCrowding, 4, 0.0}, worst);
+  widen({{server_.slots, server_.serial_prefill && !adds_slots, server_.pace}, kLeastCrowding, 0, 1.0}, best);
   prediction.low *= 1 - kMachineDrift;
   prediction.high *= 1 + kMachineDrift;
   return prediction;

@@ -14,6 +14,8 @@ struct Change {
   int replicas = 1;
   bool streams = false;  // a reply that came whole is streamed
   run::Ms hedge_after;
+  double allowed_rate = 1;  // a factor on a limiter's rate
+  run::Ms longest_step;     // of decode, if fewer streams run at once
 };
 
 // Predicts a limit's figure after a change. It fits a model of the server to the judged requests, sends them through it
@@ -26,6 +28,7 @@ class Replay {
     static constexpr int kUnlimited = std::numeric_limits<int>::max() / 4;
     int slots = kUnlimited;
     bool serial_prefill = true;  // one prompt at a time, as where prefill uses the whole device
+    double pace = 0;             // the least time between two admissions, if a limiter spaces them
   };
 
   // The finding must have a budget, and outlive this.
@@ -37,7 +40,11 @@ class Replay {
   // The share of the queueing that the model explains, from 0 to 1.
   double explained() const { return explained_; }
 
+  // Whether the server states its queue, or the model makes most of the waiting from the requests' own work.
+  bool accounts_for_waits() const;
+
   double figure(const Change& change) const;
+  double missed_share(const Change& change) const;  // of the values, from 0 to 1
 
   // The interval spans what the change may do at worst and at best, what the run cannot show of the server, and chance.
   Prediction predict(const Change& worst, const Change& likely, const Change& best) const;
@@ -58,13 +65,17 @@ class Replay {
     Server server;
     double crowding = 0;      // the share by which each further stream slows a step, if the run does not show it
     double steps_waited = 0;  // by a request that gets one of the added slots, for the others' steps to end
+    std::optional<double>
+        follows;  // the share of a wait outside the model that shrinks with the work, if not the likely one
   };
 
   double error_of(const Server& server) const;
   void fit_server(const run::Endpoint& endpoint);
   double slowdown(int streams, int before, double crowding) const;
   std::vector<Served> serve(const Variant& variant, const Change& change) const;
-  run::Sample values(const Variant& variant, const Change& change) const;
+  run::Sample values(const Variant& variant, const Change& change, size_t draw = 0) const;
+  std::vector<double> likely_values(const Change& change) const;
+  double capped_steps(const LimitBudget::Value& value, const Change& change) const;
 
   const Finding& finding_;
   std::vector<Job> jobs_;
@@ -72,6 +83,8 @@ class Replay {
   double think_ms_ = 0;
   Server server_;
   double explained_ = 0;
+  double seen_ = 0;                // the share of the waiting that the model makes by itself, generously counted
+  bool waits_are_slight_ = false;  // so small beside the work before the first token that they are the fit's error
   std::optional<double> crowding_;
 };
 

@@ -6,6 +6,8 @@
 #include <functional>
 #include <map>
 #include <numeric>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "core/run/statistics.h"
@@ -15,8 +17,13 @@ namespace {
 
 constexpr size_t kMostOfAKind = 1000;  // clean observations, and others
 constexpr size_t kEnoughForScatter = 5;
-constexpr double kWidestNoise = 1.6;  // p90 over the median
-constexpr double kHitShare = 0.4;     // of a miss's time, at most
+constexpr double kWidestNoise = 1.6;       // p90 over the median
+constexpr double kHitShare = 0.4;          // of a miss's time, at most, if the cache holds most of the prompt
+constexpr double kPartialHitShare = 0.72;  // likewise, if it holds a part
+
+// A steady delay's p90 and median are within these multiples of its p10. Stalls alone would raise only the first.
+constexpr double kSteadyRange = 2.4;
+constexpr double kSteadyLowerRange = 1.35;
 
 // An observation that met a queue or a cold server only bounds the service time from above.
 struct Point : Observation {
@@ -148,49 +155,71 @@ double effect_of(const Points& points, const ServiceTime& plane, Factor factor) 
   return trend.z();
 }
 
+struct Mixture {
+  ServiceTime misses;
+  double bound = kHitShare;  // a hit takes less than this share of a miss's time
+};
+
+bool grows_with_the_prompt(const Points& points) {
+  std::vector<run::Point> by_prompt;
+  for (const Point& point : points) by_prompt.push_back({point.prompt, point.ms});
+  run::Trend trend;
+  trend.add(by_prompt);
+  return trend.z() >= 2;
+}
+
+// The share of a miss's time that divides two groups which both grow with the prompt, one clearly faster than the
+// other, if few requests lie between them. Short prompts take about as long in either, so they do not count.
+std::optional<double> bound_of_partial_hits(const Points& fast, const Points& slow, const ServiceTime& misses) {
+  const double least_prompt = std::ranges::max(slow, {}, &Observation::prompt).prompt / 4;
+  const auto shares_of = [&](const Points& points) {
+    std::vector<double> shares;
+    for (const Point& point : points) {
+      if (point.prompt >= least_prompt) shares.push_back(point.ms / misses.at(point));
+    }
+    return shares;
+  };
+  const std::array shares = {shares_of(fast), shares_of(slow)};
+  const size_t fewer = std::min(shares[0].size(), shares[1].size());
+  const double hit = run::median(shares[0]).value_or(1);
+  if (fewer < kEnoughForScatter || hit < kHitShare * kHitShare || hit > kPartialHitShare) return std::nullopt;
+  const auto lies_between = [&](double share) { return share > std::pow(hit, 0.7) && share < std::pow(hit, 0.3); };
+  const auto between = std::ranges::count_if(shares[0], lies_between) + std::ranges::count_if(shares[1], lies_between);
+  if (static_cast<double>(between) > 0.15 * static_cast<double>(fewer) || !grows_with_the_prompt(fast))
+    return std::nullopt;
+  // A stall on top of the prefill leaves the slope as it is.
+  if (plane_of(fast).per_prompt_token > std::sqrt(hit) * misses.per_prompt_token) return std::nullopt;
+  return std::sqrt(hit);
+}
+
 // Finds a mixture in the clean requests: most or some take a time that grows with their prompts, and the others take a
-// small part of that. Returns the plane of the former. Stalls make two groups too, but those ignore the prompt.
-std::optional<ServiceTime> plane_of_cache_misses(const Points& points, const ServiceTime& plane) {
+// part of that. Stalls make two groups too, but those ignore the prompt.
+std::optional<Mixture> find_cache_hits(const Points& points, const ServiceTime& plane) {
   Points clean;
   std::ranges::copy_if(points, std::back_inserter(clean), [&](const Point& point) { return point.clean; });
   if (clean.size() < 2 * kEnoughForScatter || !plane.prompts_vary) return std::nullopt;
-  const auto level = [&](const Point& point) { return std::log((point.ms + 1) / (plane.at(point) + 1)); };
+  const auto level = [&](const Point& point) { return (point.ms + 1) / (plane.at(point) + 1); };
   std::ranges::sort(clean, {}, level);
+  std::vector<double> levels;
+  for (const Point& point : clean) levels.push_back(std::log(level(point)));
+  const auto split = clean.begin() + static_cast<int64_t>(split_in_two(levels, kEnoughForScatter));
+  const Points slow(split, clean.end());
+  Mixture found{plane_of(slow)};
+  const ServiceTime& misses = found.misses;
+  const Point longest = std::ranges::max(slow, {}, &Observation::prompt);
+  if (misses.per_prompt_token * longest.prompt < 2 * misses.fixed || !grows_with_the_prompt(slow)) return std::nullopt;
 
-  // Otsu's threshold: the split that leaves most of the variance between the two groups.
-  const auto count = static_cast<double>(clean.size());
-  double all = 0;
-  for (const Point& point : clean) all += level(point);
-  double below = 0;
-  double best = 0;
-  int64_t split = 0;
-  for (size_t i = 1; i + kEnoughForScatter <= clean.size(); ++i) {
-    below += level(clean[i - 1]);
-    const auto fast = static_cast<double>(i);
-    const double between = fast * (count - fast) * std::pow((all - below) / (count - fast) - below / fast, 2);
-    if (between > best) split = static_cast<int64_t>(i);
-    best = std::max(best, between);
-  }
-  const Points slow(clean.begin() + split, clean.end());
-  const ServiceTime misses = plane_of(slow);
-
-  std::vector<run::Point> by_prompt;
-  for (const Point& point : slow) by_prompt.push_back({point.prompt, point.ms});
-  run::Trend trend;
-  trend.add(by_prompt);
   const auto within = [&](double low, double high) {
     return static_cast<double>(std::ranges::count_if(clean, [&](const Point& point) {
       return point.ms >= low * misses.at(point) && point.ms < high * misses.at(point);
     }));
   };
-  const double hits = within(0, kHitShare);
-  const Point longest = std::ranges::max(slow, {}, &Observation::prompt);
-  const bool grows = trend.z() >= 2 && misses.per_prompt_token * longest.prompt >= 2 * misses.fixed;
-  const bool apart = hits >= 3 && within(kHitShare, 0.7) <= 0.3 * std::min(hits, within(0.7, 1.5));
-  if (!grows || !apart) return std::nullopt;
-  ServiceTime found = misses;
-  found.cache_hits = hits / count;
-  return found;
+  const std::optional<double> partial = bound_of_partial_hits({clean.begin(), split}, slow, misses);
+  found.bound = partial.value_or(kHitShare);
+  const double hits = within(0, found.bound);
+  const bool apart = partial || (hits >= 3 && within(kHitShare, 0.7) <= 0.3 * std::min(hits, within(0.7, 1.5)));
+  found.misses.cache_hits = hits / static_cast<double>(clean.size());
+  return apart ? std::optional(found) : std::nullopt;
 }
 
 void learn_scatter(const Points& points, ServiceTime& plane) {
@@ -202,11 +231,31 @@ void learn_scatter(const Points& points, ServiceTime& plane) {
   // Ordinary noise belongs to the service time. A wider scatter is a cost of its own.
   constexpr double kLeastHigh = 1.3;
   const double slow = *run::percentile(ratios, 90);
-  plane.typical = std::clamp(*run::median(ratios), 1.0, 1.5);
+  const double middle = *run::median(ratios);
+  const double fast = *run::percentile(ratios, 10);
+  plane.unsteady = !plane.queues() && slow > kSteadyRange * fast && middle > kSteadyLowerRange * fast;
+  plane.typical = std::clamp(middle, 1.0, 1.5);
   plane.high = !plane.queues() && slow > kWidestNoise ? kLeastHigh : std::clamp(1.2 * slow, kLeastHigh, 2.5);
 }
 
 }  // namespace
+
+size_t split_in_two(std::span<const double> ascending, size_t fewest_above) {
+  const auto count = static_cast<double>(ascending.size());
+  const double all = std::accumulate(ascending.begin(), ascending.end(), 0.0);
+  double below = 0;
+  double best = 0;
+  size_t split = 0;
+  for (size_t i = 1; i + fewest_above <= ascending.size(); ++i) {
+    below += ascending[i - 1];
+    const auto lower = static_cast<double>(i);
+    const double apart = (all - below) / (count - lower) - below / lower;
+    const double between = lower * (count - lower) * apart * apart;
+    if (between > best) split = i;
+    best = std::max(best, between);
+  }
+  return split;
+}
 
 ServiceTime fit_service_time(std::span<const Observation> observations) {
   if (observations.empty()) return {};
@@ -220,15 +269,18 @@ ServiceTime fit_service_time(std::span<const Observation> observations) {
   for (Point& point : points) point.clean = (!queues || point.unobstructed) && !(cools && point.rested);
 
   ServiceTime plane = queues || cools ? plane_of(points) : middle;
-  if (const std::optional<ServiceTime> misses = plane_of_cache_misses(points, middle)) {
-    std::erase_if(points, [&](const Point& point) { return point.ms < kHitShare * misses->at(point); });
+  if (const std::optional<Mixture> mixture = find_cache_hits(points, middle)) {
+    std::erase_if(points, [&](const Point& point) { return point.ms < mixture->bound * mixture->misses.at(point); });
     const double loss = plane.loss;
     plane = plane_of(points);
-    plane.cache_hits = misses->cache_hits;
+    plane.cache_hits = mixture->misses.cache_hits;
     plane.loss = loss;
   }
   plane.load_effect = load_effect;
   learn_scatter(points, plane);
+  // Through so wide a scatter, a plane has some slope by chance.
+  if (plane.unsteady && plane.prompts_vary && !grows_with_the_prompt(points))
+    plane.fixed += std::exchange(plane.per_prompt_token, 0) * points[points.size() / 2].prompt;
   return plane;
 }
 

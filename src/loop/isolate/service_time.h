@@ -35,6 +35,8 @@ struct ServiceTime {
   // The share of requests that were so fast for their prompts that a cache must have served them. The plane is that of
   // the others.
   double cache_hits = 0;
+  // The times scatter so widely, on both sides of the plane, that `fixed` is only the middle of a random delay.
+  bool unsteady = false;
 
   // Chance alone reaches the first in one run of a hundred, and the second in one of a thousand.
   static constexpr double kQueueEffect = run::Trend::kBeyondChance;
@@ -53,5 +55,9 @@ struct ServiceTime {
 // If the time grows with the load, the plane runs through the middle of the unobstructed requests and below the others.
 // If not, nothing queues, and it runs through the middle of all.
 ServiceTime fit_service_time(std::span<const Observation> observations);
+
+// Otsu's threshold: the number of values below the split that leaves most of the variance between the two groups. It is
+// 0 if there is no split with that many above it.
+size_t split_in_two(std::span<const double> ascending, size_t fewest_above);
 
 }  // namespace miser::isolate

@@ -62,7 +62,10 @@ struct World {
   double stalls = 0;  // the share of requests that are held for `stall` on the way, or all by a skewed time if it is 1
   double stall = 0;
   double hedge_after = 1e12;
-  double cache_hits = 0;      // the share of prompts that cost nothing, which the server does not report
+  double cache_hits = 0;      // the share of prompts that are cached, which the server does not report
+  double hit_saves = 1;       // the share of such a prompt
+  double freeze = 0;          // nothing is let in for this long, at the end of every 8 s
+  double pace = 0;            // the least time between two admissions
   double allowed_rate = 1e9;  // requests a second, by a token bucket of five
   double lag = 0;             // of the sender, at most
 
@@ -180,6 +183,10 @@ class Simulator {
     };
     const double first_try = held();
     job.arrived += std::min(first_try, world_.hedge_after + held());
+    constexpr double kFreezePeriod = 8000;
+    if (const double left = kFreezePeriod - std::fmod(job.arrived, kFreezePeriod); left < world_.freeze)
+      job.arrived += left;
+    if (world_.pace > 0) let_in_ = job.arrived = std::max(job.arrived, let_in_ + world_.pace);
     const double warming = sent_++ < world_.warm_up_requests ? world_.warm_up * dice_.noise(0.15) : 0;
     on_the_way_.emplace(job.arrived + warming, job);
   }
@@ -215,7 +222,8 @@ class Simulator {
       Job& job = running_.emplace_back(waiting_.front());
       job.admitted = now_;
       job.to_read = job.own + (world_.caches && system_read_ ? 0 : job.system);
-      if (world_.cache_hits > 0 && dice_.chance(world_.cache_hits)) job.to_read = 1;
+      if (world_.cache_hits > 0 && dice_.chance(world_.cache_hits))
+        job.to_read = std::max(static_cast<int>(job.to_read * (1 - world_.hit_saves)), 1);
       system_read_ = system_read_ || job.system > 0;
     }
   }
@@ -286,6 +294,7 @@ class Simulator {
   run::Run run_;
   double now_ = 0;
   double worked_ = -1e15;
+  double let_in_ = -1e15;
   double bucket_ = 5;
   double refilled_ = 0;
   int sent_ = 0;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "core/run/statistics.h"
@@ -10,7 +12,6 @@
 namespace miser::isolate {
 namespace {
 
-constexpr double kWarmIdleMs = 100;  // no server goes cold sooner
 constexpr double kLeastSlowMs = 10;
 constexpr double kDriftScatter = 1.5;
 
@@ -42,6 +43,7 @@ struct Waits::Request {
   double idle_before = 0;
   bool unobstructed = false;
   bool alone = false;
+  bool held = false;  // by what Waits::holds() names
   int joined_by = 0;  // other requests that were open while its unstreamed reply was decoded
 
   double surplus() const { return stated.ms + unstated.ms + queue; }
@@ -64,17 +66,10 @@ Waits::Waits(const run::Run& run, const Occupancy& occupancy, const StepTimes& s
     if (is_answered(record)) requests.push_back(observe(record, splitter, occupancy, step_times));
   }
   learn_service_time(requests);
+  learn_holds(requests, occupancy, step_times.step(1).value_or(0));
   queue_stated_ = std::ranges::any_of(
       requests, [](const Request& request) { return request.queue > request.stated.ms + request.unstated.ms; });
-  const bool queues = queue_stated_ || unstated_.queues();
-  for (size_t i = 0; i < run.requests.size(); ++i) {
-    const run::Record& record = run.requests[i];
-    if (is_answered(record)) continue;
-    const Activity wait =
-        queues && occupancy.idle_before(record) <= 0 ? Activity::behind_decode : Activity::unexplained;
-    parts_[i][Activity::lag] = run::lag(record);
-    parts_[i][wait] = std::max(first_of(record) - record.sent, 0.0);
-  }
+  attribute_unanswered(occupancy);
   settle_fixed_time(requests, step_times.step(1));
   for (Request& request : requests) {
     take_service_time(request);
@@ -84,9 +79,18 @@ Waits::Waits(const run::Run& run, const Occupancy& occupancy, const StepTimes& s
       request.parts->move(Activity::buffering, Activity::lag);
     request.take(Activity::lag, *run.client_stall);
   }
+  const auto take_held_time = [&](Holds::Kind kind, Activity item) {
+    for (Request& request : requests) {
+      if (request.held && holds_.kind == kind) (*request.parts)[item] += std::exchange(request.unstated.ms, 0);
+    }
+  };
+  take_held_time(Holds::Kind::new_instance, Activity::cold);
+  take_held_time(Holds::Kind::pace, Activity::throttled);
   learn_drift(requests);
   if (!drift_) learn_cold_after(requests);
   take_cold_time(requests);
+  // A server that loads its model also lets nobody in, so only what is no cold start is a freeze.
+  take_held_time(Holds::Kind::freeze, Activity::frozen);
   for (Request& request : requests) take_unloaded_time(request);
   take_queue_time(requests);
 }
@@ -157,6 +161,7 @@ void Waits::learn_service_time(std::vector<Request>& requests) {
     for (Request& request : requests) {
       Observation& with_prefill = request.record->server.prefill ? request.stated : request.unstated;
       with_prefill.prompt = prefilled_tokens(*request.record);
+      if (request.held) continue;
       if (request.record->server.prefill) stated.push_back(request.stated);
       unstated.push_back(request.unstated);
     }
@@ -170,6 +175,50 @@ void Waits::learn_service_time(std::vector<Request>& requests) {
   };
   const double without_cache = fit(false);
   if (std::ranges::any_of(requests, may_be_cached) && fit(true) > 0.9 * without_cache) fit(false);
+}
+
+// Held requests would pass for a queue, so the fit is made again without them.
+void Waits::learn_holds(std::vector<Request>& requests, const Occupancy& occupancy, double step) {
+  std::vector<FirstWait> waits;
+  waits.reserve(requests.size());
+  for (const Request& request : requests) {
+    const run::Record& record = *request.record;
+    const Observation& unstated = request.unstated;
+    const double usual = unstated_.at(unstated);
+    waits.push_back(
+        {.record = &record,
+         .ms = unstated.ms,
+         .usual = usual,
+         .known = request.stated.ms + (*request.parts)[request.early],
+         .prompt = unstated.prompt,
+         .reading = record.server.prefill    ? request.stated.ms
+                    : unstated_.prompts_vary ? unstated_.per_prompt_token * unstated.prompt
+                                             : usual,
+         .passed = first_of(record) - occupancy.first_after(static_cast<size_t>(&record - run_.requests.data())),
+         .whole = unstated.output > 0,
+         .closed = run_.phases[static_cast<size_t>(record.phase)].concurrency.has_value()});
+  }
+  holds_ = find_holds(waits, occupancy, step);
+  if (holds_.kind == Holds::Kind::none) return;
+  for (size_t i = 0; i < requests.size(); ++i) requests[i].held = holds_.held[i];
+  learn_service_time(requests);
+}
+
+// A request without a reply waited as the others did. If nothing shows a queue and later requests were served
+// meanwhile, it had bad luck.
+void Waits::attribute_unanswered(const Occupancy& occupancy) {
+  const bool queues = queue_stated_ || unstated_.queues();
+  for (size_t i = 0; i < run_.requests.size(); ++i) {
+    const run::Record& record = run_.requests[i];
+    if (is_answered(record)) continue;
+    const bool passed = occupancy.first_after(i) < first_of(record);
+    Activity wait = passed ? Activity::jitter : Activity::unexplained;
+    if (queues && occupancy.idle_before(record) <= 0) wait = Activity::behind_decode;
+    if (holds_.kind == Holds::Kind::pace) wait = Activity::throttled;
+    if (holds_.kind == Holds::Kind::freeze && !passed) wait = Activity::frozen;
+    parts_[i][Activity::lag] = run::lag(record);
+    parts_[i][wait] = std::max(first_of(record) - record.sent, 0.0);
+  }
 }
 
 // If lengths never vary, their cost cannot be told from a fixed delay, so typical speeds are assumed.
@@ -212,24 +261,34 @@ void Waits::take_service_time(Request& request) {
   const double pass = std::min(forward_pass_, unstated_.fixed);
   parts[Activity::prefill] += scale * (pass + unstated_.per_prompt_token * unstated.prompt);
   parts[request.early] += scale * unstated_.per_output_token * unstated.output;
-  parts[run::may_hide_prefill(*request.record) ? Activity::unexplained : Activity::fixed_delay] +=
-      scale * (unstated_.fixed - pass);
+  const Activity delay = run::may_hide_prefill(*request.record) ? Activity::unexplained
+                         : unstated_.unsteady                   ? Activity::jitter
+                                                                : Activity::fixed_delay;
+  parts[delay] += scale * (unstated_.fixed - pass);
   unstated.ms -= own;
 }
 
-// The endpoint itself has changed if all the probes after the load are much slower than most of those before it.
+// The endpoint itself has changed if all the probes after the load are much slower than most of those before it. So few
+// may all stall by chance, so the end of the load must show the change too.
 void Waits::learn_drift(const std::vector<Request>& requests) {
+  constexpr size_t kLastOfLoad = 8;
+  std::vector<double> load;
   std::vector<double> before;
   std::vector<double> after;
   for (const Request& request : requests) {
-    const std::string& probe = run_.phases[static_cast<size_t>(request.record->phase)].name;
+    const run::Phase& phase = run_.phases[static_cast<size_t>(request.record->phase)];
+    const std::string& probe = phase.name;
     const double ms = *run::ttft(*request.record);
+    if (phase.kind == run::Phase::Kind::load) load.push_back(ms);
     if (probe == "short") before.push_back(ms);
     if (probe == "after_load") after.push_back(ms);
   }
   if (before.size() < 3 || after.size() < 3) return;
   if (std::ranges::min(after) < 1.5 * *run::percentile(before, 75) + kLeastSlowMs) return;
-  drift_ = *run::median(after) - *run::median(before);
+  const double usual = *run::median(before);
+  const double drift = *run::median(after) - usual;
+  const auto last = std::span(load).last(std::min(load.size(), kLastOfLoad));
+  if (std::ranges::count_if(last, [&](double ms) { return ms < usual + drift / 2; }) <= 1) drift_ = drift;
 }
 
 // Finds the idle time that best separates slow requests from fast ones, among those that found the server empty.

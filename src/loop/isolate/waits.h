@@ -3,14 +3,15 @@
 #include <vector>
 
 #include "core/run/segments.h"
+#include "loop/isolate/holds.h"
 #include "loop/isolate/occupancy.h"
 #include "loop/isolate/service_time.h"
 
 namespace miser::isolate {
 
 // Attributes each request's time to first chunk. Times that the client measured or the server reported are taken as
-// they are. Of the rest, the service time is what the request would take alone, and the surplus is a cold start,
-// queueing if it grows with the load, or else jitter.
+// they are. Of the rest, the service time is what the request would take alone, and the surplus is a cold start, a
+// hold, queueing if it grows with the load, or else jitter.
 class Waits {
  public:
   // The run must outlive it.
@@ -37,12 +38,17 @@ class Waits {
   // The shortest idle time after which the server was cold again, if it ever was.
   run::Ms cold_after() const { return cold_after_; }
 
+  // What held requests back, other than a lack of capacity.
+  const Holds& holds() const { return holds_; }
+
  private:
   struct Request;
 
   Request observe(const run::Record& record, const run::Splitter& splitter, const Occupancy& occupancy,
                   const StepTimes& step_times);
   void learn_service_time(std::vector<Request>& requests);
+  void learn_holds(std::vector<Request>& requests, const Occupancy& occupancy, double step);
+  void attribute_unanswered(const Occupancy& occupancy);
   void settle_fixed_time(const std::vector<Request>& requests, run::Ms step);
   void take_service_time(Request& request);
   void learn_drift(const std::vector<Request>& requests);
@@ -60,6 +66,7 @@ class Waits {
   bool prefill_stated_ = false;
   bool queue_stated_ = false;
   bool seems_to_cache_ = false;
+  Holds holds_;
   run::Ms drift_;
   run::Ms cold_after_;
 };

@@ -22,6 +22,9 @@ using run::Segment;
 // How far the scale goes past the first token before decode is cut off.
 constexpr double kRoomForDecode = 1.5;
 
+// A larger group's bars are the means of this many requests, spread evenly from its fastest to its slowest.
+constexpr size_t kMostInAMean = 5000;
+
 constexpr std::array<std::string_view, 11> kRows = {"client",  "network",    "application", "unknown",
                                                     "jitter",  "cold_start", "load",        "queue",
                                                     "prefill", "decode",     "batching"};
@@ -30,8 +33,10 @@ Waterfall::Group mean_group(std::string title, std::span<const run::Record* cons
                             const isolate::Attribution& attribution, const run::Summary& summary, Metric focus) {
   using isolate::Cause;
   isolate::Breakdown mean;
-  for (const run::Record* record : records) {
-    mean.add(attribution.seen_by(focus, *record), 1 / static_cast<double>(records.size()));
+  const size_t count = std::min(records.size(), kMostInAMean);
+  for (size_t i = 0; i < count; ++i) {
+    const run::Record& record = *records[(2 * i + 1) * records.size() / (2 * count)];
+    mean.add(attribution.seen_by(focus, record), 1 / static_cast<double>(count));
   }
   constexpr std::array<std::pair<Cause, Segment>, 7> kSegmentOf = {{{Cause::client, Segment::client},
                                                                     {Cause::network, Segment::network},
