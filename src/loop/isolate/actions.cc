@@ -124,7 +124,8 @@ class ActionRanker {
     if (finding_.attribution.waits.drift())
       return {"look_inside", "Measure again when the endpoint's speed is steady."};
     return {"look_inside",
-            "Look inside the application: give miser its traces (--watch receives them), or put `miser edge` between it and its "
+            "Look inside the application: give miser its traces (--watch receives them), or put `miser edge` between "
+            "it and its "
             "model and read /miser/diagnosis."};
   }
 
