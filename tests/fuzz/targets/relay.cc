@@ -66,7 +66,7 @@ Result<Verdict> probe_relay(std::string_view input) {
   MISER_ACCEPT(const base::Json value, base::parse_json(input));
   MISER_PROPERTY(cost.nodes >= allocations_of(value), "{} against {}", cost.nodes, allocations_of(value));
   MISER_TRY(check_ollama(value));
-  for (const auto& native : {wire::messages_body(value), wire::responses_body(value, {})}) {
+  for (const auto& native : {wire::messages_body(value, {}), wire::responses_body(value, {})}) {
     if (native.ok()) MISER_TRY(check_json(base::to_text(native->body)));
   }
   return Verdict();
