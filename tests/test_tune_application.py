@@ -30,6 +30,7 @@ class Library:
     own_time: float = 0
     traced: bool = False
     embeds: bool = False
+    options: dict = field(default_factory=dict)  # of its model calls
     cache: dict | None = None  # of replies, by question
 
     def __post_init__(self):
@@ -47,7 +48,9 @@ class Library:
         try:
             if self.embeds:
                 self.client.embeddings.create(model="embedder", input=question)
-            reply = self.client.chat.completions.create(model=self.model, messages=messages, extra_headers=headers)
+            reply = self.client.chat.completions.create(
+                model=self.model, messages=messages, extra_headers=headers, **self.options
+            )
         except openai.APIError as error:
             return Answer([json.dumps({"error": {"message": type(error).__name__}})], 500, JSON)
         if self.cache is not None:
@@ -159,6 +162,34 @@ def test_the_applications_own_time_is_left_to_its_traces(rig, library, tune):
         url
     ]
     assert "miser watch" in Path(result["report"]).read_text()
+
+
+def test_the_response_cache_is_tried_only_for_calls_that_it_stores(rig, library, tune):
+    Path("tasks.jsonl").write_text('{"prompt": "What is in crate 3"}\n' * 16)
+    flags = [rig.upstream(reader).url, "--slo=ttft.p60=190ms"]
+    sampled = tune(*flags, "--concurrency=4", status=3)
+    assert "response_cache" not in [each["lever"] for each in sampled["passes"]]
+    assert [each["lever"] for each in sampled["passed_over"]] == ["response_cache"]
+    assert "response_cache was passed over" in Path(sampled["report"]).read_text()
+
+    library.options = {"temperature": 0}
+    greedy = tune(*flags)
+    assert (list(greedy["changes"]), greedy["passed_over"]) == (["response_cache"], [])
+    assert (greedy["confirmations"][0]["unseen"], greedy["confirmations"][0]["repeated"]) == (False, 8)
+    assert "had not seen" not in Path(greedy["report"]).read_text()
+
+
+def test_an_application_that_holds_the_stream_is_told_to_pass_it_on(rig, tune):
+    def pieces():
+        yield piece("one")
+        time.sleep(0.5)
+        yield from (piece(" two", "stop"), DONE)
+
+    url = rig.upstream(lambda _: Answer(pieces(), headers=STREAM.headers)).url
+    result = tune(url, "--slo=ttft.p60=300ms", "--max-quality-loss=50%", "--concurrency=8", status=3)
+    assert (result["stopped"], result["upstream_advice"], result["next_lossy_change"]) == ("held_stream", [], None)
+    assert not any(each["lossy"] for each in result["passes"]) and result["application"]["held_ms"] > 300
+    assert "pass each piece on" in Path(result["report"]).read_text()
 
 
 def test_a_local_model_may_be_behind_the_application(library, tune, tmp_path):

@@ -122,6 +122,15 @@ def test_it_hedges_against_stalls(rig, tune):
     assert "hedge_after" in tune(upstream.url, "--slo=ttft.p95=800ms", status=1)["changes"]
 
 
+def test_the_response_cache_is_tried_only_for_requests_that_it_stores(rig, tune):
+    url = rig.upstream(reader).url
+    for temperature, status, changes in [(1, 3, []), (0, 0, ["response_cache"])]:
+        body = {"messages": [{"role": "user", "content": "<document>A</document>" * 4}], "temperature": temperature}
+        Path("tasks.jsonl").write_text((json.dumps({"body": body}) + "\n") * 20)
+        result = tune(url, "--slo=ttft.p60=150ms", status=status)
+        assert list(result["changes"]) == changes and bool(result["passed_over"]) != bool(changes)
+
+
 def test_it_routes_to_a_small_model_only_within_the_budget(rig, tune):
     def answer(visit):
         is_small, is_hard = visit.body["model"] == "tiny", visit.body["messages"][-1]["content"].endswith("7")

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
@@ -59,6 +61,8 @@ struct Deployment {
   const runner::InputProcessor* input_processor = nullptr;  // these two: only of miser's own engine
   InstrumentedExecutor* executor = nullptr;
   std::vector<std::shared_ptr<api::Service>> models;  // all that it serves
+  // How many replies at `url` came from the response cache.
+  std::shared_ptr<std::atomic<int64_t>> reused = std::make_shared<std::atomic<int64_t>>(0);
   std::shared_ptr<void> server;
 };
 

@@ -1,10 +1,16 @@
 #include "loop/tune/results.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <optional>
+#include <string>
+#include <vector>
 
 #include "core/base/words.h"
+#include "core/run/statistics.h"
 #include "core/run/summary_json.h"
+#include "core/run/timing.h"
 #include "core/run/units.h"
 #include "loop/report/cell.h"
 #include "loop/report/page.h"
@@ -75,7 +81,8 @@ Cell quality_cell(const Pass& pass) {
 }
 
 Cell decision_cell(const Pass& pass) {
-  constexpr std::array kDecisions = {"kept", "undone: no gain", "undone: quality", "rejected", "undone later"};
+  constexpr std::array kDecisions = {"kept",     "undone: no gain", "undone: quality",
+                                     "rejected", "undone later",    "undone: never acted"};
   return {kDecisions[static_cast<size_t>(pass.decision)], "",
           pass.decision == Pass::Decision::kept ? Tone::good : Tone::caution};
 }
@@ -113,6 +120,8 @@ Section passes_section(const Tuning& tuning) {
       sentence += fmt::format(" Predicted: {}.", figure_text(pass, *pass.proposal.predicted));
     sentence += drift_text(pass, slo);
     if (pass.quality) sentence += fmt::format(" With it, {}.", quality_text(*pass.quality));
+    if (pass.decision == Pass::Decision::never_acted)
+      sentence += " That did not happen once in its run, so any difference is chance.";
     if (!pass.rejection.empty()) sentence += fmt::format(" The server said: {}.", pass.rejection);
     section.sentences.push_back(std::move(sentence));
   }
@@ -125,16 +134,60 @@ std::string verdict_text(const Trial& trial, const run::Slo& slo) {
   return fmt::format("Target missed: the server refused {}.", counted(score.refused, "request"));
 }
 
+std::string novelty_text(const Confirmation& confirmation) {
+  if (confirmation.unseen()) return " that tuning had not seen";
+  if (confirmation.wrapped) return " that repeat earlier ones, as the workload has too few";
+  if (confirmation.repeated == confirmation.trial.slice.requests) return " whose prompts tuning had all seen before";
+  return fmt::format(", {} of them with a prompt that tuning had seen", confirmation.repeated);
+}
+
+// Whether the result is a miss that stands although its confirmation was within the target.
+bool runs_disagree(const Tuning& tuning) {
+  if (tuning.confirmations.empty()) return false;
+  const std::optional<Trial>& missed = tuning.confirmations.back().missed;
+  return missed && missed->name == tuning.result.name;
+}
+
+isolate::Diagnosis final_diagnosis(const Tuning& tuning) {
+  return isolate::diagnose(*tuning.result.run, tuning.goal.slo.tentatively());
+}
+
+// Those about the run that decides the result.
+std::vector<std::string> doubts_of(const Tuning& tuning) {
+  std::vector<std::string> doubts = final_diagnosis(tuning).doubts;
+  // The result does not have the command that Isolate would run next.
+  std::erase_if(doubts, [](const std::string& doubt) { return doubt.ends_with(" to the command."); });
+  if (tuning.confirmations.empty() || !tuning.confirmations.back().missed) return doubts;
+  const Confirmation& last = tuning.confirmations.back();
+  if (runs_disagree(tuning)) {
+    doubts.push_back(fmt::format(
+        "The same config was within the target in {}, so the miss depends on the requests or on the moment. Tune again "
+        "with more --requests, on an idle machine.",
+        last.trial.name));
+  } else if (last.trial.name == tuning.result.name) {
+    doubts.push_back(fmt::format("The same config missed the target in {}, though by no more than chance explains.",
+                                 last.missed->name));
+  }
+  return doubts;
+}
+
+Section doubts_section(const Tuning& tuning) {
+  Section section{"tuning-doubts", "Doubts about " + tuning.result.name};
+  section.sentences = doubts_of(tuning);
+  return section;
+}
+
 Section confirmation_section(const Tuning& tuning) {
   Section section{"confirmation", "Confirmation"};
-  for (const auto& [trial, unseen, quality, within_budget] : tuning.confirmations) {
-    section.sentences.push_back(
-        fmt::format("On {} {} ({}). {}", counted(trial.slice.requests, "request"),
-                    unseen ? "that tuning had not seen" : "that repeat earlier ones, as the workload has too few",
-                    trial.name, verdict_text(trial, tuning.goal.slo)));
+  for (const Confirmation& confirmation : tuning.confirmations) {
+    const Trial& trial = confirmation.trial;
+    const std::optional<Quality>& quality = confirmation.quality;
+    section.sentences.push_back(fmt::format("On {}{} ({}). {}", counted(trial.slice.requests, "request"),
+                                            novelty_text(confirmation), trial.name,
+                                            verdict_text(trial, tuning.goal.slo)));
     if (!quality) continue;
     section.sentences.push_back(fmt::format("On those, {}: {} the budget of {:g} points.", quality_text(*quality),
-                                            within_budget ? "within" : "over",
+                                            confirmation.within_budget ? "within" : "over",
                                             100 * tuning.goal.max_quality_loss.value_or(0)));
     if (!quality->low_accuracy) continue;
     section.sentences.push_back(fmt::format("The untuned accuracy is only {}, so agreement stands in for it.",
@@ -145,7 +198,7 @@ Section confirmation_section(const Tuning& tuning) {
 
 Section capacity_section(const Tuning& tuning, std::optional<double> hourly_price) {
   Section section{"capacity", "Capacity plan", {"ll"}};
-  if (tuning.stop == Tuning::Stop::met) return section;
+  if (tuning.stop == Tuning::Stop::met || tuning.stop == Tuning::Stop::held_stream) return section;
   if (!tuning.simulated) {
     section.sentences.emplace_back("`miser measure --sweep` finds the rate at which this config meets the target.");
     return section;
@@ -182,10 +235,31 @@ Section capacity_section(const Tuning& tuning, std::optional<double> hourly_pric
   return section;
 }
 
+// Isolate's cause, unless what tuning saw of the model calls says otherwise.
+std::string remaining_cause(const Tuning& tuning) {
+  const isolate::Diagnosis diagnosis = final_diagnosis(tuning);
+  const Trial& result = tuning.result;
+  if (tuning.base_url.empty() || own_time_explains(result, diagnosis, tuning.goal.slo)) return diagnosis.headline;
+  if (holding_explains(result, diagnosis))
+    return "The application's user waits for tokens that the model has already sent. Pass the stream on, and tune "
+           "again.";
+  if (diagnosis.cause != isolate::Cause::application) return diagnosis.headline;
+  return fmt::format(
+      "No one cause explains the miss: the application's own {} are too little.{}",
+      run::format_ms(deciding_own_time(result, diagnosis, tuning.goal.slo)),
+      result.activity.guessed
+          ? " The slowest requests seem to spend longer in it, but their model calls were matched by time, which is a "
+            "guess. If the application passes `traceparent` on, the match is exact."
+          : "");
+}
+
 Section advice_section(const Tuning& tuning) {
   Section section{"advice", "What is left"};
   if (tuning.stop == Tuning::Stop::met) return section;
-  section.sentences.push_back(isolate::diagnose(*tuning.result.run, tuning.goal.slo.tentatively()).headline);
+  section.sentences.push_back(remaining_cause(tuning));
+  for (const Levers::PassedOver& each : tuning.passed_over) {
+    section.sentences.push_back(fmt::format("{} was passed over. {}", each.lever, each.reason));
+  }
   if (tuning.stop == Tuning::Stop::time_budget)
     section.sentences.emplace_back("A longer --time-budget allows more passes.");
   if (const std::optional<Proposal>& hint = tuning.hint) {
@@ -197,13 +271,38 @@ Section advice_section(const Tuning& tuning) {
   return section;
 }
 
+// Empty unless the application holds the model's tokens for a good part of its user's wait.
+std::string holding_text(const Tuning& tuning) {
+  constexpr double kNotableMs = 50;
+  constexpr double kNotableShare = 0.25;
+  const run::Run& measured = *tuning.result.run;
+  const double held = tuning.result.activity.held_ms;
+  const double first =
+      run::median(run::sample_of(run::Metric::ttft, run::records_of(measured, measured.main_phase)).values())
+          .value_or(0);
+  const bool is_notable = held >= std::max(kNotableMs, kNotableShare * first);
+  if (!is_notable && tuning.stop != Tuning::Stop::held_stream) return "";
+  return fmt::format(
+      "It holds the model's reply back: its user's first chunk takes {} at the median, and for {} of that the model is "
+      "already answering. Ask the model for a stream, and pass each piece on as it comes. If replies must be whole, "
+      "set the target on `total`.",
+      run::format_ms(first), run::format_ms(held));
+}
+
 Section application_section(const Tuning& tuning) {
   Section section{"application", "The application"};
   if (tuning.base_url.empty()) return section;
   section.sentences.push_back(
       fmt::format("Its own stages take {} before the first chunk, at the median. Keep its model's base URL at {}.",
                   run::format_ms(own_time(*tuning.result.run, 50)), tuning.base_url));
+  if (const std::string holding = holding_text(tuning); !holding.empty()) section.sentences.push_back(holding);
   if (tuning.stop != Tuning::Stop::application) return section;
+  if (!tuning.result.activity.guessed) {
+    const isolate::Diagnosis diagnosis = final_diagnosis(tuning);
+    section.sentences.push_back(
+        fmt::format("At the percentile of {}, they take {}.", diagnosis.limit,
+                    run::format_ms(deciding_own_time(tuning.result, diagnosis, tuning.goal.slo))));
+  }
   section.sentences.emplace_back(
       "No setting behind the application shortens that time. Its traces show which stage takes it: send them to "
       "`miser watch`, or give their file to `miser isolate`.");
@@ -297,7 +396,7 @@ Json settings_json(const Change& change) {
 }
 
 Json pass_json(const Pass& pass, const run::Slo& slo) {
-  constexpr std::array kDecisionNames = {"kept", "no_gain", "over_budget", "rejected", "withdrawn"};
+  constexpr std::array kDecisionNames = {"kept", "no_gain", "over_budget", "rejected", "withdrawn", "never_acted"};
   const auto& [change, cause, predicted] = pass.proposal;
   return {{"cause", cause == isolate::Cause::none ? "overload" : name(cause)},
           {"limit", pass.diagnosis.limit},
@@ -355,11 +454,17 @@ std::string headline_of(const Tuning& tuning) {
         "{} {}", verdict,
         changes == 0 ? "Nothing had to change." : fmt::format("It took {}.", counted(changes, "change")));
   }
+  if (runs_disagree(tuning)) {
+    return fmt::format("{} That is in {}; the confirmation was within the target, so the runs disagree after {}.",
+                       verdict, tuning.result.name, counted(changes, "change"));
+  }
   return fmt::format("{} {} after {}.", verdict,
                      tuning.stop == Tuning::Stop::time_budget   ? "The time budget is spent"
                      : tuning.stop == Tuning::Stop::application ? "The application's own time is the cause"
-                     : tuning.upstream_advice                   ? "No lever of the gateway is left"
-                                                                : "No lever is left on one machine",
+                     : tuning.stop == Tuning::Stop::held_stream
+                         ? "The application's holding back of the stream is the cause"
+                     : tuning.upstream_advice ? "No lever of the gateway is left"
+                                              : "No lever is left on one machine",
                      counted(changes, "change"));
 }
 
@@ -374,7 +479,7 @@ report::Overview overview_of(const Tuning& tuning, std::optional<double> hourly_
                        tuning.simulated ? " and " + counted(tuning.simulations, "simulated candidate") : "",
                        run::format_ms(tuning.elapsed_ms))},
           {passes_section(tuning), confirmation_section(tuning), capacity_section(tuning, hourly_price),
-           advice_section(tuning), application_section(tuning), upstream_section(tuning)}};
+           advice_section(tuning), application_section(tuning), upstream_section(tuning), doubts_section(tuning)}};
 }
 
 Result<Prediction> predict(Testbed& testbed, const Trial& basis, const run::Slo& slo,
@@ -408,7 +513,7 @@ report::Overview overview_of(const Prediction& prediction) {
 }
 
 Json to_json(const Tuning& tuning, std::optional<double> hourly_price) {
-  constexpr std::array kStops = {"met", "time_budget", "no_lever", "application"};
+  constexpr std::array kStops = {"met", "time_budget", "no_lever", "application", "held_stream"};
   const run::Slo& slo = tuning.goal.slo;
   Json json = {{"headline", headline_of(tuning)},
                {"met", run::or_null(is_met(tuning))},
@@ -421,6 +526,8 @@ Json to_json(const Tuning& tuning, std::optional<double> hourly_price) {
                {"confirmations", Json::array()},
                {"capacity", tuning.capacity ? capacity_json(*tuning.capacity, hourly_price) : Json()},
                {"next_lossy_change", tuning.hint ? settings_json(tuning.hint->change) : Json()},
+               {"passed_over", Json::array()},
+               {"doubts", doubts_of(tuning)},
                {"simulations", tuning.simulations},
                {"elapsed_ms", tuning.elapsed_ms}};
   for (const Pass& pass : tuning.passes) {
@@ -429,11 +536,17 @@ Json to_json(const Tuning& tuning, std::optional<double> hourly_price) {
   }
   for (const Confirmation& confirmation : tuning.confirmations) {
     Json& entry = json["confirmations"].emplace_back(trial_json(confirmation.trial, slo));
-    entry["unseen"] = confirmation.unseen;
+    entry["unseen"] = confirmation.unseen();
+    entry["repeated"] = confirmation.repeated;
     entry["quality"] = quality_json(confirmation.quality);
   }
+  for (const Levers::PassedOver& each : tuning.passed_over) {
+    json["passed_over"].push_back({{"lever", each.lever}, {"reason", each.reason}});
+  }
   if (!tuning.base_url.empty()) {
-    json["application"] = {{"base_url", tuning.base_url}, {"own_ms", run::or_null(own_time(*tuning.result.run, 50))}};
+    json["application"] = {{"base_url", tuning.base_url},
+                           {"own_ms", run::or_null(own_time(*tuning.result.run, 50))},
+                           {"held_ms", tuning.result.activity.held_ms}};
   }
   if (tuning.upstream_advice) json["upstream_advice"] = Json::array();
   for (const isolate::Action& action : tuning.upstream_advice.value_or(std::vector<isolate::Action>())) {

@@ -366,6 +366,7 @@ Result<Start> start_from(const std::vector<std::string>& operands, const Setting
 // What Isolate would tell the upstream's owner about the run that missed, less what the gateway can do itself, and what
 // is up to an application.
 std::vector<isolate::Action> advice_for(const run::Endpoint& upstream, const Tuning& tuning) {
+  if (tuning.stop == Tuning::Stop::held_stream) return {};
   run::Run run = *(tuning.stop == Tuning::Stop::met ? tuning.trials.front() : tuning.result).run;
   run.endpoint.server = upstream.server;
   run.endpoint.upstream = upstream.upstream;

@@ -39,8 +39,16 @@ Result<ServerOptions> server_options_of(const Config& config, const std::string&
   return server_options;
 }
 
+// The options of the deployment's own server.
+server::Options listening_for(const Deployment& deployment, const app::Policies& policies) {
+  return {.responses = policies.responses,
+          .on_ending = [reused = deployment.reused](const server::RequestInfo&, const server::RequestResult& ending) {
+            if (ending.finished && api::was_reused(ending.finished->cache)) ++*reused;
+          }};
+}
+
 Result<Deployment> served(Deployment deployment, const app::Policies& policies) {
-  MISER_ASSIGN(auto server, server::Server::listen({.responses = policies.responses}));
+  MISER_ASSIGN(auto server, server::Server::listen(listening_for(deployment, policies)));
   deployment.models = {deployment.service};
   server->ready(deployment.models);
   deployment.url = server->http().url();
@@ -111,15 +119,17 @@ Result<Deployment> deploy_gateway(const Config& config) {
   MISER_ASSIGN(plan.policies, app::read_policies(settings));
   MISER_ASSIGN(plan.routing, app::read_routing(settings.list(app::kUpstream), settings));
   const auto running = std::make_shared<Running>();
-  MISER_ASSIGN(running->server, server::Server::listen({.responses = plan.policies.responses}));
+  Deployment deployment;
+  MISER_ASSIGN(running->server, server::Server::listen(listening_for(deployment, plan.policies)));
   MISER_ASSIGN(running->gateway, app::Gateway::open(*running->server, {}));
   MISER_TRY(running->gateway->adopt(std::move(plan)));
   for (const auto& model : running->gateway->models()) {
     if (model->card().name != config.model) continue;
-    return Deployment{.url = running->server->http().url(),
-                      .service = model,
-                      .models = running->gateway->models(),
-                      .server = running};
+    deployment.url = running->server->http().url();
+    deployment.service = model;
+    deployment.models = running->gateway->models();
+    deployment.server = running;
+    return deployment;
   }
   return failure(ErrorKind::unavailable, "no upstream serves the model {}", base::excerpt(config.model));
 }

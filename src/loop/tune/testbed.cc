@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/run/statistics.h"
 #include "core/run/usage.h"
 
 namespace miser::tune {
@@ -30,6 +31,14 @@ std::optional<double> SloScore::figure(std::string_view limit) const {
     if (each.limit.name() == limit) return each.observed ? std::optional(each.observed->value) : std::nullopt;
   }
   return verdict.error_rate;
+}
+
+bool SloScore::clearly_missed() const {
+  const auto is_clear = [](const run::LimitVerdict& each) {
+    const auto over = static_cast<size_t>(std::lround(each.missed_share * static_cast<double>(each.values)));
+    return each.met == false && run::is_clearly_over(over, each.values, each.limit.percentile);
+  };
+  return refused > 0 || !verdict.errors_met || std::ranges::any_of(verdict.limits, is_clear);
 }
 
 SloScore score_of(const run::Run& run, const run::Slo& slo) {

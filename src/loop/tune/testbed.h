@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "core/run/accuracy.h"
 #include "core/run/run.h"
@@ -22,6 +24,15 @@ struct Slice {
   bool operator==(const Slice&) const = default;
 };
 
+// What tuning saw behind the endpoint during a run, and the run's file does not hold.
+struct Activity {
+  std::optional<int64_t> reused;  // replies that the response cache gave
+  std::optional<int64_t> hedges;
+  // Of an application.
+  bool guessed = false;  // some model call had no trace id, and several requests could have made it
+  double held_ms = 0;    // the median time for which the model was answering before the user got a chunk
+};
+
 // A run on a real server.
 struct Trial {
   std::string name;  // of its run file
@@ -29,6 +40,7 @@ struct Trial {
   Slice slice;
   std::shared_ptr<const run::Run> run;
   std::shared_ptr<const Steps> steps;
+  Activity activity;
 };
 
 // A config's replies against the untuned ones, from 0 to 1.
@@ -62,6 +74,9 @@ class Testbed {
   virtual Result<run::Run> simulate(const Config& config, const Slice& slice, const Trial& basis) = 0;
   virtual Result<Quality> quality(const Config& untuned, const Config& config, const Slice& slice) = 0;
 
+  // How many of the slice's requests have a prompt that a run on earlier requests also had.
+  virtual int64_t seen_before(const Slice& /*slice*/) const { return 0; }
+
   virtual double elapsed_ms() const = 0;
 };
 
@@ -81,6 +96,8 @@ struct SloScore {
   bool met() const { return within && refused == 0; }
   // What the user is told: empty if the requests are too few.
   std::optional<bool> judged() const { return refused > 0 ? false : verdict.met; }
+  // Whether it misses by more than the choice of its requests could explain.
+  bool clearly_missed() const;
 
   // In milliseconds, or a share for "errors". `limit` is a name such as "ttft.p95".
   std::optional<double> figure(std::string_view limit) const;

@@ -7,6 +7,7 @@
 #include "core/base/file.h"
 #include "core/run/summary.h"
 #include "engine/runner/test_bed.h"
+#include "loop/tune/application/model_times.h"
 #include "loop/tune/results.h"
 #include "loop/tune/session.h"
 #include "loop/tune/sim/simulator.h"
@@ -43,13 +44,15 @@ class SimulatedTestbed final : public Testbed {
   measure::Plan plan = {.cold_requests = 0};
   std::function<double(const Config&)> real_slowness = [](const Config&) { return 1.1; };
   std::function<double(const Config&, const Slice&)> loss = [](const Config&, const Slice&) { return 0.0; };
-  double drift = 1;  // how much slower the machine is after the first run, as its step times show
+  double drift = 1;   // how much slower the machine is after the first run, as its step times show
+  Activity activity;  // of every run
   const ServerFactory factory = local_factory();
 
   Result<Trial> measure(const Config& config, const Slice& slice, std::string_view label) override {
     MISER_ASSIGN(run::Run run, run_of(config, slice, real_slowness(config) * (runs_ == 0 ? 1 : drift)));
     elapsed_ms_ += run.requests.back().ended;
-    return Trial{fmt::format("{}-{}", ++runs_, label), config, slice, std::make_shared<run::Run>(std::move(run))};
+    return Trial{fmt::format("{}-{}", ++runs_, label),       config,  slice,
+                 std::make_shared<run::Run>(std::move(run)), nullptr, activity};
   }
   Result<run::Run> simulate(const Config& config, const Slice& slice, const Trial& basis) override {
     return run_of(config, slice, basis.name.starts_with("1-") ? 1 : drift);
@@ -199,6 +202,75 @@ TEST_F(Tune, AMissIsNotUndoneByAnEasierConfirmation) {
   ASSERT_EQ(tuning.confirmations.size(), 1);
   EXPECT_TRUE(score_of(*tuning.confirmations[0].trial.run, goal.slo).met());
   EXPECT_EQ(tuning.stop, Tuning::Stop::no_lever);
+  EXPECT_NE(headline_of(tuning).find("the runs disagree"), std::string::npos);
+}
+
+TEST_F(Tune, TheConfirmationSettlesAMissThatMayBeChance) {
+  std::string lines;
+  for (int i = 0; i < 20; ++i) {
+    lines += fmt::format("{{\"prompt\": \"{}\", \"max_tokens\": 2}}\n",
+                         std::string(600, 's') + std::string(i < 6 ? 900 : 20, static_cast<char>('a' + i)));
+  }
+  use_file(lines);
+  goal.requests = goal.confirm_requests = 10;
+  const Tuning tuning = tuned("ttft.p50=200ms", {{"prefix-cache", {"false"}}});
+  ASSERT_TRUE(tuning.confirmations.at(0).missed.has_value());
+  EXPECT_EQ(is_met(tuning), true);
+  EXPECT_NE(base::to_text(to_json(tuning, std::nullopt)["doubts"]).find("chance explains"), std::string::npos);
+}
+
+TEST_F(Tune, ACacheIsKeptOnlyIfItActed) {
+  std::string lines;
+  for (int i = 0; i < 40; ++i) lines += "{\"prompt\": \"Hello\", \"max_tokens\": 50, \"temperature\": 0}\n";
+  use_file(lines);
+  testbed.activity.reused = 19;
+  EXPECT_EQ(changes(tuned("total.p50=50ms")), Texts{"response_cache: true"});
+  testbed.activity.reused = 0;
+  const Tuning idle = tuned("total.p50=50ms");
+  EXPECT_EQ(idle.passes.at(0).decision, Decision::never_acted);
+  EXPECT_FALSE(idle.result.config.on("response-cache"));
+}
+
+TEST_F(Tune, OnlyRepeatsThatTheCacheStoresCount) {
+  const auto repeats = [&](std::string_view more, const Values& flags = {}) {
+    use_file(
+        fmt::format("{{\"body\": {{\"messages\": [{{\"role\": \"user\", \"content\": \"Hi\"}}], {0}}}}}\n"
+                    "{{\"body\": {{\"messages\": [{{\"role\": \"user\", \"content\": \"Hi\"}}], {0}}}}}\n",
+                    more));
+    const Traits traits = *traits_of(*measure::Workload::load(testbed.workload), {}, 2, config_with(flags));
+    EXPECT_NE(traits.repeats, traits.unstored_repeats);
+    return traits.repeats;
+  };
+  EXPECT_TRUE(repeats(R"("temperature": 0)"));
+  EXPECT_TRUE(repeats(R"("temperature": 1, "seed": 7)"));
+  EXPECT_FALSE(repeats(R"("temperature": 1)"));
+  EXPECT_TRUE(repeats(R"("temperature": 1)", {{"response-cache-sampled", {"true"}}}));
+}
+
+TEST(TuneApplication, RequestsThatShareAReplyEachGetTheirCall) {
+  run::Run loaded;
+  std::vector<run::Record> calls;
+  for (const double sent : {0.0, 300.0, 600.0}) {
+    loaded.requests.push_back({.planned = sent, .sent = sent, .chunks = {{1002}}, .ended = 1502 + sent / 100});
+    calls.push_back({.sent = sent + 5, .chunks = {{1000}}, .ended = 1500 + sent / 1000});
+  }
+  EXPECT_TRUE(add_model_times(calls, 0, loaded).guessed);
+  EXPECT_LT(own_time(loaded, 100).value_or(1000), 10);
+}
+
+TEST(TuneApplication, AGuessedTailOfOwnTimeIsNotBlamed) {
+  run::Run loaded;
+  for (int i = 0; i < 20; ++i) {
+    loaded.requests.push_back({.chunks = {{1000}}, .ended = 1000});
+    loaded.requests.back().server.stages = {{"application", i < 3 ? 900.0 : 13.0}};
+  }
+  Trial trial = {.run = std::make_shared<run::Run>(loaded)};
+  const isolate::Diagnosis diagnosis = {
+      .cause = Cause::application, .limit = "ttft.p95", .measured = 1000, .allowed = 800};
+  const run::Slo slo = *run::Slo::parse("ttft.p95=800ms");
+  EXPECT_TRUE(own_time_explains(trial, diagnosis, slo));
+  trial.activity.guessed = true;
+  EXPECT_FALSE(own_time_explains(trial, diagnosis, slo));
 }
 
 TEST_F(Tune, WithoutAQualityBudgetNoAnswerChanges) {

@@ -29,8 +29,8 @@ Result<Application::Run> listen_in(const Application& application, const Deploym
   Result<run::Run> run = measure::measure(plan, application.target, workload, timing);
   ModelCalls calls = application.port.disconnect(watcher.stop);
   if (!run.ok()) return run.error().within("the application");
-  add_model_times(calls.records, base::to_ms(began - calls.origin), *run);
-  return Application::Run{*std::move(run), std::move(calls)};
+  const Activity activity = add_model_times(calls.records, base::to_ms(began - calls.origin), *run);
+  return Application::Run{*std::move(run), std::move(calls), activity};
 }
 
 Error refusal_of(const Error& refusal, const std::string& base_url) {

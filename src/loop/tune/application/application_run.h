@@ -2,6 +2,7 @@
 
 #include "loop/measure/measure.h"
 #include "loop/tune/application/model_port.h"
+#include "loop/tune/testbed.h"
 
 namespace miser::tune {
 
@@ -13,6 +14,7 @@ struct Application {
   struct Run {
     run::Run run;  // with the times of the model calls
     ModelCalls calls;
+    Activity activity;
   };
 
   // Loads the application while `deployment` answers its model calls. It is an error if it made none.

@@ -108,6 +108,7 @@ void ModelPort::note_request(const api::Envelope& envelope, const api::Request& 
 
 void ModelPort::note_ending(const server::RequestInfo& info, const server::RequestResult& ending) {
   const std::lock_guard lock(mutex_);
+  if (ending.finished && api::was_reused(ending.finished->cache)) ++calls_.reused;
   if (info.model.empty()) {
     if (ending.outcome == server::RequestResult::Outcome::invalid && !calls_.refusal) calls_.refusal = ending.error;
   } else if (info.operation == "chat" || info.operation == "text_completion") {

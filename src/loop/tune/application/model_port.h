@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -19,6 +20,7 @@ struct ModelCalls {
   std::vector<run::Record> records;             // of chats and completions
   std::vector<api::Submission> requests;        // the first of them, as the application sent them
   bool greedy = true;                           // none asked for sampling
+  int64_t reused = 0;                           // replies that the response cache gave
   std::optional<Error> refusal;                 // of the first call that reached no model, such as for its name
 };
 

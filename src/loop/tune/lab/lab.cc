@@ -1,7 +1,11 @@
 #include "loop/tune/lab/lab.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <filesystem>
+#include <set>
+#include <string>
+#include <vector>
 
 #include "core/base/file.h"
 #include "core/run/run_file.h"
@@ -11,6 +15,7 @@
 #include "loop/measure/measure.h"
 #include "loop/measure/workload/dice.h"
 #include "loop/tune/sim/simulator.h"
+#include "serving/policy/digest.h"
 
 // The forms in which a Journal keeps things. Only the version of miser that wrote them reads them.
 namespace miser::schedule {
@@ -44,9 +49,9 @@ inline void from_json(const Json& json, RecordedReply& recorded) {
 // Of an application's model calls.
 inline void to_json(Json& json, const Traits& traits) {
   const Extents calls = traits.application.value_or(Extents());
-  json = {traits.documents,    traits.delimiter,      traits.history,     traits.priorities,
-          traits.repeats,      traits.openings,       traits.context,     calls.longest_prompt,
-          calls.longest_reply, calls.median_first_ms, calls.slow_first_ms};
+  json = {traits.documents,    traits.delimiter,      traits.history,      traits.priorities,
+          traits.repeats,      traits.openings,       traits.context,      calls.longest_prompt,
+          calls.longest_reply, calls.median_first_ms, calls.slow_first_ms, traits.unstored_repeats};
 }
 
 inline void from_json(const Json& json, Traits& traits) {
@@ -55,6 +60,7 @@ inline void from_json(const Json& json, Traits& traits) {
             .history = json.at(2),
             .priorities = json.at(3),
             .repeats = json.at(4),
+            .unstored_repeats = json.size() > 11 && json.at(11).get<bool>(),
             .openings = json.at(5),
             .context = json.at(6),
             .application = Extents{json.at(7), json.at(8), json.at(9), json.at(10)}};
@@ -133,6 +139,33 @@ std::string trial_key(const Config& config, const Slice& slice) {
   return fmt::format("trial {} {} {} {}", slice.skip, slice.requests, slice.pace, config.key());
 }
 
+// A digest of the prompt of each of the slice's requests, whatever its salt.
+std::vector<policy::Digest> prompts_in(const measure::Workload& workload, const Slice& slice) {
+  std::vector<policy::Digest> prompts;
+  for (int64_t index = slice.skip; std::ssize(prompts) < slice.requests; ++index) {
+    measure::Conversation conversation = workload.conversation({}, index);
+    while (!conversation.done() && std::ssize(prompts) < slice.requests) {
+      const measure::Call call = conversation.next().call;
+      policy::Digester digest;
+      digest.add(call.text).add(call.tools).add(call.body);
+      for (const measure::Message& message : call.messages)
+        digest.add(message.role).add(message.content).add(message.json);
+      prompts.push_back(digest.finish());
+    }
+  }
+  return prompts;
+}
+
+// Empty for a run that was journalled without it.
+Activity activity_in(const Json& entry) {
+  if (!entry.contains("activity")) return {};
+  const Json& stored = entry.at("activity");
+  return {.reused = stored.at(0).get<int64_t>(),
+          .hedges = stored.at(1).get<int64_t>(),
+          .guessed = stored.at(2).get<bool>(),
+          .held_ms = stored.at(3).get<double>()};
+}
+
 double overhead_of(const run::Run& run) {
   std::vector<double> overheads;
   for (const run::Record& record : run.requests) {
@@ -171,7 +204,8 @@ Result<Traits> Lab::survey_unsimulated(const Config& start, const Slice& slice) 
     counts.push_back(reply.usage.prompt_tokens);
   }
   MISER_TRY(experiment_.workload.calibrate(counts));
-  MISER_ASSIGN(Traits traits, traits_of(experiment_.workload, experiment_.target, slice.requests, start));
+  MISER_ASSIGN(Traits traits,
+               traits_of(experiment_.workload, experiment_.target, slice.requests, start, deployment.service->card()));
   traits.context = deployment.service->card().context_tokens;
   return traits;
 }
@@ -194,7 +228,8 @@ Result<Traits> Lab::survey_engine(const Config& start, const Slice& slice) {
   if (const Status fitted = fit_to_tokenizer(experiment_.workload, own->preparer); !fitted.ok()) {
     return fitted.error().within("the workload's prompts cannot be fitted to the model");
   }
-  MISER_ASSIGN(Traits traits, traits_of(experiment_.workload, experiment_.target, slice.requests, start));
+  MISER_ASSIGN(Traits traits,
+               traits_of(experiment_.workload, experiment_.target, slice.requests, start, own->preparer.card()));
   traits.context = own->preparer.card().context_tokens;
   return traits;
 }
@@ -247,11 +282,13 @@ Result<Json> Lab::run_anew(const Config& config, const Slice& slice, std::string
   if (card.remote || experiment_.application) workload = workload.salted_anew();
   const measure::Plan plan = experiment_.plan_for(slice);
   ModelCalls calls;
+  Activity activity;
   const auto send_load = [&]() -> Result<run::Run> {
     if (experiment_.application) {
       MISER_ASSIGN(Application::Run loaded,
                    experiment_.application->load(deployment, salted_like(workload), plan, workload, watcher));
       calls = std::move(loaded.calls);
+      activity = loaded.activity;
       return std::move(loaded.run);
     }
     measure::Target target = experiment_.target;
@@ -270,8 +307,11 @@ Result<Json> Lab::run_anew(const Config& config, const Slice& slice, std::string
   if (calls.greedy) MISER_TRY(keep_scores(trial, card, experiment_));
   Json entry = {
       {"name", name}, {"ms", base::to_ms(base::Clock::now() - start)}, {"heard", recorded}, {"steps", take_steps()}};
+  int64_t hedges = 0;
+  for (const auto& model : deployment.models) hedges += model->load().hedges;
+  entry["activity"] = {calls.reused + deployment.reused->load(), hedges, activity.guessed, activity.held_ms};
   if (!experiment_.application || !trials_.empty()) return entry;
-  Traits traits = traits_of(std::move(calls.requests), config);
+  Traits traits = traits_of(std::move(calls.requests), config, card);
   traits.context = card.context_tokens;
   traits.application = extents_of(calls.records, traits.context);
   entry["traits"] = traits;
@@ -298,7 +338,20 @@ Result<Trial> Lab::measure(const Config& config, const Slice& slice, std::string
                          .config = config,
                          .slice = slice,
                          .run = std::make_shared<run::Run>(std::move(run)),
-                         .steps = std::make_shared<Steps>(entry.at("steps").get<Steps>())};
+                         .steps = std::make_shared<Steps>(entry.at("steps").get<Steps>()),
+                         .activity = activity_in(entry)};
+}
+
+int64_t Lab::seen_before(const Slice& slice) const {
+  if (experiment_.target.api == measure::Api::tensors) return 0;
+  std::set<policy::Digest> seen;
+  std::set<int64_t> begins;
+  for (const auto& [key, trial] : trials_) {
+    if (trial.slice.skip >= slice.skip || !begins.insert(trial.slice.skip).second) continue;
+    for (const policy::Digest& prompt : prompts_in(experiment_.workload, trial.slice)) seen.insert(prompt);
+  }
+  return std::ranges::count_if(prompts_in(experiment_.workload, slice),
+                               [&](const policy::Digest& prompt) { return seen.contains(prompt); });
 }
 
 Result<schedule::StepCost> Lab::cost_of(const Config& config, const Trial& basis) {

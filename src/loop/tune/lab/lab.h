@@ -85,6 +85,8 @@ class Lab final : public Testbed {
   Result<run::Run> simulate(const Config& config, const Slice& slice, const Trial& basis) override;
   Result<Quality> quality(const Config& untuned, const Config& config, const Slice& slice) override;
 
+  int64_t seen_before(const Slice& slice) const override;
+
   // Includes the time that the runs recalled from the journal once took.
   double elapsed_ms() const override { return recalled_ms_ + base::to_ms(base::Clock::now() - start_); }
 

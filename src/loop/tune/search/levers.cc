@@ -3,8 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <future>
 #include <map>
+#include <memory>
 #include <set>
+#include <utility>
+#include <variant>
 
 #include "core/base/words.h"
 #include "core/run/timing.h"
@@ -12,6 +16,7 @@
 #include "loop/measure/client/service_client.h"
 #include "loop/measure/workload/prompt_shape.h"
 #include "serving/policy/cache/request_key.h"
+#include "serving/policy/cache/response_cache.h"
 #include "serving/policy/context/messages.h"
 #include "serving/policy/context/passages.h"
 
@@ -361,12 +366,48 @@ constexpr auto kLadderMakers = std::to_array<LadderMaker>({
     {"max_batch", batch_size, "max-batch"},
 });
 
+// A model that has a card and answers nothing.
+class CardOnlyModel final : public api::Service {
+ public:
+  explicit CardOnlyModel(api::ModelCard described) : card_(std::move(described)) {}
+
+  const api::ModelCard& card() const override { return card_; }
+  api::Load load() const override { return {}; }
+  api::Ticket submit(api::Envelope, api::Task, api::Sink sink) override {
+    return api::refuse(sink, api::wrong_model(card_));
+  }
+  const api::TokenizerService& tokenizer() const override { return tokenizer_; }
+
+ private:
+  api::ModelCard card_;
+  api::NoTokenizer tokenizer_{api::wrong_model(card_)};
+};
+
+// Asks an empty cache for a stored reply. Its refusal tells a request that it would store from one that it lets by.
+bool would_store(policy::ResponseCache& cache, api::Submission submission) {
+  if (submission.envelope.cache_control.no_store) return false;
+  submission.envelope.cache_control.only_if_cached = true;
+  const auto use = std::make_shared<std::promise<api::CacheUse>>();
+  std::future<api::CacheUse> told = use->get_future();
+  const api::Ticket ticket =
+      cache.submit(std::move(submission.envelope), std::move(submission.request), [use](const api::Event& event) {
+        if (const auto* refusal = std::get_if<api::Failed>(&event)) use->set_value(refusal->cache);
+      });
+  return told.get() == api::CacheUse::miss;
+}
+
 // Gathers the traits of requests, one at a time.
 class Survey {
  public:
+  Survey(const Config& config, const api::ModelCard& model)
+      : cache_(std::make_shared<CardOnlyModel>(model),
+               std::make_shared<policy::ResponseStore>(policy::ResponseStore::Limits()),
+               config.values.contains("response-cache-sampled") && config.on("response-cache-sampled")) {}
+
   void add(api::Submission submission, const run::PromptShape& shape) {
     auto& [envelope, request] = submission;
-    traits_.repeats |= !keys_.insert(policy::request_key({}, envelope, request)).second;
+    const bool is_repeat = !keys_.insert(policy::request_key({}, envelope, request)).second;
+    if (is_repeat) (would_store(cache_, submission) ? traits_.repeats : traits_.unstored_repeats) = true;
     pasted_ += shape.documents;
     bytes_ += shape.total() - shape.system;
     traits_.history |= shape.history > 0;
@@ -383,6 +424,7 @@ class Survey {
   }
 
  private:
+  policy::ResponseCache cache_;
   Traits traits_;
   std::vector<api::Chat> chats_;
   std::set<policy::Digest> keys_;
@@ -404,8 +446,8 @@ run::PromptShape shape_of_prompt(const api::Prompt& prompt) {
 }  // namespace
 
 Result<Traits> traits_of(const measure::Workload& workload, const measure::Target& target, int64_t requests,
-                         const Config& config) {
-  Survey survey;
+                         const Config& config, const api::ModelCard& model) {
+  Survey survey(config, model);
   int64_t left = std::min(requests, kMostSurveyed);
   std::optional<Error> problem;
   for (int64_t index = 0; left > 0; ++index) {
@@ -424,8 +466,8 @@ Result<Traits> traits_of(const measure::Workload& workload, const measure::Targe
   return std::move(survey).traits(config);
 }
 
-Traits traits_of(std::vector<api::Submission> requests, const Config& config) {
-  Survey survey;
+Traits traits_of(std::vector<api::Submission> requests, const Config& config, const api::ModelCard& model) {
+  Survey survey(config, model);
   for (api::Submission& each : requests) {
     const run::PromptShape shape = shape_of_prompt(each.request.prompt);
     survey.add(std::move(each), shape);
@@ -452,6 +494,14 @@ Extents extents_of(const std::vector<run::Record>& requests, int context) {
 Levers::Levers(SettingSpace space, Traits traits, run::Slo slo, const run::Run& untuned)
     : facts_{traits.application.value_or(extents_of(untuned.requests, traits.context)), std::move(space),
              std::move(traits), std::move(slo)} {}
+
+std::vector<Levers::PassedOver> Levers::passed_over(const Config& config) const {
+  if (facts_.traits.repeats || !facts_.traits.unstored_repeats || !config.values.contains("response-cache")) return {};
+  return {PassedOver{"response_cache",
+                     "Requests to the model repeat, but the cache stores none of their replies. It takes those with a "
+                     "temperature of 0 or a seed that do not opt out; --response-cache-sampled adds the sampled ones, "
+                     "so that a repeat gets the same sample."}};
+}
 
 std::vector<Ladder> Levers::against(std::optional<Cause> cause, Tradeoff tradeoff, const Config& config) const {
   // No lever reaches an application's own stages, or the way to it.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/api/request.h"
+#include "core/api/service.h"
 #include "core/run/slo.h"
 #include "loop/isolate/diagnosis.h"
 #include "loop/isolate/levers.h"
@@ -37,9 +38,10 @@ struct Traits {
   std::string delimiter;  // between them, if the config lacks one and they have no tags
   bool history = false;
   bool priorities = false;
-  bool repeats = false;   // of whole requests
-  std::string openings;   // instructions that many requests begin with, as the text of a file for `warm`
-  std::string warm_file;  // the path of that file
+  bool repeats = false;           // of whole requests whose replies the response cache stores
+  bool unstored_repeats = false;  // of those whose replies it does not
+  std::string openings;           // instructions that many requests begin with, as the text of a file for `warm`
+  std::string warm_file;          // the path of that file
   int context = 0;
   std::vector<std::string> small_upstreams;  // of a gateway's pool "small"
   std::vector<Model> models;                 // the slowest first
@@ -49,10 +51,10 @@ struct Traits {
 
 // Inspects the first requests, and sets the members down to `openings`.
 Result<Traits> traits_of(const measure::Workload& workload, const measure::Target& target, int64_t requests,
-                         const Config& config);
+                         const Config& config, const api::ModelCard& model = {});
 
 // The same of requests that an application made.
-Traits traits_of(std::vector<api::Submission> requests, const Config& config);
+Traits traits_of(std::vector<api::Submission> requests, const Config& config, const api::ModelCard& model);
 
 using isolate::Tradeoff;
 using Ladder = std::vector<Change>;  // one lever's settings, from mild to strong
@@ -66,6 +68,13 @@ class Levers {
   // The least harmful first. No ladder is empty, and no rung leaves the config as it is.
   // Without a cause, those against any.
   std::vector<Ladder> against(std::optional<isolate::Cause> cause, Tradeoff tradeoff, const Config& config) const;
+
+  // A lever that the workload seems to call for, and why it cannot act.
+  struct PassedOver {
+    std::string lever;
+    std::string reason;  // sentences
+  };
+  std::vector<PassedOver> passed_over(const Config& config) const;
 
   // What the ladders are made from.
   struct Facts : Extents {

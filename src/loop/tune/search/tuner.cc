@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "core/run/summary.h"
 #include "core/run/units.h"
@@ -100,6 +101,16 @@ constexpr size_t kMostPasses = 40;
 constexpr int64_t kFewestUnseen = 10;
 constexpr double kQuickerPercentile = 25;
 
+// Whether the run shows that the change did nothing, so that any gain is chance.
+bool never_acted(const Change& change, const Trial& trial) {
+  if (change.lever == "response_cache") return trial.activity.reused == 0;
+  if (change.lever == "hedge") return trial.activity.hedges == 0;
+  if (change.lever != "prefix_cache" && change.lever != "warm_prompts") return false;
+  std::optional<int> most_cached;
+  for (const run::Record& record : trial.run->requests) most_cached = std::max(most_cached, record.tokens.cached);
+  return most_cached == 0;
+}
+
 class Tuner {
  public:
   Tuner(Testbed& testbed, const Goal& goal, const Observer& observer)
@@ -115,6 +126,7 @@ class Tuner {
     MISER_TRY(check_judged());
     observer_.note(score().verdict.sentence());
     const Levers levers(space, traits, goal_.slo, *current_.run);
+    tuning_.passed_over = levers.passed_over(start);
     for (int round = 1; round <= kMostRounds; ++round) {
       MISER_TRY(search(levers));
       MISER_ASSIGN(const bool settled, confirm(round == kMostRounds));
@@ -163,7 +175,7 @@ class Tuner {
   }
 
   bool blames_application(const isolate::Diagnosis& diagnosis) const {
-    return has_application_ && diagnosis.cause == isolate::Cause::application;
+    return has_application_ && own_time_explains(current_, diagnosis, goal_.slo);
   }
 
   // It goes by the quicker requests, since a slow model makes the others wait inside the application too.
@@ -177,7 +189,8 @@ class Tuner {
       if (is_beyond_levers(diagnosis)) break;
       Proposer proposer(testbed_, levers, ruled_out_, current_, goal_.slo);
       MISER_ASSIGN(std::optional<Proposal> proposal, proposer.exact(diagnosis));
-      if (!proposal && goal_.max_quality_loss) {
+      // No answer is made worse for a wait that passing the stream on would end.
+      if (!proposal && goal_.max_quality_loss && !holding_explains(current_, diagnosis)) {
         MISER_ASSIGN(proposal, proposer.lossy(diagnosis));
       }
       tuning_.simulations += proposer.simulations();
@@ -220,7 +233,9 @@ class Tuner {
     if (!trial.ok()) {
       pass.decision = Pass::Decision::rejected;
       pass.rejection = trial.error().message;
-    } else if (pass.after = *trial; !has_helped) {
+    } else if (pass.after = *trial; never_acted(change, *trial)) {
+      pass.decision = Pass::Decision::never_acted;
+    } else if (!has_helped) {
       pass.decision = Pass::Decision::no_gain;
     } else if (change.lossy) {
       MISER_ASSIGN(const Quality quality, testbed_.quality(untuned(), config, current_.slice));
@@ -252,20 +267,27 @@ class Tuner {
     // A short file starts again for the verdict on speed, but quality is still judged on what is unseen.
     const Slice for_quality = slice;
     slice.requests = std::max(slice.requests, std::min(goal_.confirm_requests, goal_.verdict_requests));
-    const bool unseen = slice.requests <= left;
-    observer_.note(fmt::format("confirming on {} {} requests", slice.requests, unseen ? "unseen" : "partly repeated"));
+    Confirmation& confirmation = tuning_.confirmations.emplace_back(
+        Confirmation{.wrapped = slice.requests > left, .repeated = testbed_.seen_before(slice)});
+    observer_.note(fmt::format("confirming on {} {} requests", slice.requests,
+                               confirmation.unseen()                     ? "unseen"
+                               : confirmation.repeated == slice.requests ? "repeated"
+                                                                         : "partly repeated"));
     const Trial tuned = current_;
     MISER_ASSIGN(current_, measure(current_.config, slice, "confirmation"));
     observer_.note(score().verdict.sentence());
-    Confirmation& confirmation = tuning_.confirmations.emplace_back(Confirmation{current_, unseen});
+    confirmation.trial = current_;
 
     if (std::ranges::any_of(tuning_.passes, is_kept_loss)) {
       MISER_ASSIGN(const Quality quality, testbed_.quality(untuned(), current_.config, for_quality));
       confirmation.quality = quality;
       confirmation.within_budget = allows(quality);
     }
-    // Meeting the target on easier requests does not undo having missed it.
-    if (confirmation.within_budget && was_missed && score().met()) current_ = tuned;
+    if (confirmation.within_budget && was_missed && score().met()) {
+      confirmation.missed = tuned;
+      // The confirmation settles a miss that may have been chance. Easier requests do not undo a clear one.
+      if (score().judged() != true || score_of(*tuned.run, goal_.slo).clearly_missed()) current_ = tuned;
+    }
     if (confirmation.within_budget) return score().met() || !was_met;
     MISER_TRY(withdraw(is_last));
     return false;
@@ -290,7 +312,9 @@ class Tuner {
     tuning_.stop = has_time() ? Tuning::Stop::no_lever : Tuning::Stop::time_budget;
     const isolate::Diagnosis diagnosis = diagnose();
     if (has_time() && blames_application(diagnosis)) tuning_.stop = Tuning::Stop::application;
-    if (!goal_.max_quality_loss && has_time() && !is_beyond_levers(diagnosis)) {
+    const bool is_held = holding_explains(current_, diagnosis);
+    if (tuning_.stop == Tuning::Stop::no_lever && is_held) tuning_.stop = Tuning::Stop::held_stream;
+    if (!goal_.max_quality_loss && has_time() && !is_beyond_levers(diagnosis) && !is_held) {
       Proposer proposer(testbed_, levers, ruled_out_, current_, goal_.slo);
       MISER_ASSIGN(tuning_.hint, proposer.lossy(diagnosis));
       tuning_.simulations += proposer.simulations();

@@ -41,6 +41,7 @@ struct Pass {
     over_budget,  // of quality
     rejected,     // by the server
     withdrawn,    // on unseen requests, it or a change before it cost too much quality
+    never_acted,  // the run shows that the cache or the hedge did nothing
   };
 
   Proposal proposal;
@@ -55,9 +56,13 @@ struct Pass {
 
 struct Confirmation {
   Trial trial;
-  bool unseen = true;  // false if the workload had too few requests left
+  bool wrapped = false;  // the workload had too few requests left, and started again
+  int64_t repeated = 0;  // requests with a prompt that tuning had seen, since the workload has it more than once
   std::optional<Quality> quality;
   bool within_budget = true;
+  std::optional<Trial> missed;  // the same config's run that had missed the target, if this one met it
+
+  bool unseen() const { return !wrapped && repeated == 0; }
 };
 
 struct Tuning {
@@ -66,6 +71,7 @@ struct Tuning {
     time_budget,
     no_lever,
     application,  // its own stages are the cause
+    held_stream,  // the application does not pass the model's tokens on as they come
   };
 
   Goal goal;
@@ -78,6 +84,7 @@ struct Tuning {
   Trial result;  // the latest run of the final config under the whole load
   Stop stop = Stop::met;
   std::optional<Proposal> hint;  // what a quality budget would allow next
+  std::vector<Levers::PassedOver> passed_over;
   std::optional<Capacity> capacity;
   int simulations = 0;
   double elapsed_ms = 0;
