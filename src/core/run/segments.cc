@@ -187,7 +187,11 @@ void Splitter::learn_envelope(const Records& basis) {
   // The intercept includes one forward pass, which takes about as long as a decode step. Anything beyond two steps is
   // overhead outside the model.
   const Ms token = per_token_ ? per_token_ : median(sample_of(Metric::tpot, basis).values());
-  if (token && spreads(points, 64)) overhead_ = std::max(0.0, envelope_->intercept - 2 * *token);
+  if (token && spreads(points, 64)) {
+    overhead_ = std::max(0.0, envelope_->intercept - 2 * *token);
+  } else if (may_hide_prefill(*basis.back())) {
+    overhead_ = std::max(0.0, envelope_->at(points[points.size() / 2].x) - 2 * token.value_or(0));
+  }
 }
 
 // Where the server states prefill, the overhead can be seen and need not be read off the envelope.

@@ -78,6 +78,12 @@ TEST(Segments, DoNotTakeStallsAtAnyLoadForAQueue) {
   EXPECT_NEAR(*split[Segment::unknown], 2000, 0.01);
 }
 
+TEST(Segments, DoNotCallTheTimeOfAnApplicationThatCountsNoTokensPrefill) {
+  auto run = test_run(20, 3000, Stated::nothing, [](int /*i*/, TestRequest& request) { request.prefill = 2000; });
+  for (Record& record : run.requests) record.tokens.estimated = true;
+  EXPECT_NEAR(*split_of(run, 5)[Segment::unknown], 2000, 21);  // two tokens' time
+}
+
 TEST(Segments, AgreeWithTheMeansOfMetrics) {
   // Equal prompts leave the client no way to tell the application's 100 ms from prefill.
   auto run = test_run(50, 10, Stated::nothing, [](int i, TestRequest& request) {

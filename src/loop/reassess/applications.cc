@@ -59,11 +59,18 @@ void warn_of_unlike_traces(const JudgedTraces& before, const JudgedTraces& after
   const auto rate = [](const run::Run& run) {
     return 1000 * static_cast<double>(run.requests.size()) / std::max(1.0, run.phases[0].sending_end);
   };
+  // The same clients send more often once their replies are faster, but keep as many requests open.
+  const auto open = [&](const run::Run& run) {
+    return rate(run) * run::mean(run::sample_of(run::Metric::total, run::records_of(run, 0)).values()).value_or(0);
+  };
+  const auto differs = [&](const auto& load, double factor) {
+    return std::max(load(before.run), load(after.run)) > factor * std::min(load(before.run), load(after.run));
+  };
   if (const int64_t fewest = std::min(comparison.before.successes, comparison.after.successes);
       static_cast<size_t>(fewest) < kFewestRequests) {
     comparison.warnings.push_back(
         fmt::format("Only {} requests of one set succeeded, too few to compare times.", fewest));
-  } else if (std::max(rate(before.run), rate(after.run)) > 1.5 * std::min(rate(before.run), rate(after.run))) {
+  } else if (differs(rate, 1.5) && differs(open, 1.2)) {
     comparison.warnings.push_back(fmt::format("The loads differ: {} requests a second before, {} after.",
                                               run::format_number(rate(before.run)),
                                               run::format_number(rate(after.run))));

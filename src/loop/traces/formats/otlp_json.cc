@@ -1,5 +1,4 @@
 // OTLP's JSON, and the spellings that protobuf's own JSON printer gives it: ids in base64, enums by name, snake_case.
-#include "core/base/base64.h"
 #include "core/base/words.h"
 #include "loop/traces/formats/json_records.h"
 #include "loop/traces/formats/otlp.h"
@@ -51,13 +50,6 @@ bool is_positive(Element count) {
   return count.get(number) == simdjson::SUCCESS && number > 0;
 }
 
-std::string_view id_of(Element element, SpanBuilder& builder) {
-  const std::string_view id = text_of(element);
-  // Ids have 8 or 16 bytes, so their base64 always ends in padding.
-  const std::optional<std::string> bytes = id.ends_with('=') ? base::decode_base64(id) : std::nullopt;
-  return bytes ? builder.keep(hexadecimal(*bytes)) : id;
-}
-
 }  // namespace
 
 std::string_view otlp_service(Element resource) {
@@ -85,9 +77,9 @@ void read_otlp_span(Element span, std::string_view service, Reading& reading) {
   const Element status = span["status"]["code"];
   reading.finish_span(
       kOtlpFormat,
-      {.trace_id = id_of(member_of(span, {"traceId", "trace_id"}), builder),
-       .id = id_of(member_of(span, {"spanId", "span_id"}), builder),
-       .parent_id = id_of(member_of(span, {"parentSpanId", "parent_span_id"}), builder),
+      {.trace_id = text_of(member_of(span, {"traceId", "trace_id"})),
+       .id = text_of(member_of(span, {"spanId", "span_id"})),
+       .parent_id = text_of(member_of(span, {"parentSpanId", "parent_span_id"})),
        .name = text_of(span["name"]),
        .service = service,
        .start_ns = time_of(member_of(span, {"startTimeUnixNano", "start_time_unix_nano"}), 1),

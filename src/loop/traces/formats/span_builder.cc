@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "core/base/base64.h"
 #include "core/base/hash.h"
 #include "core/base/iso_time.h"
 #include "core/base/utf8.h"
@@ -32,7 +33,14 @@ std::string short_name(std::string_view text) {
 
 std::string_view without_0x(std::string_view id) { return id.substr(id.starts_with("0x") ? 2 : 0); }
 
+// Protobuf's JSON printer writes ids in base64. They have 8 or 16 bytes, so that always ends in padding.
+std::optional<std::string> hex_of_base64(std::string_view id) {
+  const std::optional<std::string> bytes = id.ends_with('=') ? base::decode_base64(id) : std::nullopt;
+  return bytes ? std::optional(hexadecimal(*bytes)) : std::nullopt;
+}
+
 uint64_t span_number(std::string_view id) {
+  if (const std::optional<std::string> hex = hex_of_base64(id)) return span_number(*hex);
   id = without_0x(id);
   if (id.empty()) return 0;
   uint64_t number = 0;
@@ -43,6 +51,7 @@ uint64_t span_number(std::string_view id) {
 }
 
 std::string trace_key(std::string_view id) {
+  if (const std::optional<std::string> hex = hex_of_base64(id)) return trace_key(*hex);
   const std::string_view digits = without_0x(id);
   const bool is_hex = std::ranges::all_of(digits, [](unsigned char each) { return std::isxdigit(each) != 0; });
   return is_hex && !digits.empty() ? base::lower_case(digits.substr(0, kMaxNameBytes)) : short_name(id);

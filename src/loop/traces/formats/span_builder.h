@@ -20,7 +20,7 @@ using Value = std::variant<std::monostate, bool, double, std::string_view>;
 // Makes one span after another from their fields, attributes and events, whichever format they came in.
 class SpanBuilder {
  public:
-  // Ids may be any text. Hexadecimal ones are equal in any case, and with or without "0x".
+  // Ids may be any text. Hexadecimal ones are equal in any case, and with or without "0x" or in base64.
   struct Fields {
     std::string_view trace_id;
     std::string_view trace_name;
