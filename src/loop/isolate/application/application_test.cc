@@ -496,7 +496,7 @@ TEST_F(Application, DoubtsTheRestIfOneStageBlocksAllRequests) {
   // Four requests begin together, and take turns at a stage of 100 ms.
   const auto in_bursts = [&](bool blocks) {
     judge([&](Script& s) {
-      s.arrive_at(1.7e12 + 5000.0 * (s.number / 4));
+      s.arrive_at(1.7e12 + 1250.0 * (s.number - s.number % 4));
       s.now = blocks ? 110.0 * (s.number % 4) : s.between(0, 150);
       s.work("rerank", 100);
       s.now = std::max(s.now, 450.0);
@@ -516,6 +516,15 @@ TEST_F(Application, DoesNotTakeANoticeBeforeTheModelsCallForTheAnswer) {
   for (traces::Trace& trace : set.traces) trace.spans[0].call.first_token = 5;
   EXPECT_EQ(judge(set, "ttft.p95=300ms").target_met, std::nullopt);
   EXPECT_TRUE(doubts("before the model is called"));
+}
+
+TEST_F(Application, DoubtsAStageThatLeadsOnlyAmongManySmallOnes) {
+  judge([&](Script& s) {
+    for (const char* name : {"a", "b", "c", "d", "e"}) s.work(name, 200);
+    s.call(model, "answer", s.about(200), s.about(50));
+  });
+  EXPECT_EQ(result.diagnosis.cause, Cause::application);
+  EXPECT_TRUE(doubts("largest single cost is decode in answer"));
 }
 
 TEST_F(Application, DrawsTheCostliestSpansOfALargeTrace) {

@@ -24,6 +24,7 @@ class Explainer {
       : subject_(subject),
         requests_(subject.requests),
         leader_(budget.leader()),
+        largest_(budget.items.front().cost),
         node_(requests_.nodes[leader_.node]),
         resource_(subject.resource_of(leader_.node)),
         diagnosis_(diagnosis) {}
@@ -391,6 +392,10 @@ class Explainer {
       doubt("The runner-up, {}, is close: {} against {}.", name(second->cause), format_share(second->share),
             format_share(diagnosis_.shares[0].share));
     }
+    if (largest_.share > leader_.cost.share) {
+      doubt("No one stage has most of that cause. The largest single cost is {} in {}, with {}.", name(largest_.cause),
+            largest_.stage, format_share(largest_.share));
+    }
     if (subject_.ranked.size() < kFewRequests) {
       doubt("There are only {} requests, too few to tell a pattern from chance.", subject_.ranked.size());
     } else if (!subject_.verdict.met) {
@@ -402,6 +407,7 @@ class Explainer {
   const Subject& subject_;
   const Requests& requests_;
   const BudgetItem& leader_;
+  const StageCost& largest_;  // of any cause
   const Node& node_;
   const Resource* resource_;
   Diagnosis& diagnosis_;
