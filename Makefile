@@ -29,7 +29,6 @@ test: test-setup
 	wait $$checks; checked=$$?; cat build/checks.log; exit $$((tests || checked))
 	ctest --preset asan --no-tests=error --parallel 2
 
-# The second build has another compiler and no unity batches, so it also finds a missing #include.
 idle-checks: build-asan
 	scripts/lint
 

@@ -36,7 +36,8 @@ Status check_readable(std::string_view bytes) {
     return invalid("it is compressed with zstd; unpack it, or turn off the exporter's compression");
   }
   if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) return invalid("it is UTF-16; save it as UTF-8");
-  const std::string_view header = bytes.substr(0, std::min(bytes.find('\n'), size_t{1} << 16));
+  const std::string_view start = bytes.substr(0, size_t{1} << 16);
+  const std::string_view header = start.substr(0, start.find('\n'));
   const auto has = [&](std::string_view word) { return header.find(word) != std::string_view::npos; };
   if (encoding_of(bytes) == Encoding::text && has(",") && !has("{") && (has("startTime") || has("start_time"))) {
     return invalid("it is a CSV table; export the traces as JSON or JSONL");

@@ -75,7 +75,7 @@ bool key_precedes(std::string_view one, std::string_view other) {
 // In whole nanoseconds, so that a saved duration reads back the same.
 run::Ms plausible_ms(double ms) {
   if (!(ms >= 0 && ms * 1e6 <= kLongestSpanNs)) return std::nullopt;
-  return std::round(ms * 1e6) / 1e6;
+  return std::round(std::abs(ms) * 1e6) / 1e6;  // abs() for -0
 }
 
 }  // namespace
