@@ -343,5 +343,5 @@ def test_a_log_of_messages_is_replayed_in_any_api(miser, rig, tmp_path):
 def test_a_request_that_an_api_cannot_hold_fails_in_misers_own_words(miser, rig, tmp_path):
     log = tmp_path / "log.jsonl"
     log.write_text(json.dumps({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}))
-    done = run(miser, "measure", f"{rig.upstream().url}/v1/messages", "--workload", log, "--requests", 2)
+    done = run(miser, "measure", f"{rig.upstream().url}/v1/messages", "--workload", log, "--requests=2", "--json")
     assert done.returncode == 1 and '"input_audio" in this message cannot be sent' in done.stderr
