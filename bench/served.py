@@ -43,10 +43,11 @@ class Served:
         with closing(self.post("/tokenize", {"content": text}, key)) as connection:
             return list(json.load(connection.getresponse())["tokens"])
 
-    def generate(self, prompt: str | list[int], key: str = "none", **fields: Any) -> Reply:
+    def generate(self, prompt: str | list[int] | list[dict[str, str]], key: str = "none", **fields: Any) -> Reply:
         """Greedy, unless the fields say otherwise. Text is a user's message; token ids are a raw prompt."""
-        chat = isinstance(prompt, str)
-        body = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        chat = isinstance(messages[0], dict)
+        body = {"messages": messages} if chat else {"prompt": prompt}
         path = "/v1/chat/completions" if chat else "/v1/completions"
         timings: dict[str, float] = {}
         sent, arrivals, text = time.perf_counter(), [], ""
@@ -60,8 +61,8 @@ class Served:
                     continue
                 chunk = json.loads(line[6:])
                 timings = chunk.get("timings", timings)
-                choice = chunk["choices"][0]
-                if piece := choice["delta"]["content"] if chat else choice["text"]:
+                choice = (chunk["choices"] or [{}])[0]
+                if piece := choice.get("delta", {}).get("content") if chat else choice.get("text"):
                     arrivals.append(now)
                     text += piece
         return Reply(sent, arrivals, text, timings)

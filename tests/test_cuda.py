@@ -96,7 +96,7 @@ def test_it_serves_with_the_same_scheduler_and_api(on_shim, miser, tmp_path):
         chosen = server.send(CHAT, chat_body("Well?", temperature=1, structured_outputs={"choice": ["yes", "no"]})).json
     assert chosen["choices"][0]["message"]["content"] in ("yes", "no")
     for i, reply in enumerate(replies):
-        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 64
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 70
         assert reply["usage"]["completion_tokens"] == 12
         expected = torch.tensor(transformers_logits(folder, [*prefix, i])[-1, :260]).log_softmax(-1).max()
         assert reply["choices"][0]["logprobs"]["token_logprobs"][0] == pytest.approx(expected.item(), abs=BF16_ERROR)

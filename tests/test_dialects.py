@@ -225,7 +225,7 @@ def test_a_message_thinks_only_if_asked(thinker):
             "tools[0].input_schema.$ref",
         ),
         ("messages", {"stop_sequences": [3]}, "stop_sequences[0]"),
-        ("messages", {"max_tokens": 0}, "max_tokens"),
+        ("messages", {"max_tokens": -3}, "max_tokens"),
     ],
 )
 def test_a_refusal_names_the_field_as_the_client_sent_it(server, route, fields, param):

@@ -50,7 +50,7 @@ def test_a_served_reply_is_the_same_batched_and_cached(serve, name):
         for _ in range(2):
             replies = list(pool.map(lambda prompt: ask(server, prompt), PROMPTS))
             assert [said(reply) for reply in replies] == alone
-        assert [cached(reply) for reply in replies] == [128] * 3
+        assert [cached(reply) for reply in replies] == [128 if name.startswith("qwen3.5") else 139] * 3
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral-window", "qwen2", "qwen3", *FAMILIES])

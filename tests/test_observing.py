@@ -7,6 +7,7 @@ import re
 import shutil
 import socket
 import threading
+import time
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -180,7 +181,7 @@ def test_stop_ends_the_work_and_retry_replaces_the_reply(page, server):
         page.get_by_role("button", name="Retry").click()
     expect(page.locator(".assistant")).to_have_text("Again")
     assert retried.value.post_data_json["messages"] == [{"role": "user", "content": STORY}]
-    say(page, "More", max_tokens=0)
+    say(page, "More", max_tokens=-3)
     expect(page.locator(".error")).to_contain_text("max_tokens")
 
 
@@ -193,3 +194,14 @@ def test_a_keep_alive_is_no_part_of_the_reply(page):
     page.get_by_label("Message").fill("Hi")
     page.get_by_label("Message").press("Enter")
     expect(page.locator(".assistant")).to_have_text("Still here")
+
+
+def test_what_is_typed_is_prefilled_before_it_is_sent(page):
+    with page.expect_response(lambda each: "/chat/" in each.url and "sea?" in each.request.post_data) as ahead:
+        page.get_by_label("Message").press_sequentially(f"In {time.time_ns()} words, why the sea?")
+    assert ahead.value.request.post_data_json["max_tokens"] == ahead.value.json()["usage"]["completion_tokens"] == 0
+    page.route(
+        "**/chat/completions", lambda route: route.continue_(post_data=route.request.post_data_json | {"max_tokens": 2})
+    )
+    page.get_by_label("Message").press("Enter")
+    expect(page.locator(".waterfall")).to_contain_text("Read 1 tokens")

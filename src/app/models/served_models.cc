@@ -10,6 +10,8 @@
 #include "app/models/service_settings.h"
 #include "app/models/warm_prompts.h"
 #include "core/api/sample_tensors.h"
+#include "core/base/file.h"
+#include "core/base/hash.h"
 #include "core/base/setting_table.h"
 #include "engine/weights/identity.h"
 #include "serving/policy/context/relevance.h"
@@ -30,6 +32,16 @@ constexpr Setting kReranker{
     .name = "reranker",
     .type = takes::text("NAME"),
     .help = "A served reranker, to choose the documents that keep_documents keeps. Without it, BM25 chooses."};
+
+constexpr Setting kCacheDir{.name = "cache-dir",
+                            .type = takes::text("FOLDER"),
+                            .help =
+                                "Also keep the prefix cache in this folder, so that it outlasts eviction, unloading "
+                                "and restarts. The files are as private as the prompts."};
+constexpr Setting kCacheDirSize{.name = "cache-dir-size",
+                                .type = takes::bytes(1),
+                                .preset = "10GiB",
+                                .help = "The most that --cache-dir holds, for all models together."};
 
 const SettingTable<runner::Options> kEncoderTable = {
     {MISER_FIELD(truncate_inputs),
@@ -80,6 +92,24 @@ Status check_named(const std::vector<Served>& all, const Settings& settings) {
   return {};
 }
 
+// Another build's kernels may round otherwise, or lay their pages out otherwise, whatever its version says.
+Status open_cache_dir(const Settings& settings, runner::Options& service) {
+  if (!settings.has(kCacheDir)) {
+    if (!settings.typed(kCacheDirSize)) return {};
+    return failure(ErrorKind::usage, "--cache-dir-size has no use without --cache-dir");
+  }
+  api::ExecutorLimits limits;
+  runner::Options engine;
+  apply_engine_settings(settings, engine, limits);
+  if (!engine.cache) return failure(ErrorKind::usage, "--cache-dir has no use with --no-prefix-cache");
+  auto files = schedule::PageFiles::open(settings.text(kCacheDir), settings.integer(kCacheDirSize));
+  if (!files.ok()) return files.error().within("--cache-dir");
+  service.cache_files = *std::move(files);
+  MISER_ASSIGN(const base::MappedFile program, base::MappedFile::open("/proc/self/exe"));
+  service.program = base::stable_hash({reinterpret_cast<const char*>(program.bytes().data()), program.bytes().size()});
+  return {};
+}
+
 // A model of --on-demand is loaded once even so: a fault in it shows at the start, and its card is known.
 Result<std::shared_ptr<api::Service>> warm_or_on_demand(const Served& served, policy::OnDemand::Loader loader,
                                                         const Settings& settings) {
@@ -112,7 +142,7 @@ Status use_reranker(const std::shared_ptr<api::Service>& model, Policies& polici
 }  // namespace
 
 SettingList served_model_settings() {
-  return base::concat({{&kOnDemand, &kUnloadAfter, &kReranker}, kEncoderTable.settings()});
+  return base::concat({{&kCacheDir, &kCacheDirSize, &kOnDemand, &kUnloadAfter, &kReranker}, kEncoderTable.settings()});
 }
 
 Result<server::Catalog::Models> load_served(const std::vector<std::string>& models, const Settings& settings,
@@ -132,6 +162,7 @@ Result<server::Catalog::Models> load_served(const std::vector<std::string>& mode
   if (are_all) MISER_TRY(check_models_of(policies, generating));
   MISER_TRY(check_named(all, settings));
   MISER_ASSIGN(service, kEncoderTable.read(settings, service));
+  MISER_TRY(open_cache_dir(settings, service));
   if (all.size() > 1) service.device = std::make_shared<schedule::Device>();
 
   // A model of --on-demand keeps its share while it is unloaded, so that there is room when it comes back.

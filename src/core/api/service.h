@@ -91,6 +91,9 @@ struct Load {
   base::Duration busy{};
   int64_t summaries = 0;  // of dropped turns
   int64_t summaries_failed = 0;
+  int64_t disk_pages_read = 0;  // these three: of the prefix cache on disk
+  int64_t disk_pages_written = 0;
+  int64_t disk_faults = 0;
 
   bool unloaded = false;  // until its next request
   bool failed = false;    // it cannot be loaded

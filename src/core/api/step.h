@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <limits>
@@ -18,6 +19,8 @@ enum class PageId : int32_t { none = -1 };
 
 inline constexpr int kPageTokens = 32;
 inline constexpr int kMaxPageGroups = 2;
+// Snapshots of recurrent state are kept as one more group of pages.
+inline constexpr int kSnapshots = kMaxPageGroups;
 
 constexpr int pages_for(int64_t tokens) { return static_cast<int>((tokens + kPageTokens - 1) / kPageTokens); }
 
@@ -43,7 +46,7 @@ using TokenMask = const uint64_t*;
 
 inline constexpr int kMaxDraftTokens = 16;
 
-// A copy of the recurrent layers' state after `position` tokens, which is a page's end. Its ids are apart from pages'.
+// A copy of the recurrent layers' state after `position` tokens. Its ids are apart from pages'.
 struct Snapshot {
   PageId id = PageId::none;
   int position = 0;
@@ -87,6 +90,8 @@ struct SequenceStep {
   std::span<const EmbeddingRows> embeddings;             // by position. They may reach beyond this step's rows
   int second_segment = std::numeric_limits<int>::max();  // the position where a pair's second text starts
   bool hidden_states = false;                            // also yield the final hidden state of each output's token
+  // For each group, a page of which the one that holds position `computed` first becomes a copy.
+  std::array<PageId, kMaxPageGroups> copied = {PageId::none, PageId::none};
 
   int rows() const { return static_cast<int>(tokens.size()) - computed; }
 };
@@ -126,6 +131,18 @@ struct PageGroup {
   int least_pages = 0;  // with which one sequence reaches the end of the context; these stay usable whatever happens
 };
 
+// The bytes of pages and snapshots, over all the layers of a group. Any thread may use it, also during a step, as long
+// as that step does not write a page that is read here, nor use one that is written here.
+class PageMemory {
+ public:
+  virtual int64_t page_bytes(int group) const = 0;
+  virtual void export_page(int group, PageId page, std::span<std::byte> bytes) = 0;
+  virtual void import_page(int group, PageId page, std::span<const std::byte> bytes) = 0;
+
+ protected:
+  ~PageMemory() = default;
+};
+
 struct ExecutorLimits {
   int vocabulary = 0;
   int context = 0;       // tokens in one sequence
@@ -137,6 +154,7 @@ struct ExecutorLimits {
   double expert_share = 0;  // of a layer's experts that one token uses; 0 if the model has none
   // How many more pages of every group the memory has room for now, if other processes may take it. Reads files.
   std::function<int64_t()> spare_pages;
+  PageMemory* page_memory = nullptr;  // null if pages cannot leave the device
 
   int hidden_size = 0;            // of an embedding row and of a hidden state
   int pooled_size = 0;            // an embedding's dimensions or a classifier's labels; 0 if the model generates

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "core/api/step.h"
@@ -24,6 +25,9 @@ enum class Vector : int {};      // constant floats
 enum class KvLayer : int {};     // one layer's pages of keys and values
 enum class StateLayer : int {};  // one recurrent layer's slots and snapshots
 enum class Experts : int {};     // gated feed-forward blocks of one shape
+
+// Its pages are those of keys and values, or its snapshots.
+using PagedLayer = std::variant<KvLayer, StateLayer>;
 
 // Activations, a row for each token of the step: some or all columns of what create_buffer() made.
 struct Buffer {
@@ -161,6 +165,7 @@ enum class OptionalOp {
   delta_net,
   bidirectional_attention,
   attention_soft_cap,
+  page_transfer,
 };
 
 // Where steps spent their time, by kind of op.
@@ -209,6 +214,9 @@ class Backend {
   // The fastest type of 16 bits.
   virtual KvType default_kv() const = 0;
   virtual int64_t kv_page_bytes(const KvShape& shape) const = 0;
+
+  // Between steps.
+  virtual void copy_page(KvLayer layer, api::PageId from, api::PageId to) = 0;
 
   // `plan` must outlive the step.
   virtual void begin(const api::StepPlan& plan) = 0;
@@ -263,6 +271,11 @@ class Backend {
   virtual StateBytes state_bytes(const StateShape& /*shape*/) const { unsupported(); }
   // As each sequence's api::StateUse says. out is [value heads]. Before keep_output_rows().
   virtual void delta_net(Buffer /*in*/, const GatedDeltaNet& /*net*/, Buffer /*out*/) { unsupported(); }
+  // For page_transfer, as api::PageMemory has them. The size is kv_page_bytes(), or a snapshot's of state_bytes().
+  virtual void export_page(PagedLayer /*layer*/, api::PageId /*page*/, std::span<std::byte> /*out*/) { unsupported(); }
+  virtual void import_page(PagedLayer /*layer*/, api::PageId /*page*/, std::span<const std::byte> /*in*/) {
+    unsupported();
+  }
 
   virtual void finish(api::StepResult& result) = 0;
 

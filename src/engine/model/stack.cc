@@ -14,6 +14,13 @@ struct Stack::Loaded {
   std::vector<Step> steps;
   Buffers buffers;
 
+  // What a page consists of, for each group and for snapshots.
+  struct PagePart {
+    compute::PagedLayer layer;
+    int64_t bytes = 0;
+  };
+  std::array<std::vector<PagePart>, api::kSnapshots + 1> page_parts;
+
   // For whole sequences, whose keys and values last only for their step.
   std::vector<api::PageId> scratch_pages;
   api::StepPlan paged_plan;
@@ -26,6 +33,7 @@ Stack::~Stack() = default;
 
 void Stack::run(const api::StepPlan& plan, api::StepResult& result) {
   check(plan);
+  copy_pages(plan);
   backend_->begin(limits_.whole_sequences ? with_scratch_pages(plan) : plan);
   for (size_t i = 0; i < loaded_->blocks.size(); ++i) loaded_->blocks[i]->run(loaded_->steps[i]);
   backend_->finish(result);
@@ -34,6 +42,39 @@ void Stack::run(const api::StepPlan& plan, api::StepResult& result) {
   if (result.interrupted) return;
   read_hidden_states(plan, result);
   loaded_->network.head->collect(loaded_->steps.back(), plan, result);
+}
+
+void Stack::copy_pages(const api::StepPlan& plan) {
+  for (const api::SequenceStep& sequence : plan.sequences) {
+    for (int group = 0; group < api::kMaxPageGroups; ++group) {
+      if (sequence.copied[group] == api::PageId::none) continue;
+      const api::PageId own = sequence.pages[group][sequence.computed / api::kPageTokens];
+      for (const auto& [layer, bytes] : loaded_->page_parts[group])
+        backend_->copy_page(std::get<compute::KvLayer>(layer), sequence.copied[group], own);
+    }
+  }
+}
+
+int64_t Stack::page_bytes(int group) const {
+  int64_t total = 0;
+  for (const auto& [layer, bytes] : loaded_->page_parts[group]) total += bytes;
+  return total;
+}
+
+void Stack::export_page(int group, api::PageId page, std::span<std::byte> bytes) {
+  MISER_CHECK(std::ssize(bytes) == page_bytes(group));
+  for (const auto& [layer, size] : loaded_->page_parts[group]) {
+    backend_->export_page(layer, page, bytes.first(size));
+    bytes = bytes.subspan(size);
+  }
+}
+
+void Stack::import_page(int group, api::PageId page, std::span<const std::byte> bytes) {
+  MISER_CHECK(std::ssize(bytes) == page_bytes(group));
+  for (const auto& [layer, size] : loaded_->page_parts[group]) {
+    backend_->import_page(layer, page, bytes.first(size));
+    bytes = bytes.subspan(size);
+  }
 }
 
 void Stack::check(const api::StepPlan& plan) const {
@@ -110,6 +151,7 @@ Status Stack::allocate(api::ExecutorLimits limits, compute::KvType kv) {
   limits_.hidden_size = loaded_->network.config.width;
   limits_.takes_embeddings = backend_->supports(compute::OptionalOp::insert_embeddings).ok();
   limits_.whole_sequences = needs_whole_sequences();
+  if (backend_->supports(compute::OptionalOp::page_transfer).ok()) limits_.page_memory = this;
   if (limits_.whole_sequences) {
     // Each sequence may leave its last page almost empty.
     const int pages = limits_.step_tokens / api::kPageTokens + limits_.step_outputs;
@@ -134,6 +176,7 @@ Status Stack::create_caches(compute::KvType kv) {
     if (each.state) {
       const int slots = whole ? limits_.step_outputs : limits_.states;
       MISER_ASSIGN(step.state, backend_->create_states(*each.state, slots, limits_.snapshots));
+      loaded_->page_parts[api::kSnapshots].push_back({step.state, backend_->state_bytes(*each.state).snapshot});
     }
     if (!each.kv) continue;
     const std::pair shape(each.kv->heads, each.kv->head_size);
@@ -142,7 +185,9 @@ Status Stack::create_caches(compute::KvType kv) {
     } else if (reuses_caches && by_shape.contains(shape)) {
       step.kv = by_shape[shape];
     } else {
-      MISER_ASSIGN(step.kv, backend_->create_kv(kv_shape(*each.kv, kv)));
+      const compute::KvShape paged = kv_shape(*each.kv, kv);
+      MISER_ASSIGN(step.kv, backend_->create_kv(paged));
+      loaded_->page_parts[paged.group].push_back({step.kv, backend_->kv_page_bytes(paged)});
       by_layer[each.kv->layer] = by_shape[shape] = step.kv;
     }
   }

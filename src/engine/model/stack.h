@@ -14,7 +14,7 @@ struct Needs;
 struct Network;
 
 // Runs the blocks of any model on a back end: inputs, sublayers, head.
-class Stack : public api::Executor {
+class Stack : public api::Executor, private api::PageMemory {
  public:
   explicit Stack(std::unique_ptr<compute::Backend> backend);
   ~Stack() override;
@@ -38,6 +38,11 @@ class Stack : public api::Executor {
 
  private:
   struct Loaded;
+
+  int64_t page_bytes(int group) const override;
+  void export_page(int group, api::PageId page, std::span<std::byte> bytes) override;
+  void import_page(int group, api::PageId page, std::span<const std::byte> bytes) override;
+  void copy_pages(const api::StepPlan& plan);
 
   Status create_caches(compute::KvType kv);
   compute::KvShape kv_shape(const KvNeed& need, compute::KvType type) const;

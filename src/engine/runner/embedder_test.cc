@@ -35,7 +35,7 @@ class Embedder : public testing::Test {
 
 TEST_F(Embedder, EachInputGetsItsOwnVectorAndSharesAPrefixOnlyWithinItsTenant) {
   const api::Encoding request = texts(10);
-  for (const auto& [tenant, cached] : {std::pair(1, 9 * 64), {1, 10 * 64}, {2, 9 * 64}}) {
+  for (const auto& [tenant, cached] : {std::pair(1, 9 * 70), {1, 10 * 70}, {2, 9 * 70}}) {
     const Transcript reply = Call(*engine, request, {.tenant = tenant}).wait();
     ASSERT_EQ(reply.vectors.size(), 10);
     for (size_t i = 0; i < 10; ++i)

@@ -15,6 +15,8 @@ namespace {
 // Up to here, tokenizing an embedder's inputs takes less time than handing them to a worker.
 constexpr size_t kInlineEncodingBytes = 2048;
 
+constexpr int kDiskWorkers = 4;
+
 Result<schedule::StepCost> warm_up(api::Executor& executor, std::string_view name, const Options& options) {
   const api::ExecutorLimits& limits = executor.limits();
   const int context = std::min(limits.context, schedule::PagePool(limits.page_groups).capacity());
@@ -39,6 +41,8 @@ std::vector<api::TokenId> all_stop_tokens(std::vector<api::TokenId> tokens, cons
 Result<std::unique_ptr<Engine>> Engine::start(Models models, text::Tokenizer tokenizer, Purpose purpose,
                                               Options options) {
   MISER_CHECK(models.main->limits().generates() == std::holds_alternative<text::ChatTemplate>(purpose));
+  if (options.cache_files && models.main->limits().page_memory == nullptr)
+    return failure(ErrorKind::usage, "--cache-dir cannot be used with this back end");
   std::unique_ptr<schedule::DraftModel> draft;
   if (models.draft) {
     MISER_CHECK(models.draft->limits().vocabulary <= models.main->limits().vocabulary);
@@ -65,6 +69,7 @@ Engine::Engine(Models models, const schedule::StepCost& cost, std::unique_ptr<sc
     card_.encoder = std::move(*head);
     return;
   }
+  if (options_.cache_files) disk_workers_.emplace(kDiskWorkers);
   card_.greedy = options_.defaults.temperature == 0;
   const InputProcessor::Limits limits = {.vocabulary = models_.main->limits().vocabulary, .context = loop_.context()};
   input_processor_.emplace(tokenizer_, std::get<text::ChatTemplate>(std::move(purpose)), options_, limits);
@@ -77,7 +82,9 @@ Result<int> Engine::pin(const api::Prompt& prompt) {
   const auto sink = [&](const api::Event& event) {
     if (const auto* failed = std::get_if<api::Failed>(&event)) pinned.set_value(failed->error);
     if (const auto* done = std::get_if<api::Finished>(&event)) {
-      pinned.set_value(done->usage.prompt_tokens / api::kPageTokens * api::kPageTokens);
+      // Snapshots of a pinned prompt are at the ends of pages.
+      const int unit = models_.main->limits().states > 0 ? api::kPageTokens : 1;
+      pinned.set_value(done->usage.prompt_tokens / unit * unit);
     }
   };
   const api::Ticket ticket = generate({}, {.prompt = prompt, .max_tokens = 1, .speculate = false}, sink, true);
@@ -102,6 +109,7 @@ base::WorkQueue& Engine::workers_for(size_t bytes, bool has_grammar) {
 api::Ticket Engine::generate(api::Envelope envelope, api::Request request, api::Sink sink, bool pinned) {
   if (request.choices < 1 || request.choices > loop_.queue_places())
     return api::refuse(sink, invalid_field("n", "must be from 1 to {}, not {}", loop_.queue_places(), request.choices));
+  if (only_prefills(request) && envelope.tier == api::Tier::standard) envelope.tier = api::Tier::flex;
   std::optional<schedule::Responder> responder = loop_.requests().open(envelope, request.choices, sink);
   if (!responder) return api::refuse(sink, explain({schedule::Refusal::Reason::queue_full}));
   if (pinned) responder->remove_timeout();
@@ -126,7 +134,12 @@ Status Engine::prepare_and_add(const api::Envelope& envelope, const api::Request
     return prepared.error();
   }
   MISER_TRY(prepared);
-  if (pinned) prepared->jobs[0].scope = schedule::PrefixTree::kPinned;
+  schedule::Job& first = prepared->jobs[0];
+  if (pinned) {
+    first.scope = schedule::PrefixTree::kPinned;
+    if (!first.disk_scope.empty()) first.disk_scope = first.scope;
+    prepared->next_turn = nullptr;
+  }
   reply->prepare(envelope, request, *prepared, tokenizer_);
   // The first mask is made here, so that the step loop need not wait for it.
   for (int choice = 0; choice < request.choices; ++choice) {
@@ -134,7 +147,15 @@ Status Engine::prepare_and_add(const api::Envelope& envelope, const api::Request
     if (auto* const guide = reply->guide(choice)) make_mask_in_job(*guide, kBytesOfWaitingGuide);
   }
   if (!base::checkpoint()) return base::job_unwanted();
-  return loop_.add(reply, *std::move(prepared));
+  // A prompt that is to be scored is computed whole.
+  if (first.disk_scope.empty() || request.prompt_logprobs) return loop_.add(reply, *std::move(prepared));
+
+  auto load = [this, reply, loading = std::make_shared<PreparedRequest>(*std::move(prepared))] {
+    loop_.load_from_disk(loading->jobs[0]);
+    if (const Status added = loop_.add(reply, std::move(*loading)); !added.ok()) reply->fail(added.error());
+  };
+  disk_workers_->post_for(reply->owner(), std::move(load), reply->is_wanted());
+  return {};
 }
 
 api::Ticket Engine::encode(api::Envelope envelope, api::Encoding request, size_t bytes, api::Sink sink) {

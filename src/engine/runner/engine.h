@@ -39,7 +39,7 @@ class Engine final : public api::Service, private api::TokenizerService {
                                                Options options);
 
   // These three are for a model that generates.
-  // Prefills the prompt and keeps its whole pages for every tenant, for good. Returns how many tokens those hold.
+  // Prefills the prompt and keeps it for every tenant, for good. Returns how many of its tokens are kept.
   // Only before the first submit().
   Result<int> pin(const api::Prompt& prompt);
   // Of one decode at the start of its context, as measured in the warm-up.
@@ -80,6 +80,7 @@ class Engine final : public api::Service, private api::TokenizerService {
   StepLoop loop_;
   api::ModelCard card_;
   base::Seconds token_time_;
+  std::optional<base::WorkQueue> disk_workers_;  // they wait for cache files, so that no tokenizing has to
   std::array<base::WorkQueue, kWorkerBytes.size() + 1> workers_;
   base::WorkQueue grammar_workers_{2};
 };

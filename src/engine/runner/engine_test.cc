@@ -228,16 +228,16 @@ TEST_F(EngineTest, TheFingerprintFollowsTheNumerics) {
 
 TEST_F(EngineTest, APromptIsSharedOnlyWithinItsTenantAndSaltUnlessPinned) {
   const std::string shared(100, 's');
-  EXPECT_EQ(*engine->pin(shared.substr(0, 40)), 32);
+  EXPECT_EQ(*engine->pin(shared.substr(0, 40)), 40);
   const auto cached = [&](int tenant, const char* salt, bool cache = true) {
     return run(ask(shared), {.tenant = tenant, .cache = cache, .cache_salt = salt})
         .finished.value()
         .usage.cached_tokens;
   };
   EXPECT_EQ((std::vector{cached(1, "", false), cached(1, ""), cached(1, ""), cached(1, "", false)}),
-            (std::vector{0, 32, 96, 0}));
+            (std::vector{0, 40, 99, 0}));
   EXPECT_EQ((std::vector{cached(2, ""), cached(1, "1"), cached(11, ""), cached(1, "1")}),
-            (std::vector{32, 32, 32, 96}));
+            (std::vector{40, 40, 40, 99}));
 }
 
 TEST_F(EngineTest, ChoicesShareTheirPromptEvenWithoutTheCache) {
@@ -245,7 +245,7 @@ TEST_F(EngineTest, ChoicesShareTheirPromptEvenWithoutTheCache) {
   request.choices = 6;
   for (int round = 0; round < 2; ++round)
     EXPECT_EQ(run(request, {.cache = false}).finished.value().usage.cached_tokens, 0);
-  EXPECT_EQ(executor->rows(), 1 + 2 * (100 + 5 * 4));
+  EXPECT_EQ(executor->rows(), 1 + 2 * (100 + 5));
 }
 
 TEST_F(EngineTest, AStopStringInsideAnAcceptedDraftEndsTheReplyThere) {

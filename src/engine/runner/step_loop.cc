@@ -12,6 +12,10 @@ namespace {
 constexpr std::chrono::milliseconds kLongestAdmission{1};  // with the lock held, of a request's many choices
 constexpr std::chrono::milliseconds kPausedPoll{10};       // for cancellations and timeouts, while all are paused
 
+schedule::DiskCache::Prefix prefix_of(const schedule::Job& job, std::span<const api::TokenId> tokens) {
+  return {job.scope, job.disk_scope, {tokens.begin(), tokens.end()}, job.embeddings};
+}
+
 }  // namespace
 
 StepLoop::StepLoop(api::Executor& executor, const schedule::StepCost& cost, schedule::DraftModel* draft,
@@ -22,8 +26,10 @@ StepLoop::StepLoop(api::Executor& executor, const schedule::StepCost& cost, sche
       scheduler_(executor.limits(), options.schedule, cost),
       queue_places_(scheduler_.max_running() + options.schedule.max_queue),
       requests_(std::make_shared<schedule::OpenRequests>(queue_places_, options.schedule, options.timeout)),
+      idle_prefill_(scheduler_, executor.limits().vocabulary),
       speculator_(draft),
       masker_(executor.limits(), [this](api::SequenceId id, bool paused) { set_paused(id, paused); }) {
+  if (options.cache_files && executor.limits().generates()) open_disk_cache(options);
   start();
 }
 
@@ -65,7 +71,7 @@ void StepLoop::step(Lock& held) {
   if (!generates) device().release(!result_.interrupted);
   for (const schedule::SequenceOutput& output : outputs) {
     const auto found = destinations_.find(output.id);
-    if (found == destinations_.end()) continue;  // a probe, or a stop string came earlier in this step
+    if (found == destinations_.end()) continue;  // the engine's own job, or a stop string came earlier in this step
     if (generates) {
       deliver_token(output, found->second, end);
     } else {
@@ -99,6 +105,7 @@ void StepLoop::deliver_token(const schedule::SequenceOutput& output, const Desti
     scheduler_.cancel(output.id);  // it knows nothing of stop strings or grammars
   }
   if (!delta.ok()) return reply->fail(delta.error());
+  if (delta->finish && reply->next_turn()) idle_prefill_.offer(reply->next_turn());
   reply->send_delta(*std::move(delta));
 }
 
@@ -108,13 +115,46 @@ void StepLoop::forget(api::SequenceId id) {
   destinations_.erase(id);
 }
 
-base::TimePoint StepLoop::next_step_at(base::TimePoint /*now*/) { return scheduler_.idle() ? kNever : retry_at_; }
+base::TimePoint StepLoop::next_step_at(base::TimePoint /*now*/) {
+  return scheduler_.idle() ? idle_prefill_.due_at() : retry_at_;
+}
 
 void StepLoop::set_paused(api::SequenceId id, bool paused) {
   const Lock held = lock();
   scheduler_.set_paused(id, paused);
   retry_at_ = {};
   wake();
+}
+
+// Prefill that is saved or done early
+
+void StepLoop::open_disk_cache(const Options& options) {
+  disk_.emplace(
+      scheduler_.pool(), *executor_.limits().page_memory, [this] { return lock(); },
+      schedule::DiskCache::Options{options.cache_files, options.numerics + ", build " + options.program});
+  scheduler_.on_stop([this](const schedule::Sequence& sequence) {
+    const schedule::Job& job = sequence.job();
+    if (!job.disk_scope.empty()) disk_->save(prefix_of(job, sequence.first(sequence.num_computed())));
+  });
+}
+
+void StepLoop::load_from_disk(const schedule::Job& job) {
+  disk_->load(prefix_of(job, std::span(job.prompt).first(job.prompt.size() - 1)), [this](int from, int to) {
+    const Lock held = lock();
+    return scheduler_.latency().prefill_time(from, to);
+  });
+}
+
+void StepLoop::tend_idle_prefill(Lock& held) {
+  const auto has_requests = [this] { return requests_->sequences() > 0 || !destinations_.empty(); };
+  for (idle_prefill_.update(has_requests(), base::Clock::now()); idle_prefill_.due_at() <= base::Clock::now();
+       idle_prefill_.update(has_requests(), base::Clock::now())) {
+    const std::shared_ptr<const NextTurn> turn = idle_prefill_.take();
+    held.unlock();
+    std::optional<NextTurn::Opening> opening = turn->opening();
+    held.lock();
+    if (opening) idle_prefill_.start(api::SequenceId{next_id_++}, *std::move(opening), turn, base::Clock::now());
+  }
 }
 
 // Admission, on the threads that prepare requests
@@ -182,6 +222,7 @@ void StepLoop::take_arrivals() {
 // Cancellation and time limits
 
 void StepLoop::drop_unwanted(Lock& held) {
+  tend_idle_prefill(held);
   take_arrivals();
   if (!requests_->take_sweep() && !any_time_limit_) return;
   const base::TimePoint now = base::Clock::now();
@@ -213,12 +254,17 @@ std::optional<Error> StepLoop::overdue(api::SequenceId id, const Destination& de
 
 api::Load StepLoop::gauges() const {
   const schedule::PagePool& pool = scheduler_.pool();
-  return {.running = scheduler_.running(),
-          .waiting = std::max(0, requests_->sequences() - scheduler_.running()),
+  const int running = idle_prefill_.is_running() ? 0 : scheduler_.running();
+  const schedule::DiskCache::Counts disk = disk_ ? disk_->counts() : schedule::DiskCache::Counts();
+  return {.running = running,
+          .waiting = std::max(0, requests_->sequences() - running),
           .kv_pages_used = pool.used_pages(),
           .kv_pages = pool.total_pages(),
           .kv_pages_cached = pool.cached_pages(),
-          .preemptions = scheduler_.preemptions()};
+          .preemptions = scheduler_.preemptions(),
+          .disk_pages_read = disk.read,
+          .disk_pages_written = disk.written,
+          .disk_faults = disk.faults};
 }
 
 }  // namespace miser::runner

@@ -8,11 +8,13 @@
 #include <vector>
 
 #include "core/api/step.h"
+#include "engine/runner/idle_prefill.h"
 #include "engine/runner/options.h"
 #include "engine/runner/output/masker.h"
 #include "engine/runner/output/reply.h"
 #include "engine/schedule/device/step_thread.h"
 #include "engine/schedule/draft/speculator.h"
+#include "engine/schedule/kv/disk_cache.h"
 #include "engine/schedule/scheduler.h"
 
 namespace miser::runner {
@@ -34,6 +36,9 @@ class StepLoop final : private schedule::StepThread {
   int queue_places() const { return queue_places_; }
   schedule::OpenRequests& requests() { return *requests_; }
   using StepThread::load;
+
+  // Brings what the disk has of the job's prompt into the prefix cache, and waits for that. It needs a `disk_scope`.
+  void load_from_disk(const schedule::Job& job);
 
   // Each calls the reply's accept() if the request is admitted, before its first step.
   Status add(const std::shared_ptr<Reply>& reply, PreparedRequest request);
@@ -61,6 +66,9 @@ class StepLoop final : private schedule::StepThread {
   void deliver_token(const schedule::SequenceOutput& output, const Destination& to, base::TimePoint now);
   void forget(api::SequenceId id);
 
+  void open_disk_cache(const Options& options);
+  void tend_idle_prefill(Lock& held);
+
   void drop_unwanted(Lock& held) override;
   std::optional<Error> overdue(api::SequenceId id, const Destination& destination, base::TimePoint now) const;
   base::TimePoint next_step_at(base::TimePoint now) override;
@@ -79,7 +87,10 @@ class StepLoop final : private schedule::StepThread {
   const int queue_places_;
   const std::shared_ptr<schedule::OpenRequests> requests_;
 
+  std::optional<schedule::DiskCache> disk_;
+
   // Only for the loop's thread.
+  IdlePrefill idle_prefill_;  // but for is_running(), with the lock
   std::unordered_map<api::SequenceId, Destination> destinations_;
   schedule::Speculator speculator_;
   api::StepResult result_;

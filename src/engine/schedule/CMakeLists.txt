@@ -1,1 +1,1 @@
-miser_room(schedule USES miser_api)
+miser_room(schedule USES miser_api OpenSSL::Crypto)

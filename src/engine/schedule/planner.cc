@@ -12,6 +12,9 @@ constexpr double kSpareTime = 1.15;
 // A prompt that has waited less than this goes before the share of `flex`, until that is overdue.
 constexpr Seconds kJustArrived{0.1};
 
+// A prompt computes fewer tokens than this itself, rather than wait a step for another that has them too.
+constexpr int kLeastRowsToWaitFor = 4;
+
 // Predicted times are rough, and a row is never quite free.
 constexpr double kDraftMargin = 1.15;
 constexpr double kLeastRowShare = 0.03;
@@ -216,8 +219,13 @@ bool Planner::flex_share_is_due(base::TimePoint now) const {
 // Whether this step computes the sequence's next page already, for another prompt with the same prefix.
 bool Planner::waits_for_prefix(const Sequence& sequence) const {
   const int page_end = (sequence.num_computed() / api::kPageTokens + 1) * api::kPageTokens;
+  const int wanted = std::min(page_end, sequence.first_output());
+  if (wanted < page_end && (running_.pool().recurrent() || wanted - sequence.num_computed() < kLeastRowsToWaitFor))
+    return false;
   return std::ranges::any_of(batch_, [&](const Sequence* other) {
-    return other->prefilling && other->scheduled_end() >= page_end && sequence.common_prefix(*other) >= page_end;
+    const bool shares_all = other->shares_last_page() && other->scheduled_end() == other->num_prompt();
+    return other->prefilling && (other->scheduled_end() >= page_end || shares_all) &&
+           sequence.common_prefix(*other) >= wanted;
   });
 }
 

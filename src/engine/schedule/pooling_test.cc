@@ -113,8 +113,8 @@ TEST(Pooling, ADecodersInputsAreChunkedAndShareTheirPrefix) {
   for (PoolingInput& input : instructed.inputs) std::copy_n(job(100, 1, 1U).prompt.begin(), 100, input.tokens.begin());
   const Rig::Record& record = rig.add(instructed);
   rig.finish_and_check();
-  EXPECT_EQ(record.cached, 5 * 96);
-  EXPECT_EQ(rig.rows_computed, 6 * 150 - 5 * 96);
+  EXPECT_EQ(record.cached, 5 * 100);
+  EXPECT_EQ(rig.rows_computed, 6 * 150 - 5 * 100);
 }
 
 TEST(Pooling, RandomJobsGetTheirOwnVectorsOnceAndLeakNoPage) {

@@ -29,10 +29,12 @@ RunningSet::RunningSet(const api::ExecutorLimits& limits, const Options& options
 
 bool RunningSet::open(SequenceGroup& group) {
   const Job& job = group.job();
-  // With one key there are no shares to keep, whichever tenants the jobs name.
-  const std::optional<int> tenant = keys_ > 1 ? std::optional(job.tenant) : std::nullopt;
-  if (!job.further_choice && !quota_.has_room(job.tier, tenant)) return false;
-  quota_.take(job.tenant);
+  if (job.tenant != Job::kOwn) {
+    // With one key there are no shares to keep, whichever tenants the jobs name.
+    const bool has_room = keys_ > 1 ? quota_.has_room(job.tier, job.tenant) : quota_.has_room(job.tier, std::nullopt);
+    if (!job.further_choice && !has_room) return false;
+    quota_.take(job.tenant);
+  }
   ++open_by_tier_[static_cast<size_t>(job.tier)];
   group.tenant_open = &(tenants_[job.tenant].open += group.size());
   return true;
@@ -43,14 +45,14 @@ void RunningSet::close(SequenceGroup& group) {
     if (sequence.running()) stop(sequence);
   }
   const Job& job = group.job();
-  quota_.give_back(job.tenant);
+  if (job.tenant != Job::kOwn) quota_.give_back(job.tenant);
   --open_by_tier_[static_cast<size_t>(job.tier)];
   if ((tenants_[job.tenant].open -= group.size()) == 0) tenants_.erase(job.tenant);
 }
 
-int RunningSet::cached_tokens(const Sequence& sequence) {
-  const Job& job = sequence.job();
-  return PageLease(pool_, sequence.num_tokens(), job.scope, job.embeddings).adopt(sequence.cacheable(), 0);
+int RunningSet::cached_tokens(const Job& job, std::span<const api::TokenId> tokens) {
+  PageLease lease(pool_, static_cast<int>(tokens.size()), job.scope, job.embeddings);
+  return lease.adopt(tokens, 0, PageLease::Reuse::tokens);
 }
 
 // Each sequence claims pages for all its tokens and for a page's worth of tokens to come. Claims never shrink, so a
@@ -80,12 +82,17 @@ int RunningSet::free_pages(api::Tier tier, int group) const {
 std::optional<std::pair<PageLease, int>> RunningSet::lease_for(const Sequence& sequence) {
   const Job& job = sequence.job();
   if (free_slots(job.tier) <= 0) return std::nullopt;
-  PageLease lease(pool_, sequence.max_length(), job.scope, job.embeddings);
-  const int computed = lease.adopt(sequence.cacheable(), 0);
-  for (int group = 0; group < pool_.groups(); ++group) {
-    if (pages_claimed(sequence, lease, group) > free_pages(job.tier, group)) return std::nullopt;
+  // Copying a page takes one more for a step.
+  for (const PageLease::Reuse reuse : {PageLease::Reuse::tokens, PageLease::Reuse::pages}) {
+    PageLease lease(pool_, sequence.max_length(), job.scope, job.embeddings);
+    const int computed = lease.adopt(sequence.cacheable(), 0, reuse);
+    bool fits = true;
+    for (int group = 0; group < pool_.groups(); ++group)
+      fits = fits && pages_claimed(sequence, lease, group) <= free_pages(job.tier, group);
+    if (fits) return std::pair(std::move(lease), computed);
+    if (computed % api::kPageTokens == 0) break;
   }
-  return std::pair(std::move(lease), computed);
+  return std::nullopt;
 }
 
 bool RunningSet::start(Sequence& sequence) {
@@ -99,6 +106,7 @@ bool RunningSet::start(Sequence& sequence) {
 }
 
 void RunningSet::stop(Sequence& sequence) {
+  if (on_stop_) on_stop_(sequence);
   sequence.stop();
   if (protected_ == &sequence) protected_ = nullptr;
   std::erase(running_, &sequence);

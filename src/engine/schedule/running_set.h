@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <optional>
 #include <span>
 #include <unordered_map>
@@ -20,6 +21,8 @@ class RunningSet {
 
   int max_running() const { return max_running_; }
   const PagePool& pool() const { return pool_; }
+  PagePool& pool() { return pool_; }
+  void on_stop(std::function<void(const Sequence&)> call) { on_stop_ = std::move(call); }
   void fit_memory() { pool_.fit_memory(); }
 
   // The most important first: by tier, and then by age.
@@ -31,8 +34,8 @@ class RunningSet {
   bool open(SequenceGroup& group);
   void close(SequenceGroup& group);
 
-  // How many of its tokens the prefix cache has now.
-  int cached_tokens(const Sequence& sequence);
+  // How many of a job's tokens the prefix cache has now.
+  int cached_tokens(const Job& job, std::span<const api::TokenId> tokens);
 
   // Gives it a slot and the pages of its longest cached prefix. False unless there are pages for all of its tokens.
   bool start(Sequence& sequence);
@@ -67,6 +70,7 @@ class RunningSet {
   api::TenantCount keys_;
   QueueQuota quota_;
 
+  std::function<void(const Sequence&)> on_stop_;
   const Sequence* protected_ = nullptr;
   std::vector<Sequence*> running_;
   std::array<int, 3> open_by_tier_{};

@@ -10,7 +10,6 @@
 namespace miser::schedule {
 namespace {
 
-constexpr int kProbeTenant = -1;
 constexpr int kProbeTokens = 32;
 constexpr int kProbeReply = 3;
 
@@ -35,13 +34,14 @@ Scheduler::Scheduler(const api::ExecutorLimits& limits, Options options, const S
 
 std::optional<Refusal> Scheduler::add(api::SequenceId id, Job job, base::TimePoint now, const Contention& contention) {
   MISER_CHECK(job.max_tokens > 0 && !groups_.contains(id));
+  MISER_CHECK(!job.prefill_only || (job.max_tokens == 1 && job.sampling.prompt_logprobs < 0));
   if (!fits_context(job)) return Refusal{Refusal::Reason::too_long};
   if (idle() && now - step_end_ > Slowdown::kMemory) latency_.cost().forget_slowdown();
   if (!running_.has_open(job.tier)) planner_.note_new_work(job.tier, now);
   if (pool().groups() == 0) job.scope.clear();
   SequenceGroup& group = groups_.try_emplace(id, id, std::move(job), context_).first->second;
   Sequence& sequence = group.sequences.front();
-  sequence.expect_cached(running_.cached_tokens(sequence));
+  sequence.expect_cached(running_.cached_tokens(group.job(), sequence.cacheable()));
 
   std::optional<Refusal> refusal;
   if (group.job().scope == PrefixTree::kPinned && !leaves_a_context(sequence)) {
@@ -63,7 +63,7 @@ bool Scheduler::fits_context(const Job& job) const {
 }
 
 bool Scheduler::leaves_a_context(const Sequence& pinned) const {
-  const int pages = pages_for(pinned.num_tokens() - pinned.num_cached());
+  const int pages = pages_for(pinned.num_tokens()) - pinned.num_cached() / api::kPageTokens;
   for (int group = 0; group < pool().groups(); ++group) {
     if (pool().available(group) - pages < pool().pages_needed(group, context_)) return false;
   }
@@ -89,7 +89,7 @@ bool Scheduler::probe(api::SequenceId id, base::TimePoint now) {
   if (!idle() || !Slowdown::probe_is_due(now - step_end_, time)) return false;
   // Equal tokens would all go to the same experts.
   std::ranges::generate(tokens, [&, random = std::minstd_rand()]() mutable { return random() % vocabulary_; });
-  Job job = {.max_tokens = kProbeReply, .tenant = kProbeTenant, .tier = api::Tier::flex, .received = now};
+  Job job = {.max_tokens = kProbeReply, .tenant = Job::kOwn, .tier = api::Tier::flex, .received = now};
   if (pooled_size_ > 0) {
     job.inputs.push_back({std::move(tokens)});
   } else {
@@ -140,7 +140,7 @@ const api::StepPlan& Scheduler::plan(base::TimePoint now, const std::atomic<bool
   MISER_CHECK(batch_.empty());
   running_.fit_memory();
   batch_ = planner_.plan(now, now - step_end_, boost_.available(now));
-  MISER_CHECK(idle() || num_paused_ > 0 || !batch_.empty());
+  MISER_CHECK(idle() || num_paused_ > 0 || pool().has_lent_pages() || !batch_.empty());
   step_start_ = now;
   plan_.sequences.clear();
   plan_.interrupt = interruptible() ? interrupt : nullptr;
@@ -227,7 +227,8 @@ void Scheduler::commit_tokens(Sequence& sequence, std::span<const api::Sampled> 
                         .drafts = std::exchange(drafts, 0),
                         .was_drafted = was_drafted});
     if (ending != Ending::none) {
-      if (sequence.job().tenant != kProbeTenant) latency_.note_reply(sequence.num_tokens() + 1 - sequence.num_prompt());
+      if (sequence.job().tenant != Job::kOwn && !sequence.job().prefill_only)
+        latency_.note_reply(sequence.num_tokens() + 1 - sequence.num_prompt());
       return;
     }
     sequence.commit_token(token);
@@ -353,7 +354,7 @@ Urgency Scheduler::urgency(base::TimePoint now) const {
   }
   const Sequence* const first = queue_.front();
   most.fresh = first != nullptr && !first->group().started() && first->job().tier == most.tier &&
-               first->standing().open == most.open && first->job().tenant != kProbeTenant;
+               first->standing().open == most.open && first->job().tenant != Job::kOwn;
   most.backlog = std::max(static_cast<double>(rows) * latency_.row_time(),
                           longest_reply * latency_.cost()(StepShape::decodes(1, 1)));
   return most;

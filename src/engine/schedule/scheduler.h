@@ -73,8 +73,8 @@ class Scheduler {
   // Valid until the next cancel() or plan(). Only `draft` may be changed.
   std::span<Sequence* const> sequences_to_draft();
 
-  // Empty only when idle(), or while a sequence is paused. Valid until commit(), which must come before the next
-  // plan(). It carries `interrupt` if the step may be cut short.
+  // Empty only when idle(), or while a sequence is paused or a page is lent. Valid until commit(), which must come
+  // before the next plan(). It carries `interrupt` if the step may be cut short.
   const api::StepPlan& plan(base::TimePoint now, const std::atomic<bool>* interrupt = nullptr);
 
   // These three are for between plan() and commit().
@@ -95,6 +95,13 @@ class Scheduler {
   int64_t preemptions() const { return planner_.preemptions(); }
   const PagePool& pool() const { return running_.pool(); }
   const LatencyModel& latency() const { return latency_; }
+
+  // How many tokens of its prompt the prefix cache has now.
+  int cached_tokens(const Job& job) { return running_.cached_tokens(job, job.prompt); }
+
+  // These two are for a DiskCache. `call` gets each sequence just before it gives up its pages.
+  PagePool& pool() { return running_.pool(); }
+  void on_stop(std::function<void(const Sequence&)> call) { running_.on_stop(std::move(call)); }
 
   // Whether the pages and the queues add up. Slow: for tests.
   bool audit() const;

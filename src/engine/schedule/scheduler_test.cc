@@ -104,7 +104,7 @@ TEST(Scheduler, TheNextTurnReusesThePromptAndTheReply) {
   turn.scope = "b";
   const Rig::Record& stranger = rig.add(turn);
   rig.finish_and_check();
-  EXPECT_EQ((std::vector{first.cached, second.cached, stranger.cached}), (std::vector{0, 160, 0}));
+  EXPECT_EQ((std::vector{first.cached, second.cached, stranger.cached}), (std::vector{0, 169, 0}));
 }
 
 TEST(Scheduler, AFullyCachedPromptStillComputesItsLastToken) {
@@ -113,7 +113,7 @@ TEST(Scheduler, AFullyCachedPromptStillComputesItsLastToken) {
     rig.add(job(64, 3, 1U));
     rig.finish_and_check();
   }
-  EXPECT_EQ(rig.records[1].cached, 32);
+  EXPECT_EQ(rig.records[1].cached, 63);
 }
 
 TEST(Scheduler, PromptsThatArriveTogetherComputeTheirPrefixOnce) {
@@ -154,7 +154,7 @@ TEST(Scheduler, ThePrefixCacheTellsEmbeddingRowsApartByTheirDigestAndPlace) {
     rig.finish_and_check();
     cached.push_back(record.cached);
   }
-  EXPECT_EQ(cached, (std::vector{0, 160, 32, 32, 32}));
+  EXPECT_EQ(cached, (std::vector{0, 169, 32, 32, 32}));
   EXPECT_NE(rig.records[0].reply, rig.records[2].reply);
 }
 
@@ -162,7 +162,7 @@ TEST(Scheduler, PromptsThatArriveTogetherShareOnlyEqualEmbeddingRows) {
   Rig rig(limits_with_embeddings());
   for (const float value : {7.0F, 8.0F, 7.0F}) rig.add(with_image(value));
   rig.finish_and_check();
-  EXPECT_EQ(rig.rows_computed, 170 + (170 - 32) + (170 - 160) + 3 * 4);
+  EXPECT_EQ(rig.rows_computed, 170 + (170 - 32) + 1 + 3 * 4);
 }
 
 TEST(Scheduler, APinnedPromptMustLeaveRoomForAWholeContext) {
@@ -255,8 +255,10 @@ class RandomSchedule {
       added.prompt = earlier.job.prompt;
       added.prompt.insert(added.prompt.end(), earlier.reply.begin(), earlier.reply.end());
     }
+    if (between(0, 3) == 0) added.prompt[random_() % added.prompt.size()] = 1;
     added.sampling.seed = between(0, 2);
     if (added.prompt.size() % 4 == 0) added.sampling.prompt_logprobs = 0;
+    if (added.prompt.size() % 4 == 1) added.prefill_only = true, added.max_tokens = 1;
     added.tier = static_cast<api::Tier>(between(0, 2));
     added.tenant = between(0, 2);
     added.scope = std::string(between(0, 2), 'a');

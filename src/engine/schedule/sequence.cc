@@ -25,7 +25,7 @@ int Sequence::common_prefix(const Sequence& other) const {
   const auto [own, theirs] = std::ranges::mismatch(job_.embeddings, other.job_.embeddings, {}, key, key);
   if (own != job_.embeddings.end()) same = std::min(same, own->first);
   if (theirs != other.job_.embeddings.end()) same = std::min(same, theirs->first);
-  return same / api::kPageTokens * api::kPageTokens;
+  return same == std::ssize(mine) ? same : same / api::kPageTokens * api::kPageTokens;
 }
 
 void Sequence::expect_shared(int tokens, Sequence& earlier) {
@@ -42,7 +42,7 @@ void Sequence::start(PageLease lease, int computed) {
 }
 
 void Sequence::stop() {
-  lease_.publish(first(num_computed_));
+  lease_.publish_all(first(num_computed_));
   lease_ = PageLease();
   num_computed_ = scheduled_end_ = num_shared_ = 0;
   draft.size = 0;
@@ -50,7 +50,7 @@ void Sequence::stop() {
 }
 
 void Sequence::adopt_cached_prefix() {
-  const int before = std::exchange(num_computed_, lease_.adopt(cacheable(), num_computed_));
+  const int before = std::exchange(num_computed_, lease_.adopt(cacheable(), num_computed_, PageLease::Reuse::tokens));
   num_shared_ = num_computed_;
   if (was_scheduled_ && num_tokens_ == num_prompt_) num_cached_ += num_computed_ - before;
 }
@@ -76,7 +76,8 @@ void Sequence::fill(api::SequenceStep& step) {
   step.sampling = &job_.sampling;
   step.embeddings = job_.embeddings;
   step.second_segment = second_segment_;
-  lease_.expect_branch(branch_point_);
+  lease_.expect_branch(branch_point_ / api::kPageTokens * api::kPageTokens);
+  if (job_.prefill_only) lease_.expect_sequel(first_output());
   lease_.stage(step, num_tokens_, prefilling ? std::optional(num_tokens_) : std::nullopt);
 }
 
@@ -88,8 +89,11 @@ void Sequence::roll_back() {
 
 void Sequence::commit_rows() {
   num_computed_ = std::min(scheduled_end_, num_tokens_);
+  lease_.note_computed(num_computed_);
   // A reply's pages are published only when it stops, so that decode steps allocate nothing.
-  if (prefilling) lease_.publish(first(num_computed_));
+  if (!prefilling) return;
+  lease_.publish(first(num_computed_));
+  if (num_computed_ == num_prompt_ && shares_last_page()) lease_.share_last_page(first(num_computed_));
 }
 
 void Sequence::commit_token(api::TokenId token) {

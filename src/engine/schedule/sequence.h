@@ -29,12 +29,17 @@ struct Job {
   int max_tokens = 1;
   api::Sampling sampling;
 
+  // The engine's own jobs have this tenant. They take no place in the queue.
+  static constexpr int kOwn = -1;
+
   int tenant = 0;
   api::Tier tier = api::Tier::standard;
-  std::string scope;  // jobs with the same scope share the prefix cache; empty for no caching
+  std::string scope;       // jobs with the same scope share the prefix cache; empty for no caching
+  std::string disk_scope;  // the same for the cache on disk, where it must also hold after a restart
   base::TimePoint received;
   base::Seconds deadline = kNoLimit;  // for its first token, or its last vector
   bool may_stop = true;               // false if it cannot sample a stop token
+  bool prefill_only = false;          // its token is not wanted: it fills the prefix cache for a later prompt
   bool further_choice = false;        // of the job added just before, whose admission covers this one
   int tenant_open = 0;                // its tenant's open sequences on arrival, also those not in the scheduler yet
 
@@ -88,8 +93,11 @@ class Sequence {
   std::span<const api::TokenId> cacheable() const { return first(first_output()); }
   int outputs_up_to(int end) const { return std::max(0, end - first_output()); }
 
-  // The length of the whole pages that its prompt has in common with `other`'s.
+  // The length of the whole pages that its prompt has in common with `other`'s, or all that it could take from the
+  // cache if `other` has that much.
   int common_prefix(const Sequence& other) const;
+  // Whether its prompt's last page is published as soon as it is computed, for a later prompt that needs it.
+  bool shares_last_page() const { return branch_point_ > num_prompt_ / api::kPageTokens * api::kPageTokens; }
 
   bool running() const { return running_; }  // it has a slot and a lease
   const PageLease& lease() const { return lease_; }
@@ -100,7 +108,7 @@ class Sequence {
 
   // Starts with a lease that holds `computed` positions.
   void start(PageLease lease, int computed);
-  // Gives up its pages. The full ones stay in the prefix cache until they are evicted.
+  // Gives up its pages, which stay in the prefix cache until they are evicted.
   void stop();
 
   // Planning a step, in this order.

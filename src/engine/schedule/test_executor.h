@@ -14,12 +14,13 @@ namespace miser::schedule {
 // back through the page tables, so a wrong, shared or freed page changes the output. Its recurrent state is the
 // list of tokens that it has taken in. An embedding row acts as the token that its first value names. A pooled vector
 // holds the token that would be sampled, and the position of the second segment. A plan past its limits aborts.
-class FakeExecutor : public api::Executor {
+class FakeExecutor : public api::Executor, private api::PageMemory {
  public:
   explicit FakeExecutor(api::ExecutorLimits limits) : limits_(std::move(limits)) {
     for (const api::PageGroup& group : limits_.page_groups) slots_.emplace_back(group.pages * api::kPageTokens, -1);
     states_.resize(limits_.states);
     snapshots_.resize(limits_.snapshots);
+    limits_.page_memory = this;
   }
 
   const api::ExecutorLimits& limits() const override { return limits_; }
@@ -27,6 +28,7 @@ class FakeExecutor : public api::Executor {
   void run(const api::StepPlan& plan, api::StepResult& result) override {
     // As in a real layer, all rows are stored before any is read.
     int rows = 0;
+    for (const api::SequenceStep& step : plan.sequences) copy_pages(step);
     for (const api::SequenceStep& step : plan.sequences) {
       MISER_CHECK(step.rows() > 0 && step.outputs <= step.rows() && std::ssize(step.tokens) <= limits_.context);
       MISER_CHECK(!limits_.whole_sequences || (step.computed == 0 && step.outputs == 1));
@@ -67,6 +69,24 @@ class FakeExecutor : public api::Executor {
  private:
   int groups() const { return static_cast<int>(slots_.size()); }
 
+  // A snapshot is padded to the context with -1.
+  int64_t page_bytes(int group) const override {
+    return int64_t{sizeof(api::TokenId)} * (group == api::kSnapshots ? limits_.context : api::kPageTokens);
+  }
+
+  void export_page(int group, api::PageId id, std::span<std::byte> bytes) override {
+    const std::span tokens = group == api::kSnapshots ? snapshots_.at(static_cast<size_t>(id)) : page(group, id);
+    std::fill(std::ranges::copy(std::as_bytes(tokens), bytes.begin()).out, bytes.end(), std::byte{0xff});
+  }
+
+  void import_page(int group, api::PageId id, std::span<const std::byte> bytes) override {
+    std::vector<api::TokenId> tokens(bytes.size() / sizeof(api::TokenId));
+    std::ranges::copy(bytes, std::as_writable_bytes(std::span(tokens)).begin());
+    if (group != api::kSnapshots) return void(std::ranges::copy(tokens, page(group, id).begin()));
+    std::erase(tokens, -1);
+    snapshots_.at(static_cast<size_t>(id)) = tokens;
+  }
+
   int first_attended(int group, int position) const {
     const int window = group == groups() ? 0 : limits_.page_groups[group].window;
     return window == 0 ? 0 : std::max(0, position + 1 - window);
@@ -85,6 +105,18 @@ class FakeExecutor : public api::Executor {
         return static_cast<api::TokenId>(rows.values[static_cast<size_t>(position - rows.first) * limits_.hidden_size]);
     }
     return step.tokens[position];
+  }
+
+  std::span<api::TokenId> page(int group, api::PageId id) {
+    return std::span(slots_[group]).subspan(static_cast<size_t>(id) * api::kPageTokens, api::kPageTokens);
+  }
+
+  void copy_pages(const api::SequenceStep& step) {
+    for (int group = 0; group < groups(); ++group) {
+      if (step.copied[group] == api::PageId::none) continue;
+      const api::PageId own = step.pages[group][step.computed / api::kPageTokens];
+      std::ranges::copy(page(group, step.copied[group]), page(group, own).begin());
+    }
   }
 
   void store(const api::SequenceStep& step) {

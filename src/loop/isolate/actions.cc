@@ -263,6 +263,7 @@ class ActionRanker {
                       always_caches ? "Give the prefix cache more memory, and send a conversation to one replica"
                                     : "Cache prompt prefixes",
                       prompt.repeated - cached));
+    if (model_server(endpoint_) == "miser") earlier_prefill(prompt, cached, prefilled);
     const double constant = prompt.tools + prompt.system;
     const double unshared = std::max(constant - std::max(prompt.repeated, cached), 0.0) / prefilled;
     offer("stable_prefix", less_prefill({0, unshared / 2, unshared}),
@@ -281,6 +282,19 @@ class ActionRanker {
     trim("trim_history", prompt.history, "history", "keep the latest turns and a summary");
     trim("trim_documents", prompt.documents, "documents", "retrieve fewer or shorter passages");
     trim("trim_question", prompt.question, "the last message", "send only what the answer needs");
+  }
+
+  // A cache that hits at all is on, so what repeats and misses was evicted, or went to another replica.
+  void earlier_prefill(const PromptTokens& prompt, double cached, double prefilled) {
+    if (cached <= 0) return;
+    const double evicted = std::max(prompt.repeated - cached, 0.0) / prefilled;
+    offer("disk_cache", less_prefill({0, 0.8 * evicted, 0.95 * evicted}),
+          "Keep the prefix cache on disk too, so that it outlasts eviction and restarts.");
+    if (prompt.history <= 0) return;
+    const double typed = std::min(prompt.question / prefilled, 1.0);
+    offer("prefill_ahead", removing({Activity::prefill}, {0, typed / 2, typed}),
+          "While the user types or speaks, send the conversation so far with max_tokens: 0, so that it is prefilled "
+          "before the message is sent.");
   }
 
   void tensors() {

@@ -118,6 +118,8 @@ const std::vector<Lever> kLevers = {
      .tuning_id = "prefix_cache",
      .causes = {prefill, queue, cold_start},
      .flags = {.llama_cpp = "--cache-prompt", .vllm = "--enable-prefix-caching"}},
+    {.id = "disk_cache", .tradeoff = Tradeoff::resources, .flags = {.miser = "--cache-dir FOLDER"}},
+    {.id = "prefill_ahead"},
     {.id = "stable_prefix"},
     {.tuning_id = "response_cache", .causes = {prefill, queue, decode}},
     {.id = "speculate",

@@ -23,7 +23,12 @@ Status Routes::purge(Incoming& incoming) {
   return send_result(*incoming.responder, Json{{"purged", own + *shared}});
 }
 
-Status Routes::list_models(Incoming& incoming) { return send_result(*incoming.responder, catalog_.list()); }
+Status Routes::list_models(Incoming& incoming) {
+  // The page must not spend a key's limit on prefilling what is being typed.
+  if (incoming.account && (incoming.account->requests || incoming.account->tokens))
+    incoming.responder->add_header("x-miser-rate-limited", "true");
+  return send_result(*incoming.responder, catalog_.list());
+}
 
 Status Routes::describe_model(Incoming& incoming) {
   return send_result(*incoming.responder, catalog_.describe(incoming.request.path.substr(kModelPrefix.size())));

@@ -54,16 +54,18 @@ void Metrics::add(const RequestInfo& request, const RequestResult& ending) {
   if (!ending.finished) return;
   const auto& [usage, at, cache, context, warnings, remote, served_by, doubtful] = *ending.finished;
   if (served_by) ++model.pools[served_by->pool];
-  model.tokenize.add(at.tokenized - at.received);
-  model.queue.add(ending.finished->queue().value_or(at.scheduled - at.tokenized));
-  if (const auto prefill = ending.finished->prefill()) model.prefill.add(*prefill);
-  model.decode.add(at.last_token - at.first_token);
-  model.post.add(ending.at - at.last_token);
-  model.first_token.add(at.first_token - at.received);
-  model.total.add(ending.at - at.received);
   const bool reused = api::was_reused(cache);
-  if (ending.output_tokens > 1 && !reused)
-    model.per_token.add((at.last_token - at.first_token) / (ending.output_tokens - 1));
+  if (!request.only_prefills) {
+    model.tokenize.add(at.tokenized - at.received);
+    model.queue.add(ending.finished->queue().value_or(at.scheduled - at.tokenized));
+    if (const auto prefill = ending.finished->prefill()) model.prefill.add(*prefill);
+    model.decode.add(at.last_token - at.first_token);
+    model.post.add(ending.at - at.last_token);
+    model.first_token.add(at.first_token - at.received);
+    model.total.add(ending.at - at.received);
+    if (ending.output_tokens > 1 && !reused)
+      model.per_token.add((at.last_token - at.first_token) / (ending.output_tokens - 1));
+  }
   model.prompt_tokens += usage.prompt_tokens;
   model.cached_tokens += usage.cached_tokens;
   model.output_tokens += usage.completion_tokens;
@@ -242,6 +244,10 @@ std::string Metrics::text(Loads loads, const Stores& stores) const {
   using api::Load;
   write_load(out);
   out.load("miser_kv_pages_cached", "Pages kept for later prompts until their room is needed.", &Load::kv_pages_cached);
+  out.load("miser_disk_pages_read_total", "Pages and snapshots loaded from --cache-dir.", &Load::disk_pages_read);
+  out.load("miser_disk_pages_written_total", "Pages and snapshots stored there.", &Load::disk_pages_written);
+  out.load("miser_disk_faults_total", "Its files that were damaged, or could not be written or read in time.",
+           &Load::disk_faults);
   out.load("miser_preemptions_total", "Times that a sequence gave up its slot and pages.", &Load::preemptions);
   out.load("miser_steps_total", "Passes through the model.", &Load::steps);
   out.load("miser_busy_seconds_total", "Time spent in steps; its rate is the utilisation.",

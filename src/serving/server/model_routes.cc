@@ -219,7 +219,8 @@ Status Routes::submit(wire::Endpoint endpoint, Incoming& incoming, RequestInfo& 
   MISER_ASSIGN(call.envelope.cache_control, cache_control_of(incoming.request, responses_ != nullptr));
   add_caller(info, call.envelope);
   Recording::Request replay;
-  if (tracker_.records()) {
+  // A workload has no requests without a reply, and what is prefilled ahead may never be sent.
+  if (tracker_.records() && !info.only_prefills) {
     replay = {std::string(info.route), std::move(incoming.request.body), info.received};
     if (!call.as_chat.empty()) replay = {"/v1/chat/completions", std::move(call.as_chat), info.received};
   }

@@ -23,6 +23,7 @@ struct RequestInfo {
   std::string model;  // empty if the request did not get that far
   api::Tier tier = api::Tier::standard;
   run::PromptShape prompt;
+  bool only_prefills = false;  // nobody waits for its first token, so its times are no part of the server's latency
   std::shared_ptr<const api::Account> account;  // null without keys
   policy::Demand demand;                        // only if the key has a limit on tokens
   std::shared_ptr<policy::TokenMeter> meter;    // likewise, once the request is admitted

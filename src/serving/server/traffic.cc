@@ -88,7 +88,7 @@ void Traffic::bound_total(base::TimePoint now) {
 }
 
 void Traffic::add(const RequestInfo& info, const RequestResult& ending) {
-  if (info.model.empty() || ending.outcome == RequestResult::Outcome::invalid) return;
+  if (info.model.empty() || info.only_prefills || ending.outcome == RequestResult::Outcome::invalid) return;
   const std::lock_guard lock(mutex_);
   Recent& recent = recent_[{info.tenant, info.model}];
   recent.requests.emplace_back(info, ending);

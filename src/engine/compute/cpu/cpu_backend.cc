@@ -110,6 +110,18 @@ class CpuBackend final : public Backend {
 
   StateBytes state_bytes(const StateShape& shape) const override { return StateStore{shape}.bytes(); }
 
+  void copy_page(KvLayer layer, api::PageId from, api::PageId to) override {
+    std::ranges::copy(page_of(layer, from), page_of(layer, to).begin());
+  }
+
+  void export_page(PagedLayer layer, api::PageId page, std::span<std::byte> out) override {
+    std::ranges::copy(page_of(layer, page), out.begin());
+  }
+
+  void import_page(PagedLayer layer, api::PageId page, std::span<const std::byte> in) override {
+    std::ranges::copy(in, page_of(layer, page).begin());
+  }
+
   void begin(const api::StepPlan& plan) override {
     list_rows(plan, all_rows_);
     rows_ = all_rows_;
@@ -300,6 +312,17 @@ class CpuBackend final : public Backend {
   const PackedMatrix& at(Matrix matrix) const { return matrices_[static_cast<size_t>(matrix)]; }
   const std::vector<float>& at(Vector vector) const { return vectors_[static_cast<size_t>(vector)]; }
   const KvCache& at(KvLayer layer) const { return caches_[static_cast<size_t>(layer)]; }
+
+  std::span<std::byte> page_of(PagedLayer layer, api::PageId page) const {
+    if (const auto* const recurrent = std::get_if<StateLayer>(&layer)) {
+      const StateStore& states = states_[static_cast<size_t>(*recurrent)];
+      return {reinterpret_cast<std::byte*>(states.snapshot(page, 0)), static_cast<size_t>(states.bytes().snapshot)};
+    }
+    const KvCache& cache = at(std::get<KvLayer>(layer));
+    const auto index = static_cast<int>(page);
+    MISER_CHECK(index >= 0 && index < cache.shape.pages);
+    return {cache.data + index * cache.page_bytes(), static_cast<size_t>(cache.page_bytes())};
+  }
 
   FloatRows columns_of(Buffer buffer) const {
     const FloatRows& rows = buffers_[buffer.id];

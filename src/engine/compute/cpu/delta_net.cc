@@ -43,7 +43,7 @@ class DeltaNet::Task {
         slot_(store_.slot(sequence.state.slot, head)),
         matrices_(slot_) {}
 
-  // Goes in stretches that end with a page, where a snapshot may be due, or where the draft tokens begin.
+  // Goes in stretches that end with a page, where a snapshot is due, or where the draft tokens begin.
   void run() {
     const auto end = static_cast<int>(sequence_.tokens.size());
     const int sure = end - sequence_.state.drafted;
@@ -54,7 +54,10 @@ class DeltaNet::Task {
     while (at < end) {
       if (at == sure)
         matrices_ = std::copy_n(slot_, store_.matrices_size(), own_.drafted_.data()) - store_.matrices_size();
-      const int count = std::min(at < sure ? sure - at : end - at, api::kPageTokens - at % api::kPageTokens);
+      int count = std::min(at < sure ? sure - at : end - at, api::kPageTokens - at % api::kPageTokens);
+      for (const api::Snapshot& due : sequence_.state.saves) {
+        if (due.position > at) count = std::min(count, due.position - at);
+      }
       for (int i = 0; i < count; ++i) gather(at + i, at + i >= sure - store_.past_rows(), input(i));
       for (int i = 0; i < count; ++i) convolve(i);
       for (int member = 0; member < shape_.group(); ++member) advance(member, at, count);

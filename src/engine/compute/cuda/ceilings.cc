@@ -32,10 +32,7 @@ Result<double> copy_rate(const Gpu& device) {
   const int64_t bytes = int64_t{16} * device.properties().l2CacheSize;
   Memory memory;
   MISER_TRY(memory.reserve(2 * bytes));
-  const auto copy = [&]() -> Status {
-    MISER_CUDA(cudaMemcpyAsync(memory.data() + bytes, memory.data(), bytes, cudaMemcpyDeviceToDevice, device.stream()));
-    return {};
-  };
+  const auto copy = [&] { return device.copy(memory.data() + bytes, memory.data(), bytes); };
   MISER_ASSIGN(const double seconds, least_seconds(device, copy));
   return 2 * static_cast<double>(bytes) / seconds;
 }

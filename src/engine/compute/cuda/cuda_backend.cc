@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <mutex>
 
 #include "engine/compute/cuda/step_runner.h"
 
@@ -36,6 +37,8 @@ std::string_view in_words(OptionalOp op) {
       return "bidirectional attention";
     case attention_soft_cap:
       return "cap on attention scores";
+    case page_transfer:
+      break;
   }
   return {};
 }
@@ -48,7 +51,9 @@ class CudaBackend final : public Backend {
 
   std::string name() const override { return fmt::format("cuda {}", device_.properties().name); }
 
-  Status supports(OptionalOp op) const override { return lacking(in_words(op)); }
+  Status supports(OptionalOp op) const override {
+    return op == OptionalOp::page_transfer ? Status() : lacking(in_words(op));
+  }
 
   bool commits_lazily() const override { return false; }
 
@@ -100,6 +105,21 @@ class CudaBackend final : public Backend {
 
   int64_t kv_page_bytes(const KvShape& shape) const override {
     return 2 * Pages{nullptr, shape.kv_heads, shape.head_size}.page_elements();
+  }
+
+  void copy_page(KvLayer layer, api::PageId from, api::PageId to) override {
+    const std::span<std::byte> source = page_of(layer, from);
+    exit_unless(device_.copy(page_of(layer, to).data(), source.data(), std::ssize(source)));
+  }
+
+  void export_page(PagedLayer layer, api::PageId page, std::span<std::byte> out) override {
+    const std::lock_guard lock(transferring_);
+    exit_unless(device_.transfer(out.data(), page_of(layer, page).data(), std::ssize(out), cudaMemcpyDeviceToHost));
+  }
+
+  void import_page(PagedLayer layer, api::PageId page, std::span<const std::byte> in) override {
+    const std::lock_guard lock(transferring_);
+    exit_unless(device_.transfer(page_of(layer, page).data(), in.data(), std::ssize(in), cudaMemcpyHostToDevice));
   }
 
   void begin(const api::StepPlan& plan) override {
@@ -198,6 +218,12 @@ class CudaBackend final : public Backend {
   const Memory& at(Vector vector) const { return vectors_[static_cast<size_t>(vector)]; }
   const Pages& at(KvLayer layer) const { return caches_[static_cast<size_t>(layer)]; }
 
+  std::span<std::byte> page_of(PagedLayer layer, api::PageId page) const {
+    const Pages& pages = at(std::get<KvLayer>(layer));
+    const int64_t elements = pages.page_elements();
+    return std::as_writable_bytes(std::span(pages.data + static_cast<int>(page) * elements, elements));
+  }
+
   NormWeights at(const std::optional<Norm>& norm) const {
     if (!norm) return {};
     return {at(norm->weight).data<float>(), floats_in(at(norm->weight)), norm->epsilon};
@@ -279,6 +305,7 @@ class CudaBackend final : public Backend {
   }
 
   Gpu device_;
+  std::mutex transferring_;
   std::unique_ptr<base::ThreadPool> pool_;
   std::deque<DeviceMatrix> matrices_;
   std::vector<Memory> vectors_;

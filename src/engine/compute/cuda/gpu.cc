@@ -54,14 +54,16 @@ Result<Gpu> Gpu::open() {
     return failure(ErrorKind::unavailable, "the CUDA back end needs compute capability {}.0, but the {} has {}.{}",
                    kOldestMajor, found.name, found.major, found.minor);
   }
-  cudaStream_t stream = nullptr;
-  MISER_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  device.stream_.reset(stream);
+  for (auto* const owner : {&device.stream_, &device.transfers_}) {
+    cudaStream_t stream = nullptr;
+    MISER_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    owner->reset(stream);
+  }
   cublasHandle_t blas = nullptr;
   MISER_CUDA(cublasCreate(&blas));
   device.blas_.reset(blas);
   // Setting the stream resets the workspace, and without one of its own cuBLAS would allocate inside a graph.
-  MISER_CUDA(cublasSetStream(blas, stream));
+  MISER_CUDA(cublasSetStream(blas, device.stream()));
   MISER_TRY(device.blas_room_.reserve(kBlasRoom));
   MISER_CUDA(cublasSetWorkspace(blas, device.blas_room_.data(), kBlasRoom));
   return device;
@@ -80,6 +82,17 @@ Status Gpu::upload(void* to, const void* from, int64_t bytes) const {
 Status Gpu::download(void* to, const void* from, int64_t bytes) const {
   MISER_CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream()));
   return wait();
+}
+
+Status Gpu::transfer(void* to, const void* from, int64_t bytes, cudaMemcpyKind direction) const {
+  MISER_CUDA(cudaMemcpyAsync(to, from, bytes, direction, transfers_.get()));
+  MISER_CUDA(cudaStreamSynchronize(transfers_.get()));
+  return {};
+}
+
+Status Gpu::copy(void* to, const void* from, int64_t bytes) const {
+  MISER_CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream()));
+  return {};
 }
 
 Status Gpu::multiply(const Product& product) const {

@@ -91,12 +91,17 @@ class Gpu {
   // These wait for the copy.
   Status upload(void* to, const void* from, int64_t bytes) const;
   Status download(void* to, const void* from, int64_t bytes) const;
+  // The same on a stream of its own, so that it neither waits for a step nor holds one up.
+  Status transfer(void* to, const void* from, int64_t bytes, cudaMemcpyKind direction) const;
 
+  // These are only enqueued.
+  Status copy(void* to, const void* from, int64_t bytes) const;
   Status multiply(const Product& product) const;
 
  private:
   cudaDeviceProp properties_ = {};
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Owned<cudaStream_t, cudaStreamDestroy> transfers_;
   Memory blas_room_;
   Owned<cublasHandle_t, cublasDestroy> blas_;
 };

@@ -35,7 +35,10 @@ void append_rows(const WeightSource& source, Table& table) {
 class ReferenceBackend final : public Backend {
  public:
   std::string name() const override { return "reference"; }
-  Status supports(OptionalOp /*op*/) const override { return {}; }
+  Status supports(OptionalOp op) const override {
+    if (op != OptionalOp::page_transfer) return {};
+    return failure(ErrorKind::usage, "the reference back end cannot export its pages");
+  }
   int64_t available_memory() const override { return base::available_memory(); }
   bool commits_lazily() const override { return true; }
 
@@ -85,6 +88,11 @@ class ReferenceBackend final : public Backend {
   }
 
   StateBytes state_bytes(const StateShape& shape) const override { return States::bytes(shape); }
+
+  void copy_page(KvLayer layer, api::PageId from, api::PageId to) override {
+    auto& slots = caches_[static_cast<size_t>(layer)].slots;
+    for (int slot = 0; slot < api::kPageTokens; ++slot) slots[{to, slot}] = slots[{from, slot}];
+  }
 
   void begin(const api::StepPlan& plan) override {
     list_rows(plan, rows_);

@@ -88,7 +88,10 @@ Result<PreparedRequest> InputProcessor::prepare(const api::Envelope& envelope, c
     other.sampling.seed = seeds();
     other.further_choice = true;
   }
-  if (options_.speculate && request.speculate) {
+  const auto* const chat = std::get_if<api::Chat>(&request.prompt);
+  if (chat != nullptr && request.choices == 1 && options_.prefill_next_turn)
+    prepared.next_turn = NextTurn::of(*chat, job, [this](const api::Chat& next) { return encode_chat(next); });
+  if (options_.speculate && request.speculate && !job.prefill_only) {
     Result<std::vector<api::TokenId>> tokens = tokenizer_.encode(request.prediction);
     if (!tokens.ok()) return in_field(tokens.error(), "prediction");
     // No reply can get further into it than this, unless it skips more than it keeps.
@@ -129,6 +132,7 @@ Result<schedule::Job> InputProcessor::generation_job(const api::Envelope& envelo
   static std::atomic<uint64_t> private_scopes = 0;
   if (job.scope.empty() && request.choices > 1) job.scope = fmt::format("#{}", private_scopes++);
   job.max_tokens = std::max(1, request.max_tokens.value_or(limits_.context));  // the Reply drops an unwanted one
+  job.prefill_only = only_prefills(request);
   job.may_stop = !request.ignore_eos && request.token_rules.min_tokens < job.max_tokens;
   MISER_ASSIGN(job.sampling, sampling_for(request));
   return job;
@@ -240,6 +244,11 @@ schedule::Job job_for(const api::Envelope& envelope, const Options& options) {
   schedule::Job job = {.tenant = envelope.tenant, .tier = envelope.tier, .received = envelope.received};
   // It starts with a number, so it is neither a private scope nor that of pinned prompts.
   if (options.cache && envelope.cache) job.scope = fmt::format("{} {}", envelope.tenant, envelope.cache_salt);
+  // A tenant's number follows the order of the keys, which another start may change.
+  if (options.cache_files && !job.scope.empty()) {
+    const std::string owner = envelope.account ? envelope.account->id : std::to_string(envelope.tenant);
+    job.disk_scope = fmt::format("{} {}", owner, envelope.cache_salt);
+  }
   if (envelope.deadline) job.deadline = *envelope.deadline;
   return job;
 }

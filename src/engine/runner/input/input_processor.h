@@ -5,6 +5,7 @@
 #include "core/api/service.h"
 #include "core/base/result.h"
 #include "engine/runner/input/chat_prompter.h"
+#include "engine/runner/input/next_turn.h"
 #include "engine/runner/options.h"
 #include "engine/runner/output/reply_planner.h"
 #include "engine/runner/output/token_filter.h"
@@ -22,6 +23,7 @@ struct PreparedRequest {
   ReplyPlan reply;
   std::vector<api::TokenId> stop_tokens;      // beside the model's own
   std::shared_ptr<const TokenFilter> filter;  // null if any token will do
+  std::shared_ptr<NextTurn> next_turn;        // null if none is to be prefilled
 };
 
 // Renders, tokenizes and checks a request to generate. The result is jobs for the scheduler, or an error that names
@@ -67,6 +69,9 @@ class InputProcessor {
   Limits limits_;
   std::shared_ptr<ReplyPlanner> planner_;
 };
+
+// Whether all that the request does is to fill the prefix cache.
+inline bool only_prefills(const api::Request& request) { return request.max_tokens == 0 && !request.prompt_logprobs; }
 
 // A job that has only what the envelope says: whose it is, its deadline, and its scope in the prefix cache.
 schedule::Job job_for(const api::Envelope& envelope, const Options& options);

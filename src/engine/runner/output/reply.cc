@@ -39,6 +39,7 @@ void Reply::prepare(const api::Envelope& envelope, const api::Request& request, 
   min_tokens_ = request.token_rules.min_tokens;
   stop_tokens_ = prepared.stop_tokens;
   filter_ = prepared.filter;
+  next_turn_ = prepared.next_turn;
   sends_every_token_ = envelope.account && envelope.account->tokens;
   wants_scores_ = request.top_logprobs.has_value();
   finished_.warnings = plan.warnings;
@@ -143,6 +144,7 @@ api::ScoredToken Reply::score(const api::Sampled& sampled) const {
 }
 
 void Reply::send_delta(api::Delta delta) {
+  if (next_turn_) next_turn_->add(delta);
   if (abandoned() || (delta.empty() && !sends_every_token_)) return;
   if (delta.finish) set_open_sequences(open_sequences() - 1);
   send(std::move(delta));

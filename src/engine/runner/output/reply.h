@@ -32,6 +32,8 @@ class Reply : public schedule::Responder {
   text::grammar::Guide* guide(int choice) { return choices_[choice].guide.get(); }  // nullptr without a grammar
   const TokenFilter* filter() const { return filter_.get(); }
 
+  const std::shared_ptr<NextTurn>& next_turn() const { return next_turn_; }  // it has seen every delta. May be null
+
   void add_prompt_score(int choice, const api::Sampled& scored);
 
   // What a choice's next token adds. Its `finish` is set if the choice is over, perhaps through a stop string or
@@ -66,6 +68,7 @@ class Reply : public schedule::Responder {
   int min_tokens_ = 0;
   std::vector<api::TokenId> stop_tokens_;
   std::shared_ptr<const TokenFilter> filter_;
+  std::shared_ptr<NextTurn> next_turn_;
   api::Finished finished_;
 };
 

@@ -27,6 +27,7 @@ class StateLease {
   void pass(int position);
 
   void expect_branch(int position) { branch_ = std::max(branch_, position); }
+  void expect_sequel(int position);
 
   // Fills in the step's state. Any one of the three that follow may then add snapshots, if there is room for them.
   void stage(api::SequenceStep& step, int certain);
@@ -37,27 +38,35 @@ class StateLease {
   // Offers the snapshots up to `position`, which is where `node` leads, to other sequences.
   void publish(const PrefixTree::Node* node, int position);
 
+  // Where it has a snapshot within a page, or 0.
+  int saved_within_page() const;
+  void publish_within_page(const PrefixTree::Node* node);
+
   std::vector<api::PageId> held() const;
 
  private:
   static constexpr int kNoSlot = -1;
 
   void save(api::SequenceStep& step, size_t index, int position);
+  void publish(api::Snapshot& snapshot, const PrefixTree::Node* node);
   void drop(api::Snapshot& snapshot);
 
   PagePool* pool_ = nullptr;
   int slot_ = kNoSlot;
   int settled_ = 0;  // tokens that the state has taken in, once the staged step has run
   int branch_ = 0;   // the furthest that another sequence is known to have the same tokens
+  int sequel_ = 0;   // where a later prompt will go on from this one
   api::Snapshot origin_;
   decltype(api::StateUse::saves) saved_;  // not published yet
 };
 
 // One sequence's pages, with a page table for each group. They go back to the pool with the lease.
-// Only full, computed pages are shared, and nothing writes to those, so no page is ever copied. With recurrent layers,
-// a prefix is of use only up to a snapshot.
+// Nothing writes to a page once it is in the prefix tree. So full pages are shared, and a prefix that ends within a
+// page gets a copy of that one. With recurrent layers, a prefix is of use only up to a snapshot.
 class PageLease {
  public:
+  enum class Reuse { pages, tokens };
+
   PageLease() = default;
   // Sizes the tables for `max_tokens` positions, so that only publish() allocates. Takes no pages yet.
   // It shares pages within `scope`, and none at all if that is empty. Both that and `embeddings` must outlive it.
@@ -69,10 +78,14 @@ class PageLease {
 
   // Takes the pages of the longest cached prefix of `tokens`, if that is longer than the `computed` positions, whose
   // full pages must have been published. Returns how many positions are computed now.
-  int adopt(std::span<const api::TokenId> tokens, int computed);
+  int adopt(std::span<const api::TokenId> tokens, int computed, Reuse reuse = Reuse::pages);
 
   // Offers the full pages of these computed tokens to other sequences.
   void publish(std::span<const api::TokenId> tokens);
+  // After publish() of the same tokens, offers the rest of them too if there is room, and goes on in a copy.
+  void share_last_page(std::span<const api::TokenId> tokens);
+  // As publish(), and the rest of them too. No step may follow.
+  void publish_all(std::span<const api::TokenId> tokens);
 
   // The most positions that cover() could be asked for now.
   int reach() const;
@@ -80,7 +93,10 @@ class PageLease {
   // Takes pages for the first `tokens` positions, which must be within reach().
   void cover(int tokens);
 
-  // Gives up the pages that no token from `position` on attends to.
+  // After a step: gives up what it only had to start from.
+  void note_computed(int position);
+
+  // The same, and gives up the pages that no token from `position` on attends to.
   void slide_to(int position);
 
   // Gives a step its tables and its recurrent state, once cover() has taken its pages. The first `certain` tokens are
@@ -89,8 +105,10 @@ class PageLease {
 
   // Another sequence will want to go on from this position.
   void expect_branch(int position) { state_.expect_branch(position); }
+  // The same for any position of the prompt, also within a page.
+  void expect_sequel(int position) { state_.expect_sequel(position); }
 
-  std::vector<api::PageId> snapshots() const { return state_.held(); }
+  std::vector<api::PageId> all_held(int group) const;  // for audits. Some may be `none`
 
   std::span<const api::PageId> table(int group) const { return tables_[group].pages; }
   int held(int group) const { return static_cast<int>(tables_[group].pages.size()) - tables_[group].first_held; }
@@ -101,9 +119,21 @@ class PageLease {
     int first_held = 0;  // the entries before it are `none`
   };
 
-  PrefixTree::Edge page_of(std::span<const api::TokenId> tokens, int page) const;
-  int first_needed(int group, int position) const;
-  int longest_match(std::span<const api::TokenId> tokens);
+  struct Prefix {
+    int pages = 0;
+    PrefixTree::Match rest;  // within the next page
+
+    int tokens() const { return pages * api::kPageTokens + rest.tokens; }
+  };
+
+  PrefixTree::Edge page_of(std::span<const api::TokenId> tokens, int page) const {
+    return PrefixTree::Edge::of(tokens, embeddings_, page);
+  }
+  bool has_all_pages(const PrefixTree::Node* node) const;
+  Prefix longest_match(std::span<const api::TokenId> tokens, Reuse reuse);
+  bool has_room_to_copy(Prefix prefix) const;
+  void release_source();
+  const PrefixTree::Node* publish_page(PrefixTree::Edge edge);
   void truncate(int pages);
   void advance(const PrefixTree::Node* node);
 
@@ -114,6 +144,10 @@ class PageLease {
   const PrefixTree::Node* node_ = nullptr;  // where its first `published_` pages lead
   int published_ = 0;
   StateLease state_;
+
+  // The pages from which the step that starts at `copy_at_` copies. They are held until it has run.
+  const PrefixTree::Node* source_ = nullptr;
+  int copy_at_ = 0;
 };
 
 }  // namespace miser::schedule

@@ -10,8 +10,6 @@
 namespace miser::schedule {
 namespace {
 
-bool is_public(const PrefixTree::Node* node) { return node == nullptr || node->pinned(); }
-
 // Free memory is checked after so many fresh pages, or steps with a shrunken pool, and after each fresh snapshot.
 constexpr int kGrowthPerCheck = 32;
 
@@ -19,38 +17,6 @@ constexpr int kGrowthPerCheck = 32;
 int pages_in_window(int window) { return 1 + pages_for(window - 1); }
 
 }  // namespace
-
-PrefixTree::Key PrefixTree::key(const Node* parent, std::string_view scope, Edge edge) {
-  const std::string_view bytes(reinterpret_cast<const char*>(edge.tokens.data()), edge.tokens.size_bytes());
-  return {reinterpret_cast<uintptr_t>(parent), scope, bytes, edge.digest};
-}
-
-const PrefixTree::Node* PrefixTree::find(const Node* parent, std::string_view scope, Edge edge) const {
-  auto found = nodes_.find(key(parent, is_public(parent) ? kPinned : "", edge));
-  if (found == nodes_.end() && is_public(parent)) found = nodes_.find(key(parent, scope, edge));
-  return found == nodes_.end() ? nullptr : &*found;
-}
-
-const PrefixTree::Node* PrefixTree::find_or_add(const Node* parent, std::string_view scope, Edge edge) {
-  if (const Node* found = find(parent, scope, edge)) return found;
-  Node node = {.parent = parent, .scope = std::string(is_public(parent) ? scope : ""), .digest = edge.digest};
-  std::ranges::copy(edge.tokens, node.tokens.begin());
-  node.pages.fill(api::PageId::none);
-  hold(parent);
-  return &*nodes_.insert(std::move(node)).first;
-}
-
-void PrefixTree::hold(const Node* node) {
-  if (node != nullptr) ++node->holders;
-}
-
-void PrefixTree::release(const Node* node) {
-  while (node != nullptr && --node->holders == 0) {
-    const auto place = nodes_.find(*node);
-    node = node->parent;
-    nodes_.erase(place);
-  }
-}
 
 PagePool::PagePool(std::span<const api::PageGroup> groups, int states, int snapshots)
     : kv_groups_(static_cast<int>(groups.size())), states_(states) {
@@ -71,6 +37,23 @@ void PagePool::Group::unlink(int page) {
   link_before(newer) = older;
 }
 
+void PagePool::evict(int index, int page) {
+  groups_[index].unlink(page);
+  const PrefixTree::Node* const node = std::exchange(groups_[index].pages[page].node, nullptr);
+  node->pages[index] = api::PageId::none;
+  tree_.release(node);
+}
+
+void PagePool::free_pages_of(const PrefixTree::Node* node) {
+  const auto pages = node->pages;  // the node goes with its last one
+  for (int index = 0; index <= kSnapshots; ++index) {
+    const auto page = static_cast<int>(pages[index]);
+    if (page == kNone || groups_[index].pages[page].holders > 0) continue;
+    evict(index, page);
+    groups_[index].freed.push_back(page);
+  }
+}
+
 api::PageId PagePool::take(int index) {
   MISER_CHECK(available(index) > 0);
   Group& group = groups_[index];
@@ -83,9 +66,7 @@ api::PageId PagePool::take(int index) {
     page = static_cast<int>(group.pages.size());
     group.pages.emplace_back();
   } else {
-    group.unlink(page);
-    group.pages[page].node->pages[index] = api::PageId::none;
-    tree_.release(group.pages[page].node);
+    evict(index, page);
   }
   group.pages[page] = {.holders = 1};
   ++group.held;
@@ -157,6 +138,18 @@ int PagePool::pages_needed(int group, int tokens) const {
   return window == 0 ? pages_for(tokens) : std::min(pages_for(tokens), pages_in_window(window));
 }
 
+int PagePool::first_needed(int group, int position) const {
+  const int window = groups_[group].shape.window;
+  return window == 0 ? 0 : std::max(0, position + 1 - window) / api::kPageTokens;
+}
+
+bool PagePool::attends_past(const Gaps& gaps, int pages) const {
+  for (int group = 0; group < groups(); ++group) {
+    if (gaps[group] > first_needed(group, pages * api::kPageTokens)) return false;
+  }
+  return true;
+}
+
 int PagePool::capacity() const {
   int64_t tokens = std::numeric_limits<int>::max();
   for (const Group& group : kv_groups()) {
@@ -171,8 +164,7 @@ bool PagePool::audit(std::span<const PageLease* const> leases) const {
     const Group& group = groups_[index];
     std::vector<int> holders(group.pages.size());
     for (const PageLease* lease : leases) {
-      const std::vector<api::PageId> snapshots = lease->snapshots();
-      for (const api::PageId page : index == kSnapshots ? std::span(snapshots) : lease->table(index)) {
+      for (const api::PageId page : lease->all_held(index)) {
         if (page != api::PageId::none) ++holders.at(static_cast<int>(page));
       }
     }

@@ -3,69 +3,13 @@
 #include <array>
 #include <cstdint>
 #include <functional>
-#include <set>
 #include <span>
-#include <string>
-#include <string_view>
-#include <tuple>
 #include <vector>
 
 #include "core/api/step.h"
+#include "engine/schedule/kv/prefix_tree.h"
 
 namespace miser::schedule {
-
-// Snapshots of recurrent state are kept as one more group of pages.
-inline constexpr int kSnapshots = api::kMaxPageGroups;
-
-// The index of the prefix cache: a tree with a page of tokens on every edge. Tokens are compared in full, so no hash
-// collision can hand a request another's pages. Only embedding rows are compared by their digest.
-//
-// A scope is a namespace. Each has a tree of its own, which hangs from the root or from the end of a pinned prefix.
-class PrefixTree {
- public:
-  struct Edge {
-    std::span<const api::TokenId, api::kPageTokens> tokens;
-    uint64_t digest = 0;  // of the embedding rows in the page; 0 if it has none
-  };
-
-  // Every scope sees the prefixes of this one.
-  static constexpr std::string_view kPinned = "pinned";
-
-  struct Node {
-    const Node* parent = nullptr;
-    std::string scope;  // empty where the parent implies it
-    std::array<api::TokenId, api::kPageTokens> tokens{};
-    uint64_t digest = 0;
-
-    mutable std::array<api::PageId, kSnapshots + 1> pages{};  // `none` where it was evicted
-    mutable int holders = 0;                                  // its children, its pages, and leases that end here
-
-    bool pinned() const { return scope == kPinned; }
-  };
-
-  // nullptr stands for the root, and as a result for "not there".
-  const Node* find(const Node* parent, std::string_view scope, Edge edge) const;
-  // A new node has no pages and no holder.
-  const Node* find_or_add(const Node* parent, std::string_view scope, Edge edge);
-
-  static void hold(const Node* node);
-  void release(const Node* node);  // a node goes with its last holder
-
-  size_t size() const { return nodes_.size(); }
-
- private:
-  using Key = std::tuple<uintptr_t, std::string_view, std::string_view, uint64_t>;
-  static Key key(const Node* parent, std::string_view scope, Edge edge);
-
-  struct Order {
-    using is_transparent = void;
-    static Key of(const Node& node) { return key(node.parent, node.scope, {node.tokens, node.digest}); }
-    static const Key& of(const Key& key) { return key; }
-    bool operator()(const auto& a, const auto& b) const { return of(a) < of(b); }
-  };
-
-  std::set<Node, Order> nodes_;
-};
 
 class PageLease;
 
@@ -98,13 +42,24 @@ class PagePool {
   // The most pages of a group that a sequence needs at once, if it stores `tokens` positions one step at a time.
   int pages_needed(int group, int tokens) const;
 
+  // The first page of a group that the token at `position` attends to.
+  int first_needed(int group, int position) const;
+  // For each group, where a prefix's last missing page ends, in pages. A window needs only the last few, so a sequence
+  // may be able to go on from the end of `pages` even so.
+  using Gaps = std::array<int, api::kMaxPageGroups>;
+  bool attends_past(const Gaps& gaps, int pages) const;
+
   // The most positions that a sequence can store with the pool to itself.
   int capacity() const;
+
+  // Whether another thread holds a page for a moment, to copy it to or from the disk.
+  bool has_lent_pages() const { return lent_ > 0; }
 
   // Whether every page has just the holders that `leases` and pins account for. Slow: for tests.
   bool audit(std::span<const PageLease* const> leases) const;
 
  private:
+  friend class DiskCache;
   friend class PageLease;
   friend class StateLease;
   static constexpr int kNone = static_cast<int>(api::PageId::none);
@@ -136,6 +91,8 @@ class PagePool {
   void hold(int group, api::PageId id);  // of a page in the tree
   void release(int group, api::PageId id);
   void attach(int group, api::PageId id, const PrefixTree::Node* node);
+  void evict(int group, int page);                   // which must be cached
+  void free_pages_of(const PrefixTree::Node* node);  // those that are cached
 
   std::span<const Group> kv_groups() const { return std::span(groups_).first(kv_groups_); }
 
@@ -145,6 +102,7 @@ class PagePool {
   std::vector<int> free_states_;  // the next one last
   PrefixTree tree_;
   std::function<int64_t()> spare_pages_;
+  int lent_ = 0;
   int growth_until_check_ = 0;  // of the free memory
 };
 

@@ -5,6 +5,10 @@ let turns = [];      // {question, answer, view}
 let running = null;  // the AbortController of the reply being read
 let model = null;    // null while the chosen one cannot chat
 
+// What is being typed is prefilled, so that little is left to do when it is sent.
+const TYPING_PAUSE_MS = 150;
+const ahead = {allowed: false, timer: null, request: null, done: null};
+
 function waterfall({timings: t, served_by: by}) {
   const rate = t.predicted_n > 1 && t.predicted_ms > 0 ? `, ${((t.predicted_n - 1) * 1000 / t.predicted_ms).toFixed(0)} tokens/s` : "";
   const view = element("div", "waterfall");
@@ -43,10 +47,27 @@ function keepInView(change) {
   if (following) log.scrollTop = log.scrollHeight;
 }
 
-async function answer(turn) {
+function messagesUpTo(turn) {
   const earlier = turns.filter(each => each !== turn && each.answer);
   const messages = earlier.flatMap(each => [{role: "user", content: each.question}, {role: "assistant", content: each.answer}]);
-  messages.push({role: "user", content: turn.question});
+  return [...messages, {role: "user", content: turn.question}];
+}
+
+// One request at a time. A failure is not shown, since sending the message will show it.
+async function prefillAhead() {
+  if (!ahead.allowed || ahead.request || running || !input.value.trim()) return;
+  const body = JSON.stringify({model, messages: messagesUpTo({question: input.value}), max_tokens: 0});
+  if (body === ahead.done) return;
+  const {signal} = ahead.request = new AbortController();
+  await call("v1/chat/completions", {method: "POST", body, signal}).then(reply => reply.text()).catch(() => {});
+  Object.assign(ahead, {request: null, done: body});
+  if (!signal.aborted) prefillAhead();
+}
+
+async function answer(turn) {
+  clearTimeout(ahead.timer);
+  ahead.request?.abort();
+  const messages = messagesUpTo(turn);
   const [thoughts, text] = [element("p", ""), element("p", "assistant")];
   const reasoning = Object.assign(element("details", "", element("summary", "", "Reasoning"), thoughts), {hidden: true});
   turn.view.replaceChildren(reasoning, text);
@@ -71,6 +92,7 @@ async function answer(turn) {
   turn.answer = text.textContent;
   running = null;
   showState();
+  prefillAhead();
 }
 
 function showState() {
@@ -79,8 +101,10 @@ function showState() {
   retry.disabled = Boolean(running) || !model || turns.length === 0;
 }
 
-export function chatWith(card) {
+export function chatWith(card, isLimited) {
   model = card.task === "generate" ? card.id : null;
+  // An upstream may charge for it, and is not to see what is never sent.
+  ahead.allowed = Boolean(model) && !card.upstream && !isLimited;
   input.placeholder = model ? "Ask something" : "This model does not chat";
   showState();
 }
@@ -99,6 +123,10 @@ input.onkeydown = event => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   if (!running && model) form.requestSubmit();
+};
+input.oninput = () => {
+  clearTimeout(ahead.timer);
+  ahead.timer = setTimeout(prefillAhead, TYPING_PAUSE_MS);
 };
 retry.onclick = () => answer(turns.at(-1));
 byId("clear").onclick = () => {

@@ -4,11 +4,14 @@ import {byId, call, pause} from "./dom.js";
 
 const [key, model] = ["key", "model"].map(byId);
 let cards = [];
-model.onchange = () => chatWith(cards[model.selectedIndex]);
+let isLimited = false;
+model.onchange = () => chatWith(cards[model.selectedIndex], isLimited);
 
 async function refresh() {
   if (cards.length === 0) {
-    cards = (await (await call("v1/models")).json()).data;
+    const listing = await call("v1/models");
+    isLimited = listing.headers.has("x-miser-rate-limited");
+    cards = (await listing.json()).data;
     model.replaceChildren(...cards.map(card => new Option(card.id, card.id)));
     model.selectedIndex = Math.max(cards.findIndex(card => card.task === "generate"), 0);
     model.onchange();

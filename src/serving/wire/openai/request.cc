@@ -67,7 +67,7 @@ api::SamplingOptions read_sampling(Field& body) {
 }
 
 // Of several spellings the last wins. -1 is no limit, and so is llama-server's -2, "until the context is full".
-bool read_max_tokens(Field& body, bool may_be_empty, api::Request& request) {
+bool read_max_tokens(Field& body, api::Request& request) {
   bool stated = false;
   for (const char* key : {"n_predict", "max_tokens", "max_completion_tokens"}) {
     const Field field = body.take(key);
@@ -75,7 +75,7 @@ bool read_max_tokens(Field& body, bool may_be_empty, api::Request& request) {
     stated = true;
     request.max_tokens.reset();
     if (field.value() == -1 || field.value() == -2) continue;
-    if (const auto limit = field.wide_integer(may_be_empty ? 0 : 1, kWidest))
+    if (const auto limit = field.wide_integer(0, kWidest))
       request.max_tokens = static_cast<int>(std::min<int64_t>(*limit, kMaxInt));
   }
   return stated;
@@ -112,11 +112,11 @@ void read_token_rules(Field& body, api::Request& request) {
 }
 
 // Takes the fields that choose a reply's tokens and end it, in OpenAI's, vLLM's and llama-server's spellings.
-// With `may_be_empty`, max_tokens may be 0. False if no field says how long the reply may be, not even "no limit".
-bool read_sampling_fields(Field& body, bool may_be_empty, api::Request& request) {
+// False if no field says how long the reply may be, not even "no limit".
+bool read_sampling_fields(Field& body, api::Request& request) {
   request.sampling = read_sampling(body);
   request.sampling.logit_bias = read_logit_bias(body.take("logit_bias"), request.token_rules.banned);
-  const bool has_length = read_max_tokens(body, may_be_empty, request);
+  const bool has_length = read_max_tokens(body, request);
   request.stop = read_stops(body.take("stop"));
   request.ignore_eos = body.take("ignore_eos").boolean().value_or(false);
   read_token_rules(body, request);
@@ -262,7 +262,7 @@ Result<GenerationCall> read_generation(Endpoint endpoint, Field& fields, const S
   Json sent = relays ? copy_to_relay(fields.value(), endpoint) : Json();
   api::Request common;
   const bool is_chat = endpoint == Endpoint::chat;
-  if (!read_sampling_fields(fields, !is_chat, common) && !is_chat)
+  if (!read_sampling_fields(fields, common) && !is_chat)
     common.max_tokens = std::max(kLegacyMaxTokens, common.token_rules.min_tokens);
   call.form.prompt_logprobs = common.prompt_logprobs = fields.take("prompt_logprobs").integer(0, api::kMaxTopLogprobs);
   call.form.choices = common.choices = fields.take("n").integer(1, kMaxChoices).value_or(1);

@@ -144,7 +144,7 @@ TEST(OpenAiRequest, ErrorsNameThePathAndTheValue) {
   expect_refusals(chat, {
                             {R"("temperature":"hot")", "temperature", R"("hot")"},
                             {R"("temperature":2.5)", "temperature", "from 0 to 2, not 2.5"},
-                            {R"("max_tokens":0)", "max_tokens", "not 0"},
+                            {R"("max_tokens":-3)", "max_tokens", "not -3"},
                             {R"("max_completion_tokens":1.5)", "max_completion_tokens", "1.5"},
                             {R"("n":129)", "n", "129"},
                             {R"("seed":9223372036854775808)", "seed", "9223372036854775808"},
