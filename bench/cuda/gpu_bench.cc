@@ -150,7 +150,7 @@ Status run(std::span<const std::string> words) {
     fmt::print("{{\"memory\": {}, \"bf16\": {}}}\n", ceilings.memory, ceilings.bf16);
     return {};
   }
-  MISER_ASSIGN(auto backend, compute::make_cuda_backend(base::cpu_allowance().threads));
+  MISER_ASSIGN(auto backend, compute::make_cuda_backend(static_cast<int>(base::allowed_cpus().size())));
   if (action == "check") {
     MISER_ASSIGN(const int cases, compute::run_op_suite(*backend));
     fmt::print("{{\"device\": \"{}\", \"cases\": {}}}\n", backend->name(), cases);
