@@ -194,6 +194,15 @@ void widen(const std::byte* __restrict bytes, std::span<float> out) {
   for (size_t i = 0; i < out.size(); ++i) out[i] = ToFloat(load_u16(reinterpret_cast<const uint8_t*>(bytes) + 2 * i));
 }
 
+template <class Integer>
+void integers_to_floats(const std::byte* bytes, std::span<float> out) {
+  for (size_t i = 0; i < out.size(); ++i) {
+    Integer value = 0;
+    std::memcpy(&value, bytes + i * sizeof value, sizeof value);
+    out[i] = static_cast<float>(value);
+  }
+}
+
 }  // namespace
 
 void split_block(TensorType type, const std::byte* block, BlockParts& parts) {
@@ -285,6 +294,8 @@ void dequantize(TensorType type, const std::byte* bytes, std::span<float> out) {
     widen<base::f16_to_float>(bytes, out);
   } else if (type == TensorType::bf16) {
     widen<base::bf16_to_float>(bytes, out);
+  } else if (type == TensorType::i32 || type == TensorType::i64) {
+    type == TensorType::i32 ? integers_to_floats<int32_t>(bytes, out) : integers_to_floats<int64_t>(bytes, out);
   } else {
     dequantize_blocks(type, bytes, out);
   }

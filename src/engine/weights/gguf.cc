@@ -114,6 +114,9 @@ Result<TensorType> tensor_type(std::string_view tensor, uint32_t code) {
   for (const TypeFacts& type : all_types()) {
     if (static_cast<uint32_t>(type.type) == code) return type.type;
   }
+  for (const TensorType type : {TensorType::i32, TensorType::i64}) {
+    if (static_cast<uint32_t>(type) == code && tensor == "masked_embd_ordering") return type;
+  }
   std::vector<std::string_view> supported;
   for (const TypeFacts& type : all_types()) supported.push_back(type.name);
   static constexpr std::pair<uint32_t, std::string_view> kOthers[] = {

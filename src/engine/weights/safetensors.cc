@@ -36,6 +36,8 @@ Result<TensorType> dtype(std::string_view tensor, dom::element entry) {
   if (name == "F32") return TensorType::f32;
   if (name == "F16") return TensorType::f16;
   if (name == "BF16") return TensorType::bf16;
+  if (tensor == "masked_embedding.token_ordering" && (name == "I32" || name == "I64"))
+    return name == "I32" ? TensorType::i32 : TensorType::i64;
   return invalid("tensor {} has the unsupported type {}; supported: F32, F16, BF16", in_quotes(tensor),
                  in_quotes(name));
 }

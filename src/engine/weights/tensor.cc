@@ -31,6 +31,8 @@ constexpr std::array<TypeFacts, 14> kTypes = {{
 constexpr auto kFactsByValue = [] {
   std::array<TypeFacts, static_cast<size_t>(TensorType::bf16) + 1> table{};
   for (const TypeFacts& type : kTypes) table[static_cast<size_t>(type.type)] = type;
+  table[static_cast<size_t>(TensorType::i32)] = {TensorType::i32, "i32", 1, 4};
+  table[static_cast<size_t>(TensorType::i64)] = {TensorType::i64, "i64", 1, 8};
   return table;
 }();
 

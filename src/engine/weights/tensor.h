@@ -29,6 +29,8 @@ enum class TensorType : uint32_t {
   q6_k = 14,
   iq4_nl = 20,
   iq4_xs = 23,
+  i32 = 26,  // these two hold token ids, never weights, and are not among all_types()
+  i64 = 27,
   bf16 = 30,
 };
 
