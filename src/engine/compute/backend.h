@@ -96,6 +96,17 @@ struct Attention {
   bool shares_kv = false;      // it reads an earlier layer's cache, so the buffer has only the query heads
   bool bidirectional = false;  // a step has whole sequences, and a token sees all of its own
   float soft_cap = 0;          // if above 0, each scaled score x becomes soft_cap * tanh(x / soft_cap)
+  bool past_only = false;      // a token sees only the positions before its own, whose keys need not be stored
+};
+
+// An output head whose tokens are in clusters of one size, of which a row scores only the best.
+struct ClusteredHead {
+  static constexpr int kMostActive = 1024;
+  static constexpr float kUnscored = -1e30F;  // the logit of the other clusters' tokens
+
+  Matrix weights{};  // with a part for each cluster, all of one type
+  Vector tokens{};   // the token of each of its rows
+  int active = 0;
 };
 
 // A mixture of experts. A token goes to the `active` experts with the highest scores, and weighs them by the softmax of
@@ -161,6 +172,8 @@ enum class OptionalOp {
   delta_net,
   bidirectional_attention,
   attention_soft_cap,
+  past_only_attention,
+  clustered_head,
 };
 
 // Where steps spent their time, by kind of op.
@@ -250,6 +263,12 @@ class Backend {
   virtual void hadamard(Buffer /*in*/, Buffer /*out*/) { unsupported(); }
   // out = gelu(in * weights^T + bias), with the exact GELU
   virtual void gelu_linear(Buffer /*in*/, Matrix /*weights*/, std::optional<Vector> /*bias*/, Buffer /*out*/) {
+    unsupported();
+  }
+  // logits = in * weights^T, for the clusters with the highest scores. Among equal scores the first is chosen.
+  // `sorted` is as wide as the logits, and is overwritten.
+  virtual void clustered_head(Buffer /*in*/, Buffer /*scores*/, const ClusteredHead& /*head*/, Buffer /*sorted*/,
+                              Buffer /*logits*/) {
     unsupported();
   }
   // For moe(). All have the types of the first.

@@ -84,6 +84,36 @@ TEST_P(BlockOps, ExpertsAreChosenAndWeighed) {
   }
 }
 
+TEST_P(BlockOps, AClusteredHeadScoresTheBestClustersAsAWholeOneDoes) {
+  MISER_CPU_ONLY;
+  constexpr int kSize = 37;
+  constexpr int kTokens = 5 * kSize;
+  std::vector<WeightSource> parts(5);
+  for (WeightSource& part : parts) part = {matrix(kSize, 64).tensor, weights::TensorType::q8_0};
+  Floats order(kTokens);
+  for (int i = 0; i < kTokens; ++i) order[i] = static_cast<float>(i * 7 % kTokens);
+  const Rows scores = {{0, 3, -1, 2, 1}, {1, 1, 1, 1, 1}};
+  const std::array<std::array<bool, 5>, 2> chosen = {{{false, true, false, true, false}, {true, true}}};
+
+  const auto backend = tested();
+  const ClusteredHead head = {*backend->load_matrix(parts), backend->load_vector(order), 2};
+  const Buffer in = buffer_of(*backend, normal_rows(2, 64));
+  const Buffer scored = buffer_of(*backend, scores);
+  const Buffer sorted = *backend->create_buffer(2, kTokens);
+  const Buffer logits = *backend->create_buffer(2, kTokens);
+  step(*backend, {.tokens = std::span(tokens_).first(2)}, [&] {
+    backend->clustered_head(in, scored, head, sorted, logits);
+    backend->linear(in, head.weights, std::nullopt, sorted);
+  });
+  const Rows found = rows_of(*backend, logits, 2, kTokens);
+  const Rows whole = rows_of(*backend, sorted, 2, kTokens);
+  for (int r = 0; r < 2; ++r) {
+    for (int i = 0; i < kTokens; ++i)
+      ASSERT_EQ(found[r][i * 7 % kTokens], chosen[r][i / kSize] ? whole[r][i] : ClusteredHead::kUnscored)
+          << r << " " << i;
+  }
+}
+
 TEST_P(BlockOps, ARecurrenceFollowsTheDeltaRule) {
   MISER_CPU_ONLY;
   for (const StateShape& shape : {StateShape{2, 4, 21, 45, 4}, StateShape{2, 4, 16, 64, 1, true}}) {

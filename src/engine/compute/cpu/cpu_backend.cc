@@ -174,6 +174,13 @@ class CpuBackend final : public Backend {
     multiply(in, gate_and_up, std::nullopt, PanelStore::Mode::gate, out, activation);
   }
 
+  void clustered_head(Buffer in, Buffer scores, const ClusteredHead& head, Buffer sorted, Buffer logits) override {
+    const PackedMatrix& matrix = at(head.weights);
+    MISER_CHECK(matrix.runs() == 1 && head.active <= std::min(scores.width, ClusteredHead::kMostActive));
+    enqueue(ClusteredHeadOp{row_count(), at(in, matrix.inputs()), at(scores), &matrix, at(head.tokens).data(),
+                            head.active, at(sorted, matrix.outputs()), at(logits, matrix.outputs())});
+  }
+
   void moe(Buffer in, Buffer scores, const Moe& moe, Buffer out) override {
     PackedExperts& experts = experts_[static_cast<size_t>(moe.experts)];
     const int width = experts.all.front().down.outputs();
@@ -208,7 +215,7 @@ class CpuBackend final : public Backend {
     const KvCache& cache = at(attention.cache);
     enqueue(AttentionOp{rows_, qkv_rows(qkv, attention), &cache, attention.query_heads, attention.scale,
                         attention.window, at(out, attention.query_heads * cache.shape.head_size),
-                        attention.bidirectional, attention.soft_cap});
+                        attention.bidirectional, attention.soft_cap, attention.past_only});
   }
 
   void keep_output_rows(std::initializer_list<Buffer> buffers) override {

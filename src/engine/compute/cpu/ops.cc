@@ -34,6 +34,12 @@ struct Costing {
     return {name, {}, matrix.bytes(), weights * op.product.rows};
   }
 
+  OpCost operator()(const ClusteredHeadOp& op) const {
+    const int64_t visits = int64_t{op.rows} * op.active;
+    const int64_t weights = int64_t{op.matrix->inputs()} * op.matrix->outputs();
+    return {"output head", {}, op.matrix->bytes() / op.scores.width * visits, weights / op.scores.width * visits};
+  }
+
   OpCost operator()(const MoeOp& op) const {
     const auto& [gate_and_up, down] = op.experts->all.front();
     const int64_t weights = int64_t{3} * down.inputs() * down.outputs();

@@ -3,6 +3,7 @@
 #include <span>
 #include <variant>
 
+#include "engine/compute/cpu/clustered_head.h"
 #include "engine/compute/cpu/delta_net.h"
 #include "engine/compute/cpu/kv_cache.h"
 #include "engine/compute/cpu/moe.h"
@@ -106,8 +107,9 @@ struct SampleOp {
   FloatRows head_input;
 };
 
-using Op = std::variant<EmbedOp, InsertEmbeddingsOp, AddRowsOp, RmsNormOp, LayerNormOp, HadamardOp, AddOp, ScaleOp,
-                        GateOp, LinearOp, MoeOp, DeltaNetOp, RopeTableOp, KvWrite, AttentionOp, KeepRowsOp, SampleOp>;
+using Op =
+    std::variant<EmbedOp, InsertEmbeddingsOp, AddRowsOp, RmsNormOp, LayerNormOp, HadamardOp, AddOp, ScaleOp, GateOp,
+                 LinearOp, MoeOp, DeltaNetOp, RopeTableOp, KvWrite, AttentionOp, KeepRowsOp, SampleOp, ClusteredHeadOp>;
 
 // What running an op needs.
 struct OpRunner {
@@ -138,6 +140,7 @@ struct OpRunner {
   void operator()(const AttentionOp& op) const { attention.run(op, pool); }
   void operator()(const KeepRowsOp& op) const;
   void operator()(const SampleOp& op) const;
+  void operator()(const ClusteredHeadOp& op) const { op.run(blocks, pool); }
 };
 
 // The op's name and the work that it must do.

@@ -17,10 +17,11 @@ struct AttentionOp {
   FloatRows out;
   bool bidirectional = false;
   float soft_cap = 0;
+  bool past_only = false;
 
   Query sees(const Row& row) const {
     if (bidirectional) return {0, row.sequence->rows() - 1};
-    return {window > 0 ? std::max(0, row.position + 1 - window) : 0, row.position};
+    return {window > 0 ? std::max(0, row.position + 1 - window) : 0, row.position - (past_only ? 1 : 0)};
   }
 };
 

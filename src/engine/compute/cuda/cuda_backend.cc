@@ -36,6 +36,10 @@ std::string_view in_words(OptionalOp op) {
       return "bidirectional attention";
     case attention_soft_cap:
       return "cap on attention scores";
+    case past_only_attention:
+      return "attention for assistant models";
+    case clustered_head:
+      return "clustered output head";
   }
   return {};
 }

@@ -236,6 +236,21 @@ class ReferenceBackend final : public Backend {
     }
   }
 
+  void clustered_head(Buffer in, Buffer scores, const ClusteredHead& head, Buffer sorted, Buffer logits) override {
+    linear(in, head.weights, std::nullopt, sorted);
+    const int size = logits.width / scores.width;
+    for (size_t r = 0; r < rows_.size(); ++r) {
+      std::vector<int> ranked(scores.width);
+      std::iota(ranked.begin(), ranked.end(), 0);
+      std::ranges::stable_sort(ranked, std::greater(), [&](int cluster) { return at(scores, r)[cluster]; });
+      std::ranges::fill(at(logits, r), ClusteredHead::kUnscored);
+      for (const int cluster : std::span(ranked).first(head.active)) {
+        for (int i = cluster * size; i < (cluster + 1) * size; ++i)
+          at(logits, r)[static_cast<size_t>(at(head.tokens)[i])] = at(sorted, r)[i];
+      }
+    }
+  }
+
   void keep_output_rows(std::initializer_list<Buffer> buffers) override {
     size_t kept = 0;
     for (size_t r = 0; r < rows_.size(); ++r) {
@@ -321,7 +336,7 @@ class ReferenceBackend final : public Backend {
 
     std::vector<const Floats*> slots;
     std::vector<double> scores;
-    const int last = attention.bidirectional ? row.sequence->rows() - 1 : row.position;
+    const int last = attention.bidirectional ? row.sequence->rows() - 1 : row.position - (attention.past_only ? 1 : 0);
     for (int position = first; position <= last; ++position) {
       slots.push_back(&cache.slot(*row.sequence, position));
       MISER_CHECK(!slots.back()->empty());
