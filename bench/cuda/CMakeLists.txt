@@ -10,7 +10,7 @@ include(../../cmake/cuda.cmake)
 include(../../cmake/rooms.cmake)
 include(../../cmake/compute_alone.cmake)
 
-set(model block network stack tensors blocks/attention blocks/embedding blocks/layer_norm blocks/mlp heads/lm heads/pooling)
+set(model block network stack tensors blocks/attention blocks/embedding blocks/layer_norm blocks/mlp draft/draft_stack heads/lm heads/pooling)
 list(TRANSFORM model REPLACE ".+" ${src}/engine/model/\\0.cc)
 add_executable(gpu_bench gpu_bench.cc ${src}/loop/bench/bench_case.cc ${model})
 target_link_libraries(gpu_bench PRIVATE miser_cuda)

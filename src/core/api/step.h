@@ -87,6 +87,7 @@ struct SequenceStep {
   std::span<const EmbeddingRows> embeddings;             // by position. They may reach beyond this step's rows
   int second_segment = std::numeric_limits<int>::max();  // the position where a pair's second text starts
   bool hidden_states = false;                            // also yield the final hidden state of each output's token
+  TokenId next = 0;  // the one after `tokens`, if the last of those is no output. Draft layers read it
 
   int rows() const { return static_cast<int>(tokens.size()) - computed; }
 };

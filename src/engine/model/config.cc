@@ -102,7 +102,7 @@ void read_shared_gguf(Fields& gguf, const GgufTraits& traits, Config& config) {
   if (!traits.has_experts) refuse_experts(gguf, "expert_count", config);
   if (!gguf.flag("attention.causal", true)) gguf.refuse("attention.causal", "is false: this model does not generate");
   const int blocks = gguf.integer("block_count", 1, kMaxLayers);
-  config.draft_layers = gguf.integer("nextn_predict_layers", 0, blocks - 1, 0);
+  if (!traits.only_drafts) config.draft_layers = gguf.integer("nextn_predict_layers", 0, blocks - 1, 0);
   config.width = gguf.integer("embedding_length", 1, kMaxWidth);
   config.query_heads = gguf.integer("attention.head_count", 1, kMaxHeads);
   const int head_size = read_head_size(gguf, "attention.key_length", config.width / config.query_heads);

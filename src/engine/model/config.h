@@ -135,6 +135,7 @@ struct JsonDefaults {
 struct GgufTraits {
   bool has_experts = false;
   bool sizes_by_layer = false;  // KV heads and inner widths may be lists
+  bool only_drafts = false;     // nextn_predict_layers counts the model's own layers
 };
 
 // Collects the keys that a family writes under its GGUF architecture's name, and the tensors that stand in for keys.

@@ -214,6 +214,14 @@ bool pools(const weights::Checkpoint& checkpoint) {
   return entry != all_registrations().end() && entry->is_encoder;
 }
 
+bool is_assistant(const weights::Checkpoint& checkpoint) {
+  Result<Fields> fields = open_config(checkpoint);
+  if (!fields.ok()) return false;
+  const auto family = checkpoint.gguf() ? make_family(*fields, "general.architecture", gguf_architectures)
+                                        : make_family(*fields, "model_type", model_types);
+  return family.ok() && (*family)->registration->is_assistant;
+}
+
 bool has_kv_cache(const weights::Checkpoint& checkpoint) {
   if (!pools(checkpoint)) return true;
   Result<Fields> fields = open_config(checkpoint);

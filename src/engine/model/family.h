@@ -19,6 +19,7 @@ struct Registration {
   bool reads_gguf = true;                                          // else another family reads that architecture
   compute::Rope::Pairs gguf_pairs = compute::Rope::Pairs::halves;  // converters may reorder the rows of Q and K
   bool is_encoder = false;                                         // so it always pools
+  bool is_assistant = false;                                       // its blocks are draft layers for another model
   std::unique_ptr<Family> (*make)() = nullptr;
 };
 
@@ -38,6 +39,11 @@ class Family {
 
   // Adds the blocks. `model` holds the text model's tensors, without a prefix such as "model.".
   virtual void build(const Scope& model, Network& network) const = 0;
+  // Adds the blocks of a layer for multi-token prediction, if the checkpoint has one. The config of `root` has only
+  // that layer.
+  virtual void build_drafter(const Scope& /*root*/, Network& /*drafter*/) const {}
+  // For an assistant, before build(): names the layers of `model` whose keys and values it reads, or says what differs.
+  virtual Status fit_to(const Family& /*model*/) { return invalid("{} is no assistant", config.family); }
   // Whether the checkpoint may have this tensor though no block takes it.
   virtual bool is_unused(std::string_view tensor) const;
 };

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/base/machine.h"
+#include "engine/model/draft/find.h"
 #include "engine/model/family.h"
 #include "engine/model/kv_budget.h"
 #include "engine/model/network.h"
@@ -37,6 +38,9 @@ Status check_context(int model_context, const Options& options) {
 Status check_weights_fit(const Network& network, int64_t available) {
   int64_t bytes = 0;
   for (const Parameter* matrix : network.matrices()) bytes += running_bytes(*matrix);
+  if (network.drafter) {
+    for (const Parameter* matrix : network.drafter->matrices()) bytes += running_bytes(*matrix);
+  }
   if (bytes <= available) return {};
   return invalid("the weights need {} MiB, but only {} MiB are available: use a smaller --quant, file or model",
                  mebibytes(bytes), available >> 20);
@@ -117,6 +121,7 @@ Status Model::build(const weights::Checkpoint& checkpoint, Options options) {
   // Whatever can be refused is refused before the weights are read.
   MISER_ASSIGN(Fields fields, open_config(checkpoint));
   MISER_ASSIGN(const std::unique_ptr<Family> family, read_family(checkpoint, fields));
+  MISER_TRY(refuse_assistant(*family, checkpoint.path()));
   Config& config = family->config;
   if (config.pooling) {
     if (options.context) options.context = std::min(*options.context, config.context);
@@ -138,7 +143,20 @@ Status Model::build(const weights::Checkpoint& checkpoint, Options options) {
   } else {
     MISER_TRY(read_generation(checkpoint, fields, *vocabulary, description_));
   }
+  weights::TensorSet assistant_tensors;
+  if (options.assistant != nullptr) {
+    MISER_ASSIGN(assistant_tensors, options.assistant->tensors());
+    MISER_TRY(find_assistant(*options.assistant, assistant_tensors, *family, *network));
+  } else if (options.draft_layers && !config.pooling) {
+    find_draft_layer(*family, tensors, checkpoint.gguf() != nullptr, *network);
+  }
   choose_types(options.quant, *network);
+  if (network->drafter) {
+    choose_types(options.quant, *network->drafter);
+    network->notes.push_back(fmt::format("it drafts with {} ({} weights)",
+                                         options.assistant != nullptr ? "the assistant" : "its MTP layer",
+                                         list_types(network->drafter->matrices())));
+  }
   MISER_TRY(check_weights_fit(*network, backend().available_memory()));
 
   const compute::KvType kv = options.kv.value_or(backend().default_kv());

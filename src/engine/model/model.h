@@ -28,6 +28,8 @@ struct Options {
   int step_outputs = 64;          // a model that pools takes `max_sequences` instead
   std::optional<int> vocabulary;  // how many tokens the tokenizer knows; without it, the embedding's rows
   int spare_tokens = 0;           // how many of the last of them are control tokens, which may lack a row
+  bool draft_layers = false;      // also load the checkpoint's layer for multi-token prediction, if it has one
+  const weights::Checkpoint* assistant = nullptr;  // or else this model, to draft from its keys and values
 };
 
 // What the model's makers recommend.
@@ -51,6 +53,9 @@ struct Description {
 bool pools(const weights::Checkpoint& checkpoint);
 // Whether it keeps keys and values from step to step, and so needs a share of the KV memory.
 bool has_kv_cache(const weights::Checkpoint& checkpoint);
+
+// Whether it runs only as the draft layers of another model, as Options::assistant.
+bool is_assistant(const weights::Checkpoint& checkpoint);
 
 // A checkpoint of any family as a Stack on a back end, with its share of the memory.
 class Model final : public Stack {

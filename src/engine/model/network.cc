@@ -56,6 +56,7 @@ Network Network::clone() const {
                   .notes = notes};
   for (const std::unique_ptr<Block>& block : inputs) copy.add_input(block->clone());
   for (const std::unique_ptr<Block>& block : sublayers) copy.add(block->clone());
+  if (drafter) copy.drafter = std::make_unique<Network>(drafter->clone());
   return copy;
 }
 

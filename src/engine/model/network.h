@@ -17,6 +17,8 @@ struct Network {
   std::vector<std::unique_ptr<Block>> inputs;  // from the tokens to the residual; the first is the embedding
   std::vector<std::unique_ptr<Block>> sublayers;
   std::unique_ptr<Head> head;
+  // Its draft layers, if any, which are not among its blocks() and matrices(). They start with a draft_input().
+  std::unique_ptr<Network> drafter;
 
   std::vector<float> rope_frequencies;  // of the global RoPE
   int64_t parameter_count = 0;

@@ -3,16 +3,32 @@
 #include <algorithm>
 #include <map>
 
+#include "engine/model/draft/draft_stack.h"
 #include "engine/model/network.h"
 
 namespace miser::model {
+namespace {
+
+Status load_weights(const Network& network, Loader loader) {
+  for (Block* block : network.blocks()) {
+    MISER_TRY(block->load(loader));
+    for (Parameter* parameter : block->parameters()) {
+      parameter->parts = std::vector<weights::Tensor>();
+      parameter->storage = nullptr;
+    }
+  }
+  return {};
+}
+
+}  // namespace
 
 struct Stack::Loaded {
   Network network;
   std::vector<Block*> blocks;
-  std::vector<Needs> needs;  // these two: by block
+  std::vector<Needs> needs;  // these two: by block, and then by block of the drafter
   std::vector<Step> steps;
   Buffers buffers;
+  std::optional<DraftStack> drafter;
 
   // For whole sequences, whose keys and values last only for their step.
   std::vector<api::PageId> scratch_pages;
@@ -27,13 +43,17 @@ Stack::~Stack() = default;
 void Stack::run(const api::StepPlan& plan, api::StepResult& result) {
   check(plan);
   backend_->begin(limits_.whole_sequences ? with_scratch_pages(plan) : plan);
-  for (size_t i = 0; i < loaded_->blocks.size(); ++i) loaded_->blocks[i]->run(loaded_->steps[i]);
+  const size_t head = loaded_->blocks.size() - 1;
+  for (size_t i = 0; i < head; ++i) loaded_->blocks[i]->run(loaded_->steps[i]);
+  if (loaded_->drafter) loaded_->drafter->keep_hidden_states(loaded_->buffers.residual);
+  loaded_->blocks[head]->run(loaded_->steps[head]);
   backend_->finish(result);
   result.hidden_states.clear();
   result.pooled.clear();
   if (result.interrupted) return;
   read_hidden_states(plan, result);
-  loaded_->network.head->collect(loaded_->steps.back(), plan, result);
+  loaded_->network.head->collect(loaded_->steps[head], plan, result);
+  if (loaded_->drafter) loaded_->drafter->follow(plan, result);
 }
 
 void Stack::check(const api::StepPlan& plan) const {
@@ -83,22 +103,28 @@ void Stack::read_logits(int output, std::span<float> logits) const {
   backend_->read_row(loaded_->network.head->logits(), output, logits);
 }
 
+api::DraftLayers* Stack::draft_layers() { return loaded_->drafter ? &*loaded_->drafter : nullptr; }
+
+void Stack::read_draft_logits(int output, std::span<float> logits) const {
+  MISER_CHECK(loaded_->drafter && output >= 0 && output < limits_.step_outputs);
+  backend_->read_row(loaded_->network.drafter->head->logits(), output, logits);
+}
+
 Status Stack::load_blocks(Network network) {
   loaded_->network = std::move(network);
   loaded_->blocks = loaded_->network.blocks();
-  for (const Block* block : loaded_->blocks) {
+  const Network* const drafter = loaded_->network.drafter.get();
+  std::vector<Block*> all = loaded_->blocks;
+  if (drafter != nullptr) std::ranges::copy(drafter->blocks(), std::back_inserter(all));
+  for (const Block* block : all) {
     for (const compute::OptionalOp op : loaded_->needs.emplace_back(block->needs()).ops)
       MISER_TRY(backend_->supports(op));
   }
-  Loader loader = loaded_->network.loader(*backend_);
-  for (Block* block : loaded_->blocks) {
-    MISER_TRY(block->load(loader));
-    for (Parameter* parameter : block->parameters()) {
-      parameter->parts = std::vector<weights::Tensor>();
-      parameter->storage = nullptr;
-    }
-  }
-  return {};
+  MISER_TRY(load_weights(loaded_->network, loaded_->network.loader(*backend_)));
+  if (drafter == nullptr) return {};
+  Loader loader = drafter->loader(*backend_);
+  loader.embedding = loaded_->network.head->output_matrix()->as_matrix;  // a draft head is tied to the model's
+  return load_weights(*drafter, loader);
 }
 
 std::span<const Needs> Stack::needs() const { return loaded_->needs; }
@@ -117,6 +143,11 @@ Status Stack::allocate(api::ExecutorLimits limits, compute::KvType kv) {
   }
   MISER_TRY(create_caches(kv));
   MISER_ASSIGN(loaded_->buffers, Buffers::create(*backend_, limits_.hidden_size, needs(), limits_.step_tokens));
+  if (loaded_->network.drafter) {
+    const size_t first = loaded_->blocks.size();
+    MISER_TRY(loaded_->drafter.emplace(*backend_, loaded_->network)
+                  .allocate(limits_, needs().subspan(first), std::span(loaded_->steps).subspan(first)));
+  }
   return loaded_->network.head->allocate(*backend_, limits_);
 }
 

@@ -3,6 +3,7 @@
 #include <memory>
 #include <span>
 
+#include "core/api/draft_layers.h"
 #include "core/api/step.h"
 #include "core/base/result.h"
 #include "engine/compute/backend.h"
@@ -21,7 +22,8 @@ class Stack : public api::Executor {
 
   // A model that needs an op which the back end lacks is refused before any weight is read.
   Status load_blocks(Network network);
-  // After load_blocks(): what each block needs, and whether steps must hold whole sequences.
+  // After load_blocks(): what each block needs, those of any draft layers last, and whether steps must hold whole
+  // sequences.
   std::span<const Needs> needs() const;
   bool needs_whole_sequences() const;
   // Then makes the caches and buffers. Unless sequences are whole, `limits` has a page group for each window. The
@@ -33,6 +35,10 @@ class Stack : public api::Executor {
 
   // The logits behind the last step's `output`-th sample. `logits` holds limits().vocabulary values.
   void read_logits(int output, std::span<float> logits) const;
+
+  // Null unless the network has a drafter. Then likewise the logits behind its last samples.
+  api::DraftLayers* draft_layers();
+  void read_draft_logits(int output, std::span<float> logits) const;
 
   compute::Backend& backend() { return *backend_; }
 

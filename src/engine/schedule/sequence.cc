@@ -76,6 +76,7 @@ void Sequence::fill(api::SequenceStep& step) {
   step.sampling = &job_.sampling;
   step.embeddings = job_.embeddings;
   step.second_segment = second_segment_;
+  if (scheduled_end_ < num_tokens_) step.next = tokens_[scheduled_end_];
   lease_.expect_branch(branch_point_);
   lease_.stage(step, num_tokens_, prefilling ? std::optional(num_tokens_) : std::nullopt);
 }

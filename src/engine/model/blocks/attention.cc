@@ -23,7 +23,8 @@ class AttentionBlock final : public Cloneable<AttentionBlock> {
                    .rope = {.pairs = layer.config().pairs},
                    .shares_kv = shape_.kv_source.has_value(),
                    .bidirectional = spec.bidirectional,
-                   .soft_cap = spec.soft_cap} {
+                   .soft_cap = spec.soft_cap,
+                   .past_only = spec.past_only} {
     const int width = layer.config().width;
     norm_ = layer.norm(spec.norm, width);
     find_qkv(layer, spec);
@@ -44,6 +45,7 @@ class AttentionBlock final : public Cloneable<AttentionBlock> {
                  .whole_sequences = attention_.bidirectional};
     if (attention_.bidirectional) own.ops.push_back(compute::OptionalOp::bidirectional_attention);
     if (attention_.soft_cap > 0) own.ops.push_back(compute::OptionalOp::attention_soft_cap);
+    if (attention_.past_only) own.ops.push_back(compute::OptionalOp::past_only_attention);
     return own;
   }
 

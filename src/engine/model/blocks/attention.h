@@ -22,6 +22,7 @@ struct AttentionSpec {
   bool normalizes_values = false;      // over each head, without weights
   bool gated = false;                  // each query head is followed by a sigmoid gate for its result
   bool bidirectional = false;
+  bool past_only = false;      // as in compute::Attention
   std::optional<float> scale;  // of the scores; else one over the root of the head size
   float soft_cap = 0;          // as in compute::Attention
 };

@@ -5,6 +5,7 @@
 
 #include "engine/model/blocks/moe.h"
 #include "engine/model/decoder.h"
+#include "engine/model/draft/blocks.h"
 
 // As Gemma 3, but the global layers have heads of their own size and the values are normalised. A model may have
 // per-layer embeddings, last layers that attend to earlier ones' keys and values, or experts beside its MLPs.
@@ -151,12 +152,12 @@ class LayerScaleBlock final : public Cloneable<LayerScaleBlock> {
   float factor_ = 1;
 };
 
-class Gemma4 final : public Decoder {
+class Gemma4 : public Decoder {
  public:
   // The unified models differ only in what their configs leave out.
   explicit Gemma4(bool is_unified) : is_unified_(is_unified) {}
 
- private:
+ protected:
   void read_json(Fields& json) override {
     config.activation = compute::Activation::gelu_tanh;
     read_shared_json(json,
@@ -178,7 +179,7 @@ class Gemma4 final : public Decoder {
     const bool keys_are_values = json.flag("attention_k_eq_v", false);
     global_values_ = presence(!keys_are_values);
     read_global_heads(json, keys_are_values, config);
-    share_kv(json, "num_kv_shared_layers", config);
+    if (!registration->is_assistant) share_kv(json, "num_kv_shared_layers", config);
     const bool widens = json.flag("use_double_wide_mlp", false);
     for (LayerConfig& layer : config.layers) layer.inner_width *= widens && layer.kv_source ? 2 : 1;
     per_layer_width_ = json.integer("hidden_size_per_layer_input", 0, kMaxHeadSize, is_unified_ ? 0 : 256);
@@ -189,7 +190,8 @@ class Gemma4 final : public Decoder {
 
   void read_gguf(Fields& gguf) override {
     config.activation = compute::Activation::gelu_tanh;
-    read_shared_gguf(gguf, {.has_experts = true, .sizes_by_layer = true}, config);
+    read_shared_gguf(gguf, {.has_experts = true, .sizes_by_layer = true, .only_drafts = registration->is_assistant},
+                     config);
     config.qkv_bias = Presence::no;
     window_ = gguf.integer("attention.sliding_window", 1, kAnyCount);
     sliding_ = read_layer_pattern(gguf, "attention.sliding_window_pattern", kPeriod, config);
@@ -199,11 +201,13 @@ class Gemma4 final : public Decoder {
       if (is_local(layer)) layer.head_size = local_size;
     }
     local_values_ = global_values_ = layer_scales_ = Presence::as_in_file;
-    share_kv(gguf, "attention.shared_kv_layers", config);
+    if (!registration->is_assistant) share_kv(gguf, "attention.shared_kv_layers", config);
     per_layer_width_ = gguf.integer("embedding_length_per_layer_input", 0, kMaxHeadSize, 0);
     if (gguf.integer("expert_count", 0, kMaxExperts, 0) > 0) config.moe = read_moe(gguf, kGgufMoeKeys);
     read_two_ropes_gguf(gguf, {.base = 1e6}, config);
   }
+
+  bool has_layer_inputs() const { return per_layer_width_ > 0; }
 
   void read_common(Fields& fields) {
     logit_cap_ = read_soft_cap(fields, "final_logit_softcapping");
@@ -226,6 +230,14 @@ class Gemma4 final : public Decoder {
   }
 
   void build(const Scope& model, Network& network) const override {
+    network.add_input(embedding(model, {.scale = static_cast<float>(std::sqrt(config.width))}));
+    if (per_layer_width_ > 0 && model.ok())
+      network.add_input(std::make_unique<PerLayerEmbeddingBlock>(model, per_layer_width_, network.embedding().rows()));
+    add_layers(model, network);
+    add_decoder_head(model, network, {.soft_cap = logit_cap_});
+  }
+
+  void add_layers(const Scope& model, Network& network) const {
     const Name mlp_norm = {"pre_feedforward_layernorm", "ffn_norm"};
     const Name mlp_post_norm = {"post_feedforward_layernorm", "post_ffw_norm"};
     const ParallelMoeSpec experts = {
@@ -239,24 +251,22 @@ class Gemma4 final : public Decoder {
         .post_norm = mlp_post_norm};
     const Name scale = {"layer_scalar", "layer_output_scale.weight"};
 
-    network.add_input(embedding(model, {.scale = static_cast<float>(std::sqrt(config.width))}));
-    if (per_layer_width_ > 0 && model.ok())
-      network.add_input(std::make_unique<PerLayerEmbeddingBlock>(model, per_layer_width_, network.embedding().rows()));
     for (const Scope& layer : model.layers()) {
       network.add(attention(layer, {.query_norm = {"self_attn.q_norm", "attn_q_norm"},
                                     .key_norm = {"self_attn.k_norm", "attn_k_norm"},
                                     .post_norm = {"post_attention_layernorm", "post_attention_norm"},
                                     .has_value = is_local(layer.layer()) ? local_values_ : global_values_,
                                     .normalizes_values = true,
+                                    .past_only = registration->is_assistant,
                                     .scale = 1}));
       network.add(config.moe.experts > 0 ? parallel_moe(layer, experts)
                                          : gated_mlp(layer, {.norm = mlp_norm, .post_norm = mlp_post_norm}));
       if (per_layer_width_ > 0) network.add(std::make_unique<PerLayerInputBlock>(layer, per_layer_width_));
       if (layer.wants(layer_scales_, scale)) network.add(std::make_unique<LayerScaleBlock>(layer, scale));
     }
-    add_decoder_head(model, network, {.soft_cap = logit_cap_});
   }
 
+ private:
   bool is_unified_;
   std::vector<bool> sliding_;  // by layer
   int window_ = 0;
@@ -265,6 +275,84 @@ class Gemma4 final : public Decoder {
   Presence local_values_ = Presence::yes;  // these two: whether such layers have a value matrix
   Presence global_values_ = Presence::yes;
   Presence layer_scales_ = Presence::yes;
+};
+
+// A few narrow layers that draft for a Gemma 4 model. Each attends to the keys and values of that model's last layer of
+// its kind.
+class Assistant final : public Gemma4 {
+ public:
+  using Gemma4::Gemma4;
+
+ private:
+  static constexpr int kActiveClusters = 32;  // GGUF has no key for it
+
+  void read_json(Fields& json) override {
+    Fields text = json.section("text_config");
+    Gemma4::read_json(text);
+    config.may_tie_head = false;  // it embeds with the model's table, so its own is only a head
+    model_width_ = json.integer("backbone_hidden_size", 1, kMaxWidth);
+    if (!json.flag("use_ordered_embeddings", false)) return;
+    clusters_ = json.integer("num_centroids", 1, kMaxVocabulary, 2048);
+    active_clusters_ =
+        json.integer("centroid_intermediate_top_k", 1, compute::ClusteredHead::kMostActive, kActiveClusters);
+  }
+
+  void read_gguf(Fields& gguf) override {
+    Gemma4::read_gguf(gguf);
+    model_width_ = gguf.integer("embedding_length_out", 1, kMaxWidth);
+  }
+
+  Status fit_to(const Family& model) override {
+    if (dynamic_cast<const Gemma4*>(&model) == nullptr)
+      return invalid("it is for Gemma 4, and the model is a {}", model.config.family);
+    if (has_layer_inputs()) return invalid("it has per-layer inputs, which an assistant is never given");
+    if (model_width_ != model.config.width)
+      return invalid("it takes hidden states of {} values, and the model's have {}", model_width_, model.config.width);
+    const std::vector<LayerConfig>& theirs = model.config.layers;
+    for (LayerConfig& layer : config.layers) {
+      const std::string_view kind = is_local(layer) ? "sliding" : "global";
+      const auto source = std::ranges::find(theirs.rbegin(), theirs.rend(), layer.rotation, &LayerConfig::rotation);
+      if (source == theirs.rend()) return invalid("it has {} layers, and the model none", kind);
+      if (layer.kv_heads != source->kv_heads || layer.head_size != source->head_size) {
+        return invalid("its {} layers read {} KV heads of {}, and the model's have {} of {}", kind, layer.kv_heads,
+                       layer.head_size, source->kv_heads, source->head_size);
+      }
+      // A window that spans a whole context has become 0.
+      if (layer.window > 0 && source->window > 0 && layer.window != source->window)
+        return invalid("its sliding window is {} tokens, and the model's {}", layer.window, source->window);
+      if (source->window == 1) return invalid("a sliding window of 1 token leaves it nothing to attend to");
+      layer.window = source->window;
+      layer.kv_source = source->kv_source.value_or(static_cast<int>(theirs.rend() - source - 1));
+    }
+    return {};
+  }
+
+  void build(const Scope& model, Network& network) const override {
+    const Scope root = model.root();
+    const Name table = {"model.embed_tokens.weight", "token_embd.weight"};
+    const Name untied = lm_head_name(model);
+    const Name centroids = {"masked_embedding.centroids", "masked_embd_centroids"};
+    const weights::Tensor* const in_gguf = root.is_gguf() ? root.find(centroids.weight()) : nullptr;
+    const int clusters =
+        in_gguf != nullptr ? static_cast<int>(std::min<int64_t>(in_gguf->rows, kMaxVocabulary)) : clusters_;
+    if (root.has(untied)) root.ignore(table);
+
+    network.add_input(
+        draft_input(root, {.model_width = model_width_, .projection = {"pre_projection", "nextn.pre_projection"}}));
+    add_layers(model, network);
+    network.head = draft_head(root, {.norm = {"model.norm", "output_norm"},
+                                     .output = root.has(untied) ? untied : table,
+                                     .state_projection = {"post_projection", "nextn.post_projection"},
+                                     .model_width = model_width_,
+                                     .clusters = clusters,
+                                     .active_clusters = std::min(active_clusters_, clusters),
+                                     .centroids = centroids,
+                                     .token_order = {"masked_embedding.token_ordering", "masked_embd_ordering"}});
+  }
+
+  int model_width_ = 0;
+  int clusters_ = 0;
+  int active_clusters_ = kActiveClusters;
 };
 
 }  // namespace
@@ -278,7 +366,16 @@ std::vector<Registration> registrations() {
            .multimodal_type = "gemma4_unified",
            .gguf_architecture = "gemma4",
            .reads_gguf = false,
-           .make = make<Gemma4, true>}};
+           .make = make<Gemma4, true>},
+          {.model_type = "gemma4_assistant",
+           .gguf_architecture = "gemma4-assistant",
+           .is_assistant = true,
+           .make = make<Assistant, false>},
+          {.model_type = "gemma4_unified_assistant",
+           .gguf_architecture = "gemma4-assistant",
+           .reads_gguf = false,
+           .is_assistant = true,
+           .make = make<Assistant, true>}};
 }
 
 }  // namespace miser::model::gemma4

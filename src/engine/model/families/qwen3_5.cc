@@ -3,6 +3,7 @@
 #include "engine/model/blocks/delta_net.h"
 #include "engine/model/blocks/moe.h"
 #include "engine/model/decoder.h"
+#include "engine/model/draft/blocks.h"
 
 // Qwen3.5 and later: three gated delta nets for each layer of gated attention. With experts, one more is shared.
 // For text, the sections of their multimodal RoPE all get the same position, so it is the plain kind.
@@ -97,7 +98,7 @@ class Qwen35 final : public Decoder {
     return write_rope_gguf(config, RopeDivisors::none, gguf);
   }
 
-  void build(const Scope& model, Network& network) const override {
+  void add_layer(const Scope& layer, bool is_recurrent, Network& network) const {
     const DeltaNetSpec recurrent = {.shape = state_,
                                     .norm = {"input_layernorm", "attn_norm"},
                                     .qkv = {"linear_attn.in_proj_qkv", "attn_qkv"},
@@ -120,12 +121,27 @@ class Qwen35 final : public Decoder {
                                                     .down = {"mlp.shared_expert.down_proj", "ffn_down_shexp"}},
                              .shared_gate = {"mlp.shared_expert_gate", "ffn_gate_inp_shexp"}};
 
+    network.add(is_recurrent ? delta_net(layer, recurrent) : attention(layer, gated));
+    network.add(has_experts_ ? moe(layer, experts) : gated_mlp(layer, {.norm = second_norm}));
+  }
+
+  void build(const Scope& model, Network& network) const override {
     network.add_input(embedding(model));
-    for (const Scope& layer : model.layers()) {
-      network.add(recurrent_[layer.index()] ? delta_net(layer, recurrent) : attention(layer, gated));
-      network.add(has_experts_ ? moe(layer, experts) : gated_mlp(layer, {.norm = second_norm}));
-    }
+    for (const Scope& layer : model.layers()) add_layer(layer, recurrent_[layer.index()], network);
     add_decoder_head(model, network);
+  }
+
+  // In GGUF, the MTP layer is the block after the model's own.
+  void build_drafter(const Scope& root, Network& drafter) const override {
+    const Scope mtp = root.within({"mtp.", fmt::format("blk.{}.", config.layers.size())});
+    const Name projection = {"fc", "nextn.eh_proj"};
+    if (!mtp.has(projection.weight())) return;
+    drafter.add_input(draft_input(mtp, {.model_width = config.width,
+                                        .embedding_norm = {"pre_fc_norm_embedding", "nextn.enorm"},
+                                        .state_norm = {"pre_fc_norm_hidden", "nextn.hnorm"},
+                                        .projection = projection}));
+    add_layer(mtp.within({"layers.0.", ""}), false, drafter);
+    drafter.head = draft_head(mtp, {.norm = {"norm", "nextn.shared_head_norm"}});
   }
 
   bool has_experts_;
