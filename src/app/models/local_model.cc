@@ -153,7 +153,10 @@ Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, cons
   options.vocabulary = tokenizer.size();
   options.spare_tokens = generates ? trailing_control_tokens(tokenizer) : 0;
   options.step_outputs = limits.step_outputs;
-  options.kv_share /= loading.kv_sharers * (draft ? 1 + kDraftKvShare : 1);
+  options.draft_layers = running.speculate && !draft;
+  if (draft && model::is_assistant(draft->checkpoint)) options.assistant = &draft->checkpoint;
+  const bool has_draft_model = draft && options.assistant == nullptr;
+  options.kv_share /= loading.kv_sharers * (has_draft_model ? 1 + kDraftKvShare : 1);
   MISER_ASSIGN(auto loaded, model::Model::load(source.checkpoint, std::move(source.backend), options));
   std::string identity;
   if (loading.hashed) {
@@ -161,9 +164,10 @@ Result<std::unique_ptr<runner::Engine>> load_engine(std::string_view model, cons
     if (chat_template) identity += ", template " + base::stable_hash(chat_template->source());
   }
   const model::Model& facts = *loaded;
-  runner::Engine::Models both = {std::move(loaded)};
+  runner::Engine::Models both = {.layers = loaded->draft_layers()};
+  both.main = std::move(loaded);
   if (loading.wrap) both.main = loading.wrap(std::move(both.main));
-  if (draft) {
+  if (has_draft_model) {
     options.spare_tokens -= tokenizer.size() - facts.limits().vocabulary;
     options.vocabulary = facts.limits().vocabulary;
     MISER_ASSIGN(both.draft, load_draft(*std::move(draft), options, settings));

@@ -35,8 +35,9 @@ inline constexpr Setting kSpeculate{
 inline constexpr Setting kDraft{.name = "draft",
                                 .type = takes::text("MODEL"),
                                 .help =
-                                    "A much smaller model with the same vocabulary, to draft with. Without it, drafts "
-                                    "come only from the prompt, the prediction and earlier replies."};
+                                    "A much smaller model with the same vocabulary, or a Gemma 4 model's assistant, to "
+                                    "draft with. Without it, drafts come from the prompt, the prediction, earlier "
+                                    "replies and the model's MTP layer."};
 
 // What load_model() reads.
 SettingList model_settings();

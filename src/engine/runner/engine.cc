@@ -46,19 +46,29 @@ Result<std::unique_ptr<Engine>> Engine::start(Models models, text::Tokenizer tok
     draft = std::make_unique<schedule::DraftModel>(*models.draft, draft_cost);
   }
   MISER_ASSIGN(const schedule::StepCost cost, warm_up(*models.main, "model", options));
+  std::unique_ptr<schedule::LayerDrafter> layers;
+  if (models.layers != nullptr) {
+    const auto layers_cost = schedule::LayerDrafter::warm_up(*models.main, *models.layers, base::Clock::now);
+    if (!layers_cost)
+      return invalid(
+          "the draft layers' logits are not finite: their weights are damaged, and --no-speculate leaves them out");
+    layers = std::make_unique<schedule::LayerDrafter>(*models.layers, *layers_cost);
+  }
   options.schedule.stop_tokens =
       all_stop_tokens(std::move(options.schedule.stop_tokens), tokenizer, models.main->limits().vocabulary);
-  return std::unique_ptr<Engine>(new Engine(std::move(models), cost, std::move(draft), std::move(tokenizer),
-                                            std::move(purpose), std::move(options)));
+  return std::unique_ptr<Engine>(new Engine(std::move(models), cost, std::move(draft), std::move(layers),
+                                            std::move(tokenizer), std::move(purpose), std::move(options)));
 }
 
 Engine::Engine(Models models, const schedule::StepCost& cost, std::unique_ptr<schedule::DraftModel> draft,
-               text::Tokenizer tokenizer, Purpose purpose, Options options)
+               std::unique_ptr<schedule::LayerDrafter> layers, text::Tokenizer tokenizer, Purpose purpose,
+               Options options)
     : options_(std::move(options)),
       models_(std::move(models)),
       draft_(std::move(draft)),
+      layers_(std::move(layers)),
       tokenizer_(std::move(tokenizer)),
-      loop_(*models_.main, cost, draft_.get(), options_),
+      loop_(*models_.main, cost, draft_.get(), layers_.get(), options_),
       card_{.name = options_.name, .context_tokens = loop_.context(), .fingerprint = options_.fingerprint()},
       token_time_(cost(schedule::StepShape::decodes(1, 1))) {
   if (auto* const head = std::get_if<api::Head>(&purpose)) {

@@ -30,6 +30,7 @@ class Engine final : public api::Service, private api::TokenizerService {
   struct Models {
     std::unique_ptr<api::Executor> main;
     std::unique_ptr<api::Executor> draft;  // of the same vocabulary, or nullptr
+    api::DraftLayers* layers = nullptr;    // of the main model, in place of `draft`
   };
   // A model that generates has a chat template, and one that pools has a head.
   using Purpose = std::variant<text::ChatTemplate, api::Head>;
@@ -57,7 +58,7 @@ class Engine final : public api::Service, private api::TokenizerService {
   static constexpr std::array<size_t, 2> kWorkerBytes = {size_t{16} << 10, size_t{512} << 10};
 
   Engine(Models models, const schedule::StepCost& cost, std::unique_ptr<schedule::DraftModel> draft,
-         text::Tokenizer tokenizer, Purpose purpose, Options options);
+         std::unique_ptr<schedule::LayerDrafter> layers, text::Tokenizer tokenizer, Purpose purpose, Options options);
 
   api::Ticket generate(api::Envelope envelope, api::Request request, api::Sink sink, bool pinned);
   api::Ticket encode(api::Envelope envelope, api::Encoding request, size_t bytes, api::Sink sink);
@@ -75,6 +76,7 @@ class Engine final : public api::Service, private api::TokenizerService {
   const Options options_;
   Models models_;
   std::unique_ptr<schedule::DraftModel> draft_;
+  std::unique_ptr<schedule::LayerDrafter> layers_;
   text::Tokenizer tokenizer_;
   std::optional<InputProcessor> input_processor_;  // if the model generates
   StepLoop loop_;

@@ -15,7 +15,7 @@ constexpr std::chrono::milliseconds kPausedPoll{10};       // for cancellations 
 }  // namespace
 
 StepLoop::StepLoop(api::Executor& executor, const schedule::StepCost& cost, schedule::DraftModel* draft,
-                   const Options& options)
+                   schedule::LayerDrafter* layers, const Options& options)
     : StepThread(options.device, options.stall_after),
       executor_(executor),
       max_queue_delay_(options.schedule.max_queue_delay),
@@ -24,6 +24,7 @@ StepLoop::StepLoop(api::Executor& executor, const schedule::StepCost& cost, sche
       requests_(std::make_shared<schedule::OpenRequests>(queue_places_, options.schedule, options.timeout)),
       speculator_(draft),
       masker_(executor.limits(), [this](api::SequenceId id, bool paused) { set_paused(id, paused); }) {
+  speculator_.use_layers(layers);
   start();
 }
 

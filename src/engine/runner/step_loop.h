@@ -24,9 +24,9 @@ namespace miser::runner {
 // runs.
 class StepLoop final : private schedule::StepThread {
  public:
-  // The executor and the draft model, which may be nullptr, must outlive this.
+  // The executor and both drafters, which may be nullptr, must outlive this.
   StepLoop(api::Executor& executor, const schedule::StepCost& cost, schedule::DraftModel* draft,
-           const Options& options);
+           schedule::LayerDrafter* layers, const Options& options);
   ~StepLoop() override { stop(); }
 
   // All of these are for any thread.

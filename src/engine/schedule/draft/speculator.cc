@@ -68,6 +68,7 @@ void Speculator::propose(std::span<Sequence* const> sequences, const LatencyMode
     if (weak) targets_.push_back({sequence, &scorer});
   }
   if (model_ != nullptr && !targets_.empty()) model_->propose(targets_, step, gap, latency);
+  if (layers_ != nullptr && !targets_.empty()) layers_->propose(targets_, step, gap, latency);
 }
 
 void Speculator::look_up(Sequence& sequence, Entry& entry) {
@@ -112,6 +113,7 @@ void Speculator::end(api::SequenceId id) {
   const auto entry = entries_.extract(id);
   if (entry && !entry.mapped().scope.empty()) remember(entry.mapped());
   if (model_ != nullptr) model_->forget(id);
+  if (layers_ != nullptr) layers_->forget(id);
 }
 
 std::list<Speculator::History>::iterator Speculator::history_of(const std::string& scope) {

@@ -11,6 +11,7 @@
 #include "core/api/token.h"
 #include "engine/schedule/draft/draft_model.h"
 #include "engine/schedule/draft/draft_scorer.h"
+#include "engine/schedule/draft/layer_drafter.h"
 
 namespace miser::schedule {
 
@@ -38,6 +39,9 @@ class Speculator {
  public:
   // The model, if there is one, must outlive this.
   explicit Speculator(DraftModel* model = nullptr) : model_(model) {}
+
+  // For when there is no draft model. It must outlive this.
+  void use_layers(LayerDrafter* layers) { layers_ = layers; }
 
   using Tokens = std::vector<api::TokenId>;
 
@@ -80,6 +84,7 @@ class Speculator {
   std::unordered_map<api::SequenceId, Entry> entries_;
   std::list<History> histories_;  // the latest first
   std::vector<DraftModel::Target> targets_;
+  LayerDrafter* layers_ = nullptr;
 };
 
 }  // namespace miser::schedule
