@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/base/log.h"
+#include "engine/model/draft/find.h"
 #include "engine/model/family.h"
 #include "engine/model/model.h"
 #include "engine/model/rope.h"
@@ -50,7 +52,7 @@ void write_sampling(const api::Sampling& sampling, weights::GgufMetadata& out) {
   if (!sampling.banned.empty()) out.set_integers("tokenizer.ggml.suppress_tokens", sampling.banned);
 }
 
-// A GGUF file keeps its keys, but for those of the draft layers, which are not written.
+// A GGUF file keeps its keys, but for those of the draft layers, which keep_draft_layer() sets anew.
 void keep_keys(const model::Config& config, const Original& original, model::GgufKeys& keys) {
   keys.metadata = *original.checkpoint.gguf();
   for (const std::string_view stale : {"split.", "quantize.", "general.alignment"}) keys.metadata.erase(stale);
@@ -64,6 +66,26 @@ void keep_keys(const model::Config& config, const Original& original, model::Ggu
   for (const auto& [name, tensor] : original.tensors.by_name) {
     if (name.starts_with("rope_")) keys.tensors.emplace_back(name, model::Parameter{.parts = {tensor}}.to_floats());
   }
+}
+
+// An MTP layer is written as the block after the model's own.
+Status keep_draft_layer(const model::Family& family, Original& original, const model::GgufKeys& keys) {
+  model::Network& network = original.network;
+  const size_t notes = network.notes.size();
+  model::find_draft_layer(family, original.tensors, original.checkpoint.gguf() != nullptr, network);
+  for (const std::string& note : std::span(network.notes).subspan(notes)) base::log_line(note);
+  if (!network.drafter) return {};
+  for (model::Parameter* matrix : network.drafter->matrices()) {
+    for (const weights::Tensor& part : matrix->parts) MISER_TRY(check_matrix(part));
+    matrix->type = kDraftLayerType;
+  }
+  keys.count("block_count", std::ssize(family.config.layers) + 1);
+  keys.count("nextn_predict_layers", 1);
+  if (auto flags = keys.metadata.integers(keys.key("attention.recurrent_layers")); flags.ok()) {
+    flags->push_back(0);
+    keys.flags("attention.recurrent_layers", {flags->begin(), flags->end()});
+  }
+  return {};
 }
 
 Status describe(Original& original, model::Family& family, model::Fields& fields, const std::string& name) {
@@ -84,6 +106,7 @@ Status describe(Original& original, model::Family& family, model::Fields& fields
   for (const model::Parameter* matrix : original.network.matrices()) {
     for (const weights::Tensor& part : matrix->parts) MISER_TRY(check_matrix(part));
   }
+  MISER_TRY(keep_draft_layer(family, original, keys));
   const auto rows = static_cast<int>(original.network.embedding().rows());
   MISER_ASSIGN(original.vocabulary, count_vocabulary(original.tokenizer, rows));
   model::Description description;
@@ -99,6 +122,7 @@ Result<Original> Original::open(const std::string& path, const std::string& name
   MISER_ASSIGN(const weights::Checkpoint checkpoint, weights::Checkpoint::open(path));
   MISER_ASSIGN(model::Fields fields, model::open_config(checkpoint));
   MISER_ASSIGN(const auto family, model::read_family(checkpoint, fields));
+  MISER_TRY(model::refuse_assistant(*family, path));
   if (family->config.pooling)
     return invalid("{}: only a model that generates can be shrunk; this one takes --quant as it loads", path);
   MISER_ASSIGN(text::Tokenizer tokenizer, text::Tokenizer::load(checkpoint));

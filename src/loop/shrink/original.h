@@ -8,6 +8,9 @@
 
 namespace miser::shrink {
 
+// An MTP layer is not calibrated, so it keeps more bits.
+inline constexpr weights::TensorType kDraftLayerType = weights::TensorType::q8_0;
+
 inline constexpr int kMaxSampleTokens = 512;
 
 // The model that is to be shrunk. Its matrices stay in their files.

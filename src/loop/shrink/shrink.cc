@@ -57,6 +57,13 @@ weights::Tensor gguf_vector(const std::string& name, std::span<const float> valu
   return {.name = name, .rows = 1, .cols = std::ssize(values), .bytes = std::as_bytes(values)};
 }
 
+std::vector<model::Parameter*> draft_parameters(const model::Network& network) {
+  std::vector<model::Parameter*> all;
+  if (!network.drafter) return all;
+  for (model::Block* block : network.drafter->blocks()) std::ranges::copy(block->parameters(), std::back_inserter(all));
+  return all;
+}
+
 weights::GgufWriter lay_out(const Original& original, const model::Network& network) {
   weights::GgufMetadata metadata = original.metadata;
   metadata.set_count("general.file_type", file_type(network));
@@ -66,6 +73,7 @@ weights::GgufWriter lay_out(const Original& original, const model::Network& netw
   for (model::Block* block : network.blocks()) {
     for (const model::Parameter* parameter : block->parameters()) tensors.push_back(gguf_entry(*parameter));
   }
+  for (const model::Parameter* parameter : draft_parameters(network)) tensors.push_back(gguf_entry(*parameter));
   for (const auto& [name, values] : original.rope_tensors) tensors.push_back(gguf_vector(name, values));
   return {metadata, tensors};
 }
@@ -115,6 +123,15 @@ Status write_output(const Original& original, std::span<const TensorType> types,
       if (parameter->is_quantizable()) parameter->view(rounded.tensor(), rounded.type);
       MISER_TRY(write_parameter(*parameter, writer, file));
     }
+  }
+  for (model::Parameter* parameter : draft_parameters(network)) {
+    Rounded rounded;
+    if (parameter->is_quantizable()) {
+      parameter->assign(parameter->to_floats());  // experts may be in several parts
+      rounded = round_uncalibrated(parameter->source().tensor, kDraftLayerType, context.algebra);
+      parameter->view(rounded.tensor(), rounded.type);
+    }
+    MISER_TRY(write_parameter(*parameter, writer, file));
   }
   for (const auto& [name, values] : original.rope_tensors) MISER_TRY(writer.write(gguf_vector(name, values), file));
   return writer.finish(file);
