@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import draft_layers
 import gguf
 import numpy as np
 import torch
@@ -47,6 +48,12 @@ SHAPES = {
     "qwen3-30b-a3b": shape("qwen3_moe", 48, 2048, 6144, 32, 4, head_dim=128),
     "qwen3.5-0.8b": shape("qwen3_5_text", 24, 1024, 3584, 8, 2, linear_num_value_heads=16, tie_word_embeddings=True),
 }
+E2B_ASSISTANT = {
+    "hidden_size": 256,
+    "intermediate_size": 2048,
+    "num_attention_heads": 4,
+    "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+}
 POOL_BLOCKS = 100_003  # a prime, so that repeating the pool gives no two rows alike
 
 
@@ -67,6 +74,8 @@ def random_tensor(
 ) -> tuple[np.ndarray, Type]:
     if name.endswith(".ssm_a"):
         return np.full(size, -0.1, np.float32), Type.F32
+    if name == "masked_embd_ordering":
+        return random.permutation(size[0]).astype(np.float32), Type.F32
     if not is_matrix(name, len(size)):
         return (np.ones(size) if len(size) == 1 else 0.05 * random.standard_normal(size)).astype(np.float32), Type.F32
     if name in ("token_embd.weight", "output.weight"):
@@ -83,21 +92,33 @@ def main() -> None:
     parser.add_argument("type", choices=["Q8_0", "Q4_0", "Q4_K"])
     parser.add_argument("out", type=Path)
     parser.add_argument("--layers", type=int, help="fewer than the model has")
+    parser.add_argument("--mtp", action="store_true", help="with Qwen3.5's layer for multi-token prediction")
+    parser.add_argument("--assistant", choices=["clustered", "dense"], help="write E2B's assistant, with this head")
     args = parser.parse_args()
 
     config = AutoConfig.for_model(**SHAPES[args.shape] | ({"num_hidden_layers": args.layers} if args.layers else {}))
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-    architecture = gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config.model_type]]
+        if args.assistant:
+            model = draft_layers.assistant_for(
+                config, E2B_ASSISTANT, use_ordered_embeddings=args.assistant == "clustered"
+            )
+            architecture, config = draft_layers.ASSISTANT_ARCHITECTURE, model.config.text_config
+            keys, tensors = draft_layers.assistant_keys(model.config), list(draft_layers.assistant_tensors(model))
+        else:
+            state = AutoModelForCausalLM.from_config(config).state_dict()
+            architecture, keys = gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config.model_type]], architecture_keys(config)
+            tensors = [each for name, empty in state.items() for each in converted(config, name, empty)]
+        if args.mtp:
+            keys |= draft_layers.mtp_keys(config)
+            tensors += draft_layers.mtp_tensors(config, draft_layers.mtp_layer(config))
     writer = gguf.GGUFWriter(args.out, architecture, use_temp_file=True)
-    add_keys(writer, {f"{architecture}.{key}": value for key, value in architecture_keys(config).items()})
+    add_keys(writer, {f"{architecture}.{key}": value for key, value in keys.items()})
     vocabulary = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json"])
     add_smollm_vocabulary(writer, Path(vocabulary), config.vocab_size)
     random = np.random.default_rng(0)
-    for own_name, empty in model.state_dict().items():
-        for name, tensor in converted(config, own_name, empty):
-            values, kind = random_tensor(name, tensor.shape, Type[args.type], config.tie_word_embeddings, random)
-            writer.add_tensor(name, values, raw_dtype=kind)
+    for name, tensor in tensors:
+        values, kind = random_tensor(name, tensor.shape, Type[args.type], config.tie_word_embeddings, random)
+        writer.add_tensor(name, values, raw_dtype=kind)
     for name, values in rope_tensors(config):
         writer.add_tensor(name, values)
     finish(writer)
