@@ -90,6 +90,7 @@ struct SequenceStep {
   std::span<const EmbeddingRows> embeddings;             // by position. They may reach beyond this step's rows
   int second_segment = std::numeric_limits<int>::max();  // the position where a pair's second text starts
   bool hidden_states = false;                            // also yield the final hidden state of each output's token
+  TokenId next = 0;  // the one after `tokens`, if the last of those is no output. Draft layers read it
   // For each group, a page of which the one that holds position `computed` first becomes a copy.
   std::array<PageId, kMaxPageGroups> copied = {PageId::none, PageId::none};
 

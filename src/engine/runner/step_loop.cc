@@ -19,7 +19,7 @@ schedule::DiskCache::Prefix prefix_of(const schedule::Job& job, std::span<const 
 }  // namespace
 
 StepLoop::StepLoop(api::Executor& executor, const schedule::StepCost& cost, schedule::DraftModel* draft,
-                   const Options& options)
+                   schedule::LayerDrafter* layers, const Options& options)
     : StepThread(options.device, options.stall_after),
       executor_(executor),
       max_queue_delay_(options.schedule.max_queue_delay),
@@ -29,6 +29,7 @@ StepLoop::StepLoop(api::Executor& executor, const schedule::StepCost& cost, sche
       idle_prefill_(scheduler_, executor.limits().vocabulary),
       speculator_(draft),
       masker_(executor.limits(), [this](api::SequenceId id, bool paused) { set_paused(id, paused); }) {
+  speculator_.use_layers(layers);
   if (options.cache_files && executor.limits().generates()) open_disk_cache(options);
   start();
 }

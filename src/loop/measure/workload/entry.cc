@@ -112,8 +112,6 @@ Field unpacked(const Field& field) {
   return field;
 }
 
-bool lists_messages(const Json& value) { return value.is_array() && !value.empty() && is_message(value.front()); }
-
 int read_token_count(const Field& field) {
   if (!field.value().is_string()) return field.integer(0, kMaxPlannedTokens).value_or(0);
   const auto& text = field.value().get_ref<const std::string&>();

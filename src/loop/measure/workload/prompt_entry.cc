@@ -346,6 +346,8 @@ Script read_flat_entry(const Entry& entry) {
 
 }  // namespace
 
+bool lists_messages(const Json& value) { return value.is_array() && !value.empty() && is_message(value.front()); }
+
 // Naming the column of the prompts' lengths makes a trace of a log that also has their text.
 bool has_prompt(const Entry& entry) {
   if (entry.is_named(Role::prompt_tokens) && !entry.is_named(Role::prompt)) return false;
