@@ -1,5 +1,6 @@
 """No text is prefilled twice: not within a page, between turns, when sent ahead, or after a restart."""
 
+import json
 import os
 import re
 import signal
@@ -92,6 +93,14 @@ def test_the_next_turn_computes_only_its_message_and_a_message_sent_ahead_only_a
         check(1)
 
 
+def test_a_recurrent_model_goes_on_from_a_prompt_that_is_shorter_than_its_convolution(serve):
+    with serve(kind="recurrent") as server:
+        for length in range(1, 7):
+            ask(server, PROMPT[:length], max_tokens=0, cache_salt=str(length))
+            reply = ask(server, PROMPT[:40], cache_salt=str(length))
+            assert (cached(reply), said(reply)) == (length - 1, said(ask(server, PROMPT[:40], **COLD)))
+
+
 def test_every_api_can_prefill_ahead_and_that_is_no_part_of_the_latency_or_the_recording(serve, tmp_path):
     with serve("--response-cache", "--record", tmp_path / "traffic.jsonl") as server:
         messages = [{"role": "user", "content": random_text(50)}]
@@ -102,6 +111,9 @@ def test_every_api_can_prefill_ahead_and_that_is_no_part_of_the_latency_or_the_r
             chunks = list(server.chat(messages, max_tokens=0, stream=True))
             assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == ""
             assert chunks[-1].timings["response_cache"] == "bypassed"
+        warmed = server.client.responses.create(model=MODEL, input=messages, prompt_cache_options={"prewarm": True})
+        assert (warmed.usage.output_tokens, warmed.output_text) == (0, "")
+        assert server.chat(messages, max_tokens=0).service_tier == "flex"
         assert server.chat(messages).timings["prompt_n"] == 1
         assert metric(server, "time_to_first_token_seconds_count") == 1
     assert len((tmp_path / "traffic.jsonl").read_text().splitlines()) == 1
@@ -151,6 +163,16 @@ def test_it_outlasts_unloading_and_warm_prompts_come_from_it(serve, folder, tmp_
         assert (cached(again), said(again)) == (288, said(first))
     with serve(*flags[:4]) as server:
         assert metric(server, "disk_pages_read_total") == 3
+
+
+@pytest.mark.parametrize(("kind", "reused"), [("windows", 94), ("recurrent", 64)])
+def test_a_warm_prompt_from_the_disk_serves_a_prompt_that_leaves_it_before_its_last_page(
+    serve, folder, kind, reused, tmp_path
+):
+    (tmp_path / "warm.json").write_text(json.dumps({"prompt": PROMPT[:100]}))
+    for salt in ("before", "after"):
+        with serve("--cache-dir", folder, "--warm", tmp_path / "warm.json", kind=kind) as server:
+            assert cached(ask(server, [*PROMPT[:94], 256, 256], cache_salt=salt)) == reused
 
 
 def test_killing_the_server_while_it_writes_loses_only_that_page(serve, folder):

@@ -1,6 +1,7 @@
 #include "app/models/served_models.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <filesystem>
 
 #include "app/common_settings.h"
@@ -102,7 +103,11 @@ Status open_cache_dir(const Settings& settings, runner::Options& service) {
   runner::Options engine;
   apply_engine_settings(settings, engine, limits);
   if (!engine.cache) return failure(ErrorKind::usage, "--cache-dir has no use with --no-prefix-cache");
-  auto files = schedule::PageFiles::open(settings.text(kCacheDir), settings.integer(kCacheDirSize));
+  // No shell has expanded it in a config, and a folder named ~ is dangerous to remove.
+  std::string folder = settings.text(kCacheDir);
+  const char* const home = std::getenv("HOME");
+  if (home != nullptr && (folder + "/").starts_with("~/")) folder.replace(0, 1, home);
+  auto files = schedule::PageFiles::open(folder, settings.integer(kCacheDirSize));
   if (!files.ok()) return files.error().within("--cache-dir");
   service.cache_files = *std::move(files);
   MISER_ASSIGN(const base::MappedFile program, base::MappedFile::open("/proc/self/exe"));

@@ -119,7 +119,6 @@ base::WorkQueue& Engine::workers_for(size_t bytes, bool has_grammar) {
 api::Ticket Engine::generate(api::Envelope envelope, api::Request request, api::Sink sink, bool pinned) {
   if (request.choices < 1 || request.choices > loop_.queue_places())
     return api::refuse(sink, invalid_field("n", "must be from 1 to {}, not {}", loop_.queue_places(), request.choices));
-  if (only_prefills(request) && envelope.tier == api::Tier::standard) envelope.tier = api::Tier::flex;
   std::optional<schedule::Responder> responder = loop_.requests().open(envelope, request.choices, sink);
   if (!responder) return api::refuse(sink, explain({schedule::Refusal::Reason::queue_full}));
   if (pinned) responder->remove_timeout();

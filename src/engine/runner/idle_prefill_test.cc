@@ -63,7 +63,7 @@ TEST_F(IdlePrefillTest, ARequestInterruptsItEvenWithNoQueueAndItGoesOnAfterwards
 
 TEST_F(IdlePrefillTest, APromptThatIsPrefilledAheadGivesWayAndLeavesOneToken) {
   executor->allow_steps(1);
-  const Call ahead(*engine, ask(chat, 0));
+  const Call ahead(*engine, ask(chat, 0), {.tier = api::Tier::flex});
   executor->step(1);
   const Call other(*engine, ask("other", 1));
   other.wait_until_accepted();

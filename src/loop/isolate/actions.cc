@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/run/units.h"
+#include "core/run/usage.h"
 #include "loop/isolate/levers.h"
 #include "loop/isolate/replay.h"
 
@@ -288,8 +289,10 @@ class ActionRanker {
   void earlier_prefill(const PromptTokens& prompt, double cached, double prefilled) {
     if (cached <= 0) return;
     const double evicted = std::max(prompt.repeated - cached, 0.0) / prefilled;
-    offer("disk_cache", less_prefill({0, 0.8 * evicted, 0.95 * evicted}),
-          "Keep the prefix cache on disk too, so that it outlasts eviction and restarts.");
+    if (run::highest_sample(finding_.run(), "disk_pages", run::window_around(finding_.records)) == 0) {
+      offer("disk_cache", less_prefill({0, 0.8 * evicted, 0.95 * evicted}),
+            "Keep the prefix cache on disk too, so that it outlasts eviction and restarts.");
+    }
     if (prompt.history <= 0) return;
     const double typed = std::min(prompt.question / prefilled, 1.0);
     offer("prefill_ahead", removing({Activity::prefill}, {0, typed / 2, typed}),

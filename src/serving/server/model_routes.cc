@@ -212,9 +212,11 @@ Status Routes::submit(wire::Endpoint endpoint, Incoming& incoming, RequestInfo& 
   if (call.requests.front().context.prompt_budget == api::kBudgetToFit && model->card().context_tokens == 0)
     call.form.warnings.emplace_back(
         "truncation needs --prompt-budget here: the upstream does not state its context length");
-  cap_tier(info, call, *incoming.responder);
   describe(call, info);
   info.demand.remote = model->card().remote.has_value();
+  if (info.only_prefills && !info.demand.remote && call.envelope.tier == api::Tier::standard)
+    call.form.tier = call.envelope.tier = api::Tier::flex;
+  cap_tier(info, call, *incoming.responder);
   call.form.reasoning_field = reasoning_field_;
   MISER_ASSIGN(call.envelope.cache_control, cache_control_of(incoming.request, responses_ != nullptr));
   add_caller(info, call.envelope);

@@ -90,7 +90,8 @@ class DeltaNet::Task {
     if (sequence_.state.origin != api::PageId::none) {
       const float* const snapshot = store_.snapshot(sequence_.state.origin, head_);
       std::copy_n(snapshot, store_.matrices_size(), slot_);
-      for (int i = 0; i < past; ++i) std::copy_n(snapshot + store_.part_size(i), row_size_, ring(position - past + i));
+      for (int i = std::max(0, past - position); i < past; ++i)
+        std::copy_n(snapshot + store_.part_size(i), row_size_, ring(position - past + i));
     }
     if (sequence_.computed == 0) std::fill_n(slot_, store_.matrices_size(), 0.0F);
     for (int i = -past; i < 0; ++i) {

@@ -70,9 +70,6 @@ class InputProcessor {
   std::shared_ptr<ReplyPlanner> planner_;
 };
 
-// Whether all that the request does is to fill the prefix cache.
-inline bool only_prefills(const api::Request& request) { return request.max_tokens == 0 && !request.prompt_logprobs; }
-
 // A job that has only what the envelope says: whose it is, its deadline, and its scope in the prefix cache.
 schedule::Job job_for(const api::Envelope& envelope, const Options& options);
 

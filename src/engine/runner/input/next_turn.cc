@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/text/chat/repairs.h"
+
 namespace miser::runner {
 namespace {
 
@@ -32,20 +34,26 @@ std::shared_ptr<NextTurn> NextTurn::of(const api::Chat& chat, const schedule::Jo
                 .disk_scope = job.disk_scope,
                 .prefill_only = true};
   next->job_.sampling.temperature = 0;
+  for (const Json& message : chat.messages) {
+    if (text::role_of(message) == "assistant")
+      next->gets_reasoning_ = !text::text_at(message, "reasoning_content").empty();
+  }
   return next;
 }
 
 void NextTurn::add(const api::Delta& delta) {
   text_ += delta.text;
+  reasoning_ += delta.reasoning;
   api::join_calls(delta.calls, calls_);
 }
 
-// Clients seldom send a reply's reasoning back, and most templates drop it.
 Result<NextTurn::Tokens> NextTurn::encode(bool with_reply, const char* next_words) const {
   api::Chat chat = chat_;
   chat.messages.push_back({{"role", "user"}, {"content", "q"}});
   if (!with_reply) return encode_(chat);
   Json reply = {{"role", "assistant"}, {"content", text_}};
+  // An agent's loop usually sends the reply back as it came, and a chat only its text.
+  if (!reasoning_.empty() && gets_reasoning_.value_or(!calls_.empty())) reply["reasoning_content"] = reasoning_;
   for (const api::CallDelta& call : calls_) {
     MISER_ASSIGN(Json arguments, base::parse_json(call.arguments));
     reply["tool_calls"].push_back({{"id", call_id(call.index)},
@@ -60,7 +68,7 @@ Result<NextTurn::Tokens> NextTurn::encode(bool with_reply, const char* next_word
 }
 
 std::optional<NextTurn::Opening> NextTurn::opening() const {
-  size_t bytes = text_.size();
+  size_t bytes = text_.size() + reasoning_.size();
   for (const api::CallDelta& call : calls_) bytes += call.arguments.size();
   if (bytes > kMostReplyBytes) return std::nullopt;
   const Result<Tokens> asked = encode(false, "");

@@ -39,7 +39,9 @@ class NextTurn {
   Encode encode_;
   api::Chat chat_;  // only its options
   schedule::Job job_;
+  std::optional<bool> gets_reasoning_;  // whether this client sent back that of the last reply, if there was one
   std::string text_;
+  std::string reasoning_;
   std::vector<api::CallDelta> calls_;
 };
 

@@ -125,7 +125,8 @@ DiskCache::~DiskCache() {
 // Each key covers the one before it, and so the whole prefix.
 std::vector<PageFiles::Key> DiskCache::keys_of(const Prefix& prefix) const {
   std::vector<PageFiles::Key> keys;
-  auto last = sha256_of(fmt::format("{}\n{}", options_.identity, prefix.disk_scope));
+  // The same weights have larger pages when their draft layers are loaded.
+  auto last = sha256_of(fmt::format("{} {}\n{}", options_.identity, memory_.page_bytes(0), prefix.disk_scope));
   for (int page = 0; page < full_pages_of(prefix); ++page) {
     const auto edge = PrefixTree::Edge::of(prefix.tokens, prefix.embeddings, page);
     std::string text(last.begin(), last.end());
@@ -239,7 +240,8 @@ int DiskCache::usable_pages(std::span<const Presence> pages) const {
   return usable;
 }
 
-// Only what a sequence needs to go on from the furthest place: a window's last pages, and one snapshot.
+// Only what a sequence needs to go on from the furthest place: a window's last pages, and one snapshot. But
+// other prompts branch from a pinned one anywhere, and cannot add to it.
 std::vector<DiskCache::Wanted> DiskCache::find_on_disk(const Prefix& prefix, const std::vector<Presence>& held) const {
   const std::vector<PageFiles::Key> keys = keys_of(prefix);
   std::vector<Presence> anywhere = held;
@@ -257,7 +259,9 @@ std::vector<DiskCache::Wanted> DiskCache::find_on_disk(const Prefix& prefix, con
   for (int page = 0; page < end; ++page) {
     for (int group = 0; group <= kSnapshots; ++group) {
       const int first = group == kSnapshots ? end - 1 : pool_.first_needed(group, end * api::kPageTokens);
-      if (uses(group) && page >= first && !held[page][group]) wanted.push_back({page, {keys[page].prefix, group}});
+      const bool is_needed = page >= first || prefix.scope == PrefixTree::kPinned;
+      if (is_needed && anywhere[page][group] && !held[page][group])
+        wanted.push_back({page, {keys[page].prefix, group}});
     }
   }
   return wanted;
@@ -288,11 +292,25 @@ void DiskCache::read_into_pool(const Prefix& prefix, std::span<const Wanted> wan
     const auto& [page, key] = wanted[index];
     if (!await(reads[index % kReadsAhead], deadline_of(page))) return;
     const Buffer& buffer = (*buffers)[index % kReadsAhead];
-    if (!buffer.status.ok()) return note_fault(buffer.status.error());
+    if (!buffer.status.ok()) {
+      discard_damaged(wanted.subspan(std::min(index + kReadsAhead, wanted.size())));
+      return note_fault(buffer.status.error());
+    }
     cursor.move_to(page, true);
     if (!cursor.import_page(key.group, buffer.bytes)) return;
     ++read_;
   }
+}
+
+// Their pages are about to be computed, and only those that have no file will be written.
+void DiskCache::discard_damaged(std::span<const Wanted> files) {
+  readers_.post([this, all = std::vector(files.begin(), files.end())] {
+    std::vector<std::byte> bytes;
+    for (const auto& [page, key] : all) {
+      bytes.resize(memory_.page_bytes(key.group));
+      if (const Status read = options_.files->read(key, bytes); !read.ok()) note_fault(read.error());
+    }
+  });
 }
 
 std::shared_future<void> DiskCache::start_reading(std::function<void()> work) {

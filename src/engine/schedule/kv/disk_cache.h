@@ -80,6 +80,7 @@ class DiskCache {
   std::vector<Wanted> find_on_disk(const Prefix& prefix, const std::vector<Presence>& held) const;
   void read_into_pool(const Prefix& prefix, std::span<const Wanted> wanted,
                       const std::function<base::TimePoint(int page)>& deadline_of);
+  void discard_damaged(std::span<const Wanted> files);
   std::shared_future<void> start_reading(std::function<void()> work);
   bool await(const std::shared_future<void>& reading, base::TimePoint deadline);
 

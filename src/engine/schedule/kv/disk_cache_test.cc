@@ -123,6 +123,7 @@ TEST_F(DiskCacheTest, ABadFileIsAMissAndIsWrittenAnew) {
       [](const fs::path& path) { fs::resize_file(path, kFakePageFile + 1); },
       [&](const fs::path& path) { fs::copy_file(files()[0], path, fs::copy_options::overwrite_existing); },
       [&](const fs::path& path) { fs::rename(path, root / "moved"), fs::create_symlink(root / "moved", path); },
+      [&](const fs::path& path) { fs::remove(path), fs::create_symlink(root / "nothing", path); },
       [](const fs::path& path) { fs::remove(path), mkfifo(path.c_str(), 0600); },
       [](const fs::path& path) { fs::remove(path), fs::create_directory(path); }};
   run(five_pages);

@@ -3,11 +3,13 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <filesystem>
+#include <utility>
 #include <vector>
 
 #include "core/base/file.h"
@@ -84,7 +86,10 @@ std::string PageFiles::path_of(const Key& key) const {
   return fmt::format("{}/{:02x}.{}.kv", folder_, fmt::join(key.prefix, ""), key.group);
 }
 
-bool PageFiles::has(const Key& key) const { return access(path_of(key).c_str(), F_OK) == 0; }
+bool PageFiles::has(const Key& key) const {
+  struct stat facts = {};
+  return lstat(path_of(key).c_str(), &facts) == 0;
+}
 
 bool PageFiles::touch(const Key& key, Time used) const {
   const auto seconds = std::chrono::floor<std::chrono::seconds>(used);
@@ -133,13 +138,18 @@ Status PageFiles::make_room(int64_t bytes, Time used) {
   std::error_code error;
   if (fs::create_directory(folder_, error)) fs::permissions(folder_, fs::perms::owner_all, error);
   MISER_ASSIGN(std::vector<ListedPage> pages, list_pages(folder_));
-  const fs::space_info disk = fs::space(folder_, error);
-  if (error) return invalid("cannot find the free space of {}: {}", folder_, error.message());
+  struct statvfs disk = {};
+  if (statvfs(folder_.c_str(), &disk) != 0)
+    return invalid("cannot find the free space of {}: {}", folder_, std::generic_category().message(errno));
 
   int64_t taken = 0;
   for (const ListedPage& page : pages) taken += page.bytes;
-  const int64_t left_free = std::min(kMostDiskLeftFree, static_cast<int64_t>(disk.capacity / 20));
-  const int64_t limit = std::min(most_bytes_, taken + static_cast<int64_t>(disk.available) - left_free);
+  const int64_t left_free = std::min(kMostDiskLeftFree, static_cast<int64_t>(disk.f_blocks * disk.f_frsize / 20));
+  int64_t room = static_cast<int64_t>(disk.f_bavail * disk.f_frsize) - left_free;
+  // Some file systems state no number of inodes.
+  if (disk.f_files > 0 && bytes > 0 && std::cmp_less(disk.f_favail, room / bytes))
+    room = static_cast<int64_t>(disk.f_favail) * bytes;
+  const int64_t limit = std::min(most_bytes_, taken + room);
   const int64_t wanted = std::max(bytes, limit / kListingsPerFill);
   if (taken + bytes > limit) {
     std::ranges::sort(pages, {}, &ListedPage::used);

@@ -17,6 +17,8 @@ const std::map<std::string_view, std::string_view>& common_metric_names() {
       {"llamacpp:kv_cache_usage_ratio", "kv_usage"},
       {"llamacpp:prompt_seconds", "prefill_seconds"},
       {"miser_preemptions", "preemptions"},
+      {"miser_disk_pages_read", "disk_pages"},
+      {"miser_disk_pages_written", "disk_pages"},
       {"miser_cached_tokens", "cache_hits"},
       {"miser_prompt_tokens", "cache_queries"},
       {"vllm:num_requests_running", "running"},

@@ -7,7 +7,7 @@ let model = null;    // null while the chosen one cannot chat
 
 // What is being typed is prefilled, so that little is left to do when it is sent.
 const TYPING_PAUSE_MS = 150;
-const ahead = {allowed: false, timer: null, request: null, done: null};
+const ahead = {allowed: false, timer: null, request: null, done: null, refused: null};
 
 function waterfall({timings: t, served_by: by}) {
   const rate = t.predicted_n > 1 && t.predicted_ms > 0 ? `, ${((t.predicted_n - 1) * 1000 / t.predicted_ms).toFixed(0)} tokens/s` : "";
@@ -57,9 +57,11 @@ function messagesUpTo(turn) {
 async function prefillAhead() {
   if (!ahead.allowed || ahead.request || running || !input.value.trim()) return;
   const body = JSON.stringify({model, messages: messagesUpTo({question: input.value}), max_tokens: 0});
-  if (body === ahead.done) return;
+  const typed = input.value;
+  if (body === ahead.done || (ahead.refused && typed.startsWith(ahead.refused))) return;
   const {signal} = ahead.request = new AbortController();
-  await call("v1/chat/completions", {method: "POST", body, signal}).then(reply => reply.text()).catch(() => {});
+  const refusal = await call("v1/chat/completions", {method: "POST", body, signal}).then(reply => reply.text()).catch(error => error);
+  ahead.refused = refusal.status === 400 ? typed : null;  // it is too long, and more text will not help
   Object.assign(ahead, {request: null, done: body});
   if (!signal.aborted) prefillAhead();
 }
@@ -67,6 +69,7 @@ async function prefillAhead() {
 async function answer(turn) {
   clearTimeout(ahead.timer);
   ahead.request?.abort();
+  ahead.refused = null;
   const messages = messagesUpTo(turn);
   const [thoughts, text] = [element("p", ""), element("p", "assistant")];
   const reasoning = Object.assign(element("details", "", element("summary", "", "Reasoning"), thoughts), {hidden: true});

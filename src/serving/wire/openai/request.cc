@@ -271,6 +271,9 @@ Result<GenerationCall> read_generation(Endpoint endpoint, Field& fields, const S
   read_cache_scope(fields, call.envelope);
   read_speculation(fields, common, call.form);
   common.labels = read_labels(fields);
+  // This is how the Responses API asks for a prefill alone.
+  if (!relays && common.labels.value(Json::json_pointer("/prompt_cache_options/prewarm"), Json()) == true)
+    common.max_tokens = 0;
   read_text_rules(fields, common.output);
   read_unsupported(fields);
 
