@@ -22,6 +22,7 @@
 //
 // A block is 8 steps of 4 columns, and byte j of a lane belongs to column 4 * step + j (but see kRotates). The first
 // `low_bits` planes hold the low bits of steps 0, 1, ... from bit 0 up, and the others likewise hold the high bits.
+// Codes of six bits lie otherwise: see SixBitPlanes.
 namespace miser::compute {
 
 inline constexpr int kBlock = 32;

@@ -44,6 +44,30 @@ struct Planes {
   }
 };
 
+// Three planes that hold four steps of 6-bit codes. The first three steps are the planes' low bits. The top two bits of
+// each byte are chosen so that the planes, shifted and xored, give the fourth. That takes about half the instructions
+// of low and high planes.
+struct SixBitPlanes {
+  static constexpr uint32_t kMask = 0x3f3f3f3f;
+
+  template <class Word>
+  MISER_INLINE static Word fourth(Word a, Word b, Word c) {
+    return ((a >> 2) ^ (b >> 4) ^ (c >> 6)) & kMask;
+  }
+
+  MISER_INLINE static uint32_t join(const uint32_t (&steps)[kBlockSteps], int plane) {
+    const uint32_t* const four = steps + plane / 3 * 4;
+    const uint32_t missing = four[3] ^ fourth(four[0], four[1], four[2]);
+    return four[plane % 3] | (missing << (2 + plane % 3 * 2) & ~kMask);
+  }
+
+  template <class Plane>
+  MISER_INLINE static Bits take(const Plane& plane, int step) {
+    const int first = step / 4 * 3;
+    return step % 4 < 3 ? plane(first + step % 4) & kMask : fourth(plane(first), plane(first + 1), plane(first + 2));
+  }
+};
+
 // Walks the blocks of a panel. `vector` is 0 or 1, and `sub` counts the sub-blocks of the current block.
 template <Layout L>
 class BlockCursor {
@@ -111,11 +135,18 @@ class BlockCursor {
 
   // Four codes to a lane.
   MISER_INLINE Bits codes(int vector, int step) const {
-    Bits bits = Low::take(load<Bits>(plane(step / Low::kStepsPerPlane, vector)), step);
-    if constexpr (L.high_bits > 0)
-      bits |= High::take(load<Bits>(plane(L.low_bits + step / High::kStepsPerPlane, vector)), step);
+    const auto read = [&](int index) MISER_INLINE_LAMBDA { return load<Bits>(plane(index, vector)); };
+    if constexpr (kPlanes == 6) return SixBitPlanes::take(read, step);
+    Bits bits = Low::take(read(step / Low::kStepsPerPlane), step);
+    if constexpr (L.high_bits > 0) bits |= High::take(read(L.low_bits + step / High::kStepsPerPlane), step);
     if constexpr (L.levels) bits = look_up(kLevelTable.bytes, bits);
     return bits;
+  }
+
+  // A row's word of a plane, from its four codes in each step.
+  MISER_INLINE static uint32_t join(const uint32_t (&steps)[kBlockSteps], int plane) {
+    if constexpr (kPlanes == 6) return SixBitPlanes::join(steps, plane);
+    return plane < L.low_bits ? Low::join(steps, plane) : High::join(steps, plane - L.low_bits);
   }
 
   // The first of the four columns of a block that a row has in a step.
@@ -164,8 +195,7 @@ void pack_codes(const std::byte* source, const Panel& panel, int row) {
       }
       MISER_UNROLL
       for (int plane = 0; plane < Cursor::kPlanes; ++plane) {
-        store(cursor.plane(plane, row / kLanes) + 4 * (row % kLanes),
-              plane < L.low_bits ? Cursor::Low::join(steps, plane) : Cursor::High::join(steps, plane - L.low_bits));
+        store(cursor.plane(plane, row / kLanes) + 4 * (row % kLanes), Cursor::join(steps, plane));
       }
     }
   }

@@ -14,6 +14,8 @@ namespace miser::compute::MISER_ISA {
 // How far ahead of its use a weight is asked for, in each stream, for the first-level cache and for the second.
 inline constexpr int kNearBytes = 640;
 inline constexpr int kFarBytes = 3072;
+// With a few tokens, arithmetic takes about as long as reading, and a longer lead overlaps the two better.
+inline constexpr int kFewTokensBytes = 1536;
 
 // Where a dot product first adds two products in 16 bits, unsigned 8-bit codes would saturate if two neighbouring
 // activations summed to more than 128. The scale then allows for such sums too, which costs a fraction of a bit.
@@ -65,50 +67,79 @@ void quantize_activations(const float* in, int cols, Activations out, int stride
   }
 }
 
-// The scales of some vectors of a block.
+// Some vectors of a block, which are unpacked as they are used.
+template <Layout L>
+struct PackedVectors {
+  const BlockCursor<L>& block;
+  int first;
+
+  MISER_INLINE Bits codes(int v, int step) const { return block.codes(first + v, step); }
+  MISER_INLINE Float scale(int sub, int v) const { return block.scale(sub, first + v); }
+  MISER_INLINE Float offset(int v) const { return block.offset(first + v); }
+};
+
+// The same, unpacked once for many tokens.
 template <Layout L, int Vectors>
-struct BlockScales {
-  static constexpr int kSubBlocks = BlockCursor<L>::kSubBlocks;
-  static constexpr int kSteps = BlockCursor<L>::kSteps;
-
-  Float scales[kSubBlocks][Vectors];
-  Float offsets[Vectors];
-
-  MISER_INLINE BlockScales(const BlockCursor<L>& block, int first_vector) {
+class HeldVectors {
+ public:
+  MISER_INLINE explicit HeldVectors(PackedVectors<L> packed) {
+    MISER_UNROLL
+    for (int i = 0; i < Vectors * kBlockSteps; ++i)
+      codes_[i / kBlockSteps][i % kBlockSteps] = packed.codes(i / kBlockSteps, i % kBlockSteps);
     MISER_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       MISER_UNROLL
-      for (int sub = 0; sub < kSubBlocks; ++sub) scales[sub][v] = block.scale(sub, first_vector + v);
-      if constexpr (L.affine) offsets[v] = block.offset(first_vector + v);
+      for (int sub = 0; sub < BlockCursor<L>::kSubBlocks; ++sub) scales_[sub][v] = packed.scale(sub, v);
+      if constexpr (L.affine) offsets_[v] = packed.offset(v);
     }
   }
 
-  // Adds the block's products with some tokens to their sums. codes(vector, step) gives its weights.
-  template <int Tokens, class Codes>
-  MISER_INLINE void add(const Codes& codes, Activations in, float* __restrict sums) const {
+  MISER_INLINE Bits codes(int v, int step) const { return codes_[v][step]; }
+  MISER_INLINE Float scale(int sub, int v) const { return scales_[sub][v]; }
+  MISER_INLINE Float offset(int v) const { return offsets_[v]; }
+
+ private:
+  Bits codes_[Vectors][kBlockSteps];
+  Float scales_[BlockCursor<L>::kSubBlocks][Vectors];
+  Float offsets_[Vectors];
+};
+
+// Adds the products of a block's vectors with some tokens to their sums.
+template <Layout L, int Tokens, int Vectors, class Weights>
+MISER_INLINE void add_products(const Weights& weights, Activations in, float* __restrict sums) {
+  constexpr int kSteps = BlockCursor<L>::kSteps;
+  MISER_UNROLL
+  for (int sub = 0; sub < BlockCursor<L>::kSubBlocks; ++sub) {
+    Int dots[Tokens][Vectors];
+    const auto codes = [&](int v, int step) MISER_INLINE_LAMBDA { return weights.codes(v, sub * kSteps + step); };
+    block_dot<kCodeBits<L>, kSteps>(codes, in.codes + sub * L.sub_block, dots);
+    // The scales come only now, since the dot products need every register.
+    Float scales[Vectors];
+    Float offsets[Vectors];
     MISER_UNROLL
-    for (int sub = 0; sub < kSubBlocks; ++sub) {
-      Int dots[Tokens][Vectors];
-      const auto weights = [&](int v, int step) MISER_INLINE_LAMBDA { return codes(v, sub * kSteps + step); };
-      block_dot<kCodeBits<L>, kSteps>(weights, in.codes + sub * L.sub_block, dots);
+    for (int v = 0; v < Vectors; ++v) {
+      scales[v] = weights.scale(sub, v);
+      if constexpr (L.affine) offsets[v] = weights.offset(v);
+    }
+    MISER_UNROLL
+    for (int t = 0; t < Tokens; ++t) {
+      const Float scale = splat(in.terms[t].scale);
+      const Float term = splat(in.terms[t].sums[sub]);
       MISER_UNROLL
-      for (int t = 0; t < Tokens; ++t) {
-        const Float scale = splat(in.terms[t].scale);
-        const Float term = splat(in.terms[t].sums[sub]);
-        MISER_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          float* const at = sums + t * kPanelRows + v * kLanes;
-          const Float dot = to_float(dots[t][v]);
-          if constexpr (L.affine) {
-            store(at, multiply_add(term, offsets[v], multiply_add(dot * scale, scales[sub][v], load<Float>(at))));
-          } else {
-            store(at, multiply_add(multiply_add(dot, scale, term), scales[sub][v], load<Float>(at)));
-          }
+      for (int v = 0; v < Vectors; ++v) {
+        float* const at = sums + t * kPanelRows + v * kLanes;
+        const Float dot = to_float(dots[t][v]);
+        if constexpr (L.affine) {
+          store(at, multiply_add(term, offsets[v], multiply_add(dot * scale, scales[v], load<Float>(at))));
+        } else {
+          store(at, multiply_add(multiply_add(dot, scale, term), scales[v], load<Float>(at)));
         }
       }
     }
+    // Else g++ keeps these sums and their activations for the next sub-block or vector, and spills them.
+    if constexpr (Tokens > kTileTokens && L.sub_block < kBlock) asm volatile("" : : "r"(sums) : "memory");
   }
-};
+}
 
 MISER_INLINE Activations after(Activations in, int blocks) {
   return {in.codes + blocks * kCodeBytes, in.terms + blocks};
@@ -116,13 +147,13 @@ MISER_INLINE Activations after(Activations in, int blocks) {
 
 // Calls add(the block's weights, its activations) for each block of a panel.
 template <Layout L, class Add>
-MISER_INLINE void for_each_block(const PanelProduct& product, int tokens, const Add& add) {
+MISER_INLINE void for_each_block(const PanelProduct& product, int tokens, int near_bytes, const Add& add) {
   Activations in = product.quantized;
   BlockCursor<L> block(product.panel);
 #pragma GCC unroll 1
   for (int cols = product.panel.cols; cols > 0; cols -= kBlock, block.advance(), in = after(in, tokens)) {
     if constexpr (kStreamCache == Cache::second) block.template prefetch<Cache::second>(kFarBytes);
-    if (kStreamCache == Cache::first || tokens > 16) block.template prefetch<Cache::first>(kNearBytes);
+    if (kStreamCache == Cache::first || tokens > 16) block.template prefetch<Cache::first>(near_bytes);
     add(block, in);
   }
 }
@@ -130,10 +161,14 @@ MISER_INLINE void for_each_block(const PanelProduct& product, int tokens, const 
 // For a few tokens, each vector of codes is used as it is unpacked.
 template <Layout L, int Tokens>
 void multiply_few(const PanelProduct& product) {
+  // Where the registers cannot hold both vectors' dot products, the vectors take turns.
+  constexpr int kVectors = 2 * Tokens + 4 <= kRegisters ? 2 : 1;
   alignas(64) float sums[Tokens * kPanelRows] = {};
-  for_each_block<L>(product, Tokens, [&](const BlockCursor<L>& block, Activations in) MISER_INLINE_LAMBDA {
-    const auto codes = [&](int v, int step) MISER_INLINE_LAMBDA { return block.codes(v, step); };
-    BlockScales<L, 2>(block, 0).template add<Tokens>(codes, in, sums);
+  constexpr int kLead = Tokens == 1 ? kNearBytes : kFewTokensBytes;
+  for_each_block<L>(product, Tokens, kLead, [&](const BlockCursor<L>& block, Activations in) MISER_INLINE_LAMBDA {
+    MISER_UNROLL
+    for (int vector = 0; vector < 2; vector += kVectors)
+      add_products<L, Tokens, kVectors>(PackedVectors<L>{block, vector}, in, sums + vector * kLanes);
   });
   MISER_UNROLL
   for (int i = 0; i < Tokens * kPanelRows; i += kLanes) store(product.sums + i, load<Float>(sums + i));
@@ -144,30 +179,25 @@ void multiply_many(const PanelProduct& product) {
   const int tokens = product.tokens;
   float* const sums = product.sums;
   for (int i = 0; i < tokens * kPanelRows; i += kLanes) store(sums + i, Float{});
-  for_each_block<L>(product, tokens, [&](const BlockCursor<L>& block, Activations first) MISER_INLINE_LAMBDA {
+  for_each_block<L>(product, tokens, kNearBytes,
+                    [&](const BlockCursor<L>& block, Activations first) MISER_INLINE_LAMBDA {
 #pragma GCC unroll 1
-    for (int vector = 0; vector < 2; vector += kTileVectors) {
-      Bits held[kTileVectors][kBlockSteps];
-      MISER_UNROLL
-      for (int i = 0; i < kTileVectors * kBlockSteps; ++i) {
-        held[i / kBlockSteps][i % kBlockSteps] = block.codes(vector + i / kBlockSteps, i % kBlockSteps);
-      }
-      const auto codes = [&](int v, int step) MISER_INLINE_LAMBDA { return held[v][step]; };
-      const BlockScales<L, kTileVectors> scales(block, vector);
-
-      Activations in = first;
-      float* at = sums + vector * kLanes;
-      const auto take = [&]<int Tokens>() MISER_INLINE_LAMBDA {
-        scales.template add<Tokens>(codes, in, at);
-        in = after(in, Tokens);
-        at += Tokens * kPanelRows;
-      };
+                      for (int vector = 0; vector < 2; vector += kTileVectors) {
+                        const HeldVectors<L, kTileVectors> held({block, vector});
+                        Activations in = first;
+                        float* at = sums + vector * kLanes;
+                        const auto take = [&]<int Tokens>() MISER_INLINE_LAMBDA {
+                          add_products<L, Tokens, kTileVectors>(held, in, at);
+                          in = after(in, Tokens);
+                          at += Tokens * kPanelRows;
+                        };
 #pragma GCC unroll 1
-      for (int tiles = tokens / kTileTokens; tiles > 0; --tiles) take.template operator()<kTileTokens>();
-      if (kTileTokens > 2 && (tokens & 2) != 0) take.template operator()<2>();
-      if (kTileTokens > 1 && (tokens & 1) != 0) take.template operator()<1>();
-    }
-  });
+                        for (int tiles = tokens / kTileTokens; tiles > 0; --tiles)
+                          take.template operator()<kTileTokens>();
+                        if (kTileTokens > 2 && (tokens & 2) != 0) take.template operator()<2>();
+                        if (kTileTokens > 1 && (tokens & 1) != 0) take.template operator()<1>();
+                      }
+                    });
 }
 
 template <Layout L>
@@ -175,9 +205,10 @@ void multiply_codes(const PanelProduct& product) {
   static_assert(kTileTokens == 1 || kTileTokens == 2 || kTileTokens == 4);
   if (product.tokens == 1) return multiply_few<L, 1>(product);
   if constexpr (kTileVectors == 1 && kTileTokens == 4) {
-    if (product.tokens == 2) return multiply_few<L, 2>(product);
-    if (product.tokens == 3) return multiply_few<L, 3>(product);
-    if (product.tokens == 4) return multiply_few<L, 4>(product);
+    static constexpr void (*kFew[])(const PanelProduct&) = {multiply_few<L, 2>, multiply_few<L, 3>, multiply_few<L, 4>,
+                                                            multiply_few<L, 5>, multiply_few<L, 6>, multiply_few<L, 7>,
+                                                            multiply_few<L, 8>};
+    if (product.tokens <= 8) return kFew[product.tokens - 2](product);
   }
   multiply_many<L>(product);
 }
