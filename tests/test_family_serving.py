@@ -4,6 +4,7 @@ import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -53,18 +54,20 @@ def test_a_served_reply_is_the_same_batched_and_cached(serve, name):
         assert [cached(reply) for reply in replies] == [128] * 3
 
 
+def schedule(build_dir, folder, jobs, *draft):
+    command = [build_dir / "schedule_replies", folder, *draft]
+    result = json.loads(subprocess.check_output(command, input=json.dumps(jobs).encode()))
+    return result["preemptions"], result["replies"]
+
+
+def bits(replies):
+    return [(reply["tokens"], reply["logprobs"]) for reply in replies]
+
+
 @pytest.mark.parametrize("name", ["llama", "mistral-window", "qwen2", "qwen3", *FAMILIES])
 def test_a_reply_is_the_same_preempted_and_speculated(build_dir, tmp_path, name):
     folder = language_model(tmp_path, **(VARIANTS | FAMILIES)[name] | {"vocab_size_per_layer_input": ROWS})
-
-    def scheduled(jobs, *draft):
-        command = [build_dir / "schedule_replies", folder, *draft]
-        result = json.loads(subprocess.check_output(command, input=json.dumps(jobs).encode()))
-        return result["preemptions"], result["replies"]
-
-    def bits(replies):
-        return [(reply["tokens"], reply["logprobs"]) for reply in replies]
-
+    scheduled = partial(schedule, build_dir, folder)
     jobs = [{"prompt": prompt, "max_tokens": 200} for prompt in PROMPTS]
     _, alone = scheduled([job | {"after_steps": 1000 * i} for i, job in enumerate(jobs)])
     guesses = [[0 if at % 12 == 11 else token for at, token in enumerate(reply["tokens"])] for reply in alone]
@@ -76,6 +79,22 @@ def test_a_reply_is_the_same_preempted_and_speculated(build_dir, tmp_path, name)
         assert preemptions > 0 and (replies[2]["cached"] > 0) == cache
         assert all(reply["accepted"] > 0 for reply in replies)
         assert draft or all(reply["drafts"] > reply["accepted"] for reply in replies)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral-window", "qwen3.5"])
+def test_a_reply_is_the_same_drafted_from_excerpts_and_with_a_shortlist(build_dir, tmp_path, name):
+    """The prompts do not fit the draft model's context. At temperature 0 it has a shortlist."""
+    folder = language_model(tmp_path, **(VARIANTS | FAMILIES)[name])
+    jobs = [
+        {"prompt": PREFIX + PREFIX[::-1] + prompt[20:], "max_tokens": 70, "temperature": temperature, "cache": True}
+        for prompt, temperature in zip(PROMPTS, (0, 0, 0.5), strict=True)
+    ]
+    _, plain = schedule(build_dir, folder, jobs)
+    speculated = [job | {"prediction": []} for job in jobs]
+    _, looked_up = schedule(build_dir, folder, speculated)
+    _, drafted = schedule(build_dir, folder, speculated, folder, "300")
+    assert bits(drafted) == bits(plain)
+    assert sum(reply["accepted"] for reply in drafted) > sum(reply["accepted"] for reply in looked_up)
 
 
 def test_an_image_is_refused(serve):

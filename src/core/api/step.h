@@ -36,6 +36,7 @@ struct Sampling {
   std::vector<TokenId> banned;
   int top_logprobs = -1;     // -1: no log-probabilities; 0: only the sampled token's
   int prompt_logprobs = -1;  // likewise, for the prompt's own tokens
+  int position_offset = 0;   // added to the position of a draw, so that an excerpt draws as its whole text does
 };
 
 // Bit t % 64 of word t / 64 says whether token t may be sampled. It acts with the bans. nullptr allows all.
@@ -83,6 +84,8 @@ struct SequenceStep {
   std::span<const TokenMask> masks;  // for each output, or empty
   StateUse state;                    // if the model has recurrent layers
   std::span<const TokenId> given;    // the first outputs sample nothing, and score these tokens of the prompt
+  // For drafts only. To read less of the output head, a back end may treat tokens that are not in it as impossible.
+  TokenMask shortlist = nullptr;
 
   std::span<const EmbeddingRows> embeddings;             // by position. They may reach beyond this step's rows
   int second_segment = std::numeric_limits<int>::max();  // the position where a pair's second text starts

@@ -103,7 +103,7 @@ TEST_P(Linear, ARowIsTheSameInAnyBatchAndOnAnyThreads) {
     std::vector<Floats> inputs(131);
     for (Floats& row : inputs) row = normal(256);
     const auto together = multiply(*tested(3), parts, inputs);
-    for (const int count : {1, 2, 3, 5, 9}) {
+    for (const int count : {1, 2, 3, 4, 5, 6, 7, 8, 9, 11}) {
       EXPECT_EQ(multiply(*tested(1), parts, {inputs.end() - count, inputs.end()}),
                 std::vector(together.end() - count, together.end()))
           << facts.name << ", " << count << " tokens";
@@ -212,6 +212,45 @@ TEST_P(Linear, TheBestLogitIsFreeOfActivationRounding) {
   EXPECT_EQ(result.outputs[0].chosen.token, best);
   EXPECT_NEAR(rows_of(*backend, logits, 1, 300)[0][best], exact[best], rounding);
   EXPECT_GT(std::abs(multiply(*tested(), parts, inputs)[0][best] - exact[best]), rounding);
+}
+
+TEST_P(Linear, AHeadWithAShortlistScoresItsTokensAsBeforeAndLeavesFarOnesOut) {
+  MISER_CPU_ONLY;
+  constexpr int kTokens = 300;
+  const std::array parts = {matrix(TensorType::q8_0, kTokens, 64)};
+  const auto backend = tested();
+  const Matrix head = *backend->load_matrix(parts);
+  const Buffer in = buffer_of(*backend, {normal(64), normal(64)});
+  const Buffer logits = *backend->create_buffer(2, kTokens);
+  const api::Sampling sampling = {.temperature = 0, .logit_bias = {{100, 1e6}}, .banned = {5}, .top_logprobs = 0};
+  const std::array token = {0};
+  api::StepResult result;
+  const auto logits_with = [&](api::TokenMask first, api::TokenMask second, float cap = 0) {
+    api::StepPlan plan;
+    for (const api::TokenMask shortlist : {first, second})
+      plan.sequences.push_back({.tokens = token, .outputs = 1, .sampling = &sampling, .shortlist = shortlist});
+    backend->begin(plan);
+    backend->keep_output_rows({in});
+    backend->linear(in, head, std::nullopt, logits);
+    backend->sample(logits, kTokens, cap);
+    backend->finish(result);
+    return rows_of(*backend, logits, 2, kTokens);
+  };
+  const std::array<uint64_t, 5> low = {1 << 5, uint64_t{1} << (100 - 64)};
+  const std::array<uint64_t, 5> high = {0, 0, 0, 0, uint64_t{1} << (299 - 256)};
+  const auto whole = logits_with(nullptr, nullptr);
+  EXPECT_EQ(logits_with(low.data(), nullptr), whole);
+
+  const auto cut = logits_with(low.data(), high.data());
+  for (const auto& [row, listed] : {std::pair(0, 5), {0, 100}, {1, 299}}) {
+    // Other tokens are the best now, and so are scored again without rounding.
+    EXPECT_NEAR(cut[row][listed], whole[row][listed], 0.02 * std::ranges::max(whole[row])) << listed;
+  }
+  for (const int far : {32, 95, 128, 287}) EXPECT_EQ(cut[0][far], -FLT_MAX) << far;
+  EXPECT_EQ(result.outputs[0].chosen.token, 100);
+  EXPECT_TRUE(std::isfinite(result.outputs[0].chosen.logprob));
+  EXPECT_FLOAT_EQ(logits_with(low.data(), high.data(), 30)[0][32], -30);
+  EXPECT_EQ(result.outputs[0].chosen.token, 100);
 }
 
 TEST_P(Linear, NormMatchesTheReference) {

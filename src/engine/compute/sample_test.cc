@@ -93,6 +93,13 @@ TEST_P(Sample, DrawsWhatTheReferenceDraws) {
   }
 }
 
+TEST_P(Sample, AnExcerptDrawsAsItsWholeTextDoes) {
+  const Floats logits = normal(500);
+  const auto whole = draw(*tested(), logits, {.seed = 3}, 8, std::vector<api::TokenId>(40));
+  const auto excerpt = draw(*tested(), logits, {.seed = 3, .position_offset = 30}, 8, std::vector<api::TokenId>(10));
+  for (size_t i = 0; i < whole.size(); ++i) EXPECT_EQ(excerpt[i].chosen.token, whole[i].chosen.token);
+}
+
 TEST_P(Sample, FollowsTheDistribution) {
   constexpr int kDraws = 4000;
   const Floats odds = {0.5F, 0.05F, 0.3F, 0.15F};

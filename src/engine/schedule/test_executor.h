@@ -125,7 +125,7 @@ class FakeExecutor : public api::Executor {
   template <class Read>
   api::Sampled sample(int known, const api::Sampling& sampling, const Read& read) const {
     constexpr uint64_t kOddMultiplier = 0x9e3779b97f4a7c15;
-    uint64_t hash = (sampling.temperature > 0 ? sampling.seed : 0) * kOddMultiplier + known;
+    uint64_t hash = (sampling.temperature > 0 ? sampling.seed : 0) * kOddMultiplier + known + sampling.position_offset;
     for (int group = 0; group < groups() + (states_.empty() && !limits_.whole_sequences ? 0 : 1); ++group) {
       for (int position = first_attended(group, known - 1); position < known; ++position) {
         hash = (hash ^ (hash >> 29) ^ static_cast<uint64_t>(read(group, position))) * kOddMultiplier;

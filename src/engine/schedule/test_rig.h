@@ -37,6 +37,10 @@ class TimedExecutor : public FakeExecutor {
   void run(const api::StepPlan& plan, api::StepResult& result) override {
     FakeExecutor::run(plan, result);
     result.interrupted = false;
+    for (const api::SequenceStep& step : plan.sequences) {
+      rows += step.rows();
+      shortlists += step.shortlist != nullptr ? 1 : 0;
+    }
     const double noise = std::uniform_real_distribution(0.93, 1.07)(random_);
     now_ += std::chrono::duration_cast<base::Duration>(slowness * noise * true_time(StepShape::of(plan)));
   }
@@ -46,6 +50,8 @@ class TimedExecutor : public FakeExecutor {
   }
 
   double slowness;
+  int rows = 0;
+  int shortlists = 0;
 
  private:
   base::TimePoint& now_;

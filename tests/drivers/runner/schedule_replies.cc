@@ -1,10 +1,11 @@
-// schedule_replies MODEL [DRAFT] runs the scheduler over real models, two sequences at a time. The clock is virtual and
-// further rows are nearly free, so every machine makes the same choices. It reads and writes JSON:
+// schedule_replies MODEL [DRAFT [CONTEXT]] runs the scheduler over real models, two sequences at a time. The clock is
+// virtual and further rows are nearly free, so every machine makes the same choices. It reads and writes JSON:
 //
 //   [{"prompt": IDS, "max_tokens": N, "after_steps": N, "flex": BOOL, "cache": BOOL, "prediction": IDS}]
 //   {"preemptions": N, "replies": [{"tokens": IDS, "logprobs": [NUMBER], "cached": N, "drafts": N, "accepted": N}]}
 //
-// Only a job with a prediction, which may be empty, is speculated.
+// Only a job with a prediction, which may be empty, is speculated. A job may have a "temperature". CONTEXT is the
+// draft model's.
 
 #include <iostream>
 
@@ -20,6 +21,8 @@ namespace {
 
 using Tokens = std::vector<api::TokenId>;
 
+constexpr int kContext = 400;
+
 base::TimePoint now{std::chrono::hours(1)};
 
 struct TimedModel final : api::Executor {
@@ -34,13 +37,13 @@ struct TimedModel final : api::Executor {
     now += row_time * (40 + schedule::StepShape::of(plan).rows);
   }
 
-  Status load(const std::string& path, int row_microseconds) {
+  Status load(const std::string& path, int row_microseconds, int context = kContext) {
     MISER_ASSIGN(const auto checkpoint, weights::Checkpoint::open(path));
     MISER_ASSIGN(auto backend, compute::make_cpu_backend("auto", 2));
     MISER_ASSIGN(model,
                  model::Model::load(
                      checkpoint, std::move(backend),
-                     {.quant = weights::TensorType::q8_0, .context = 400, .max_sequences = 2, .step_tokens = 48}));
+                     {.quant = weights::TensorType::q8_0, .context = context, .max_sequences = 2, .step_tokens = 48}));
     row_time = std::chrono::microseconds(row_microseconds);
     cost = schedule::warm_up(*this, schedule::WarmUp::calibrate, [] { return now; }).value();
     return {};
@@ -48,12 +51,13 @@ struct TimedModel final : api::Executor {
 };
 
 void add_job(const Json& given, api::SequenceId id, schedule::Scheduler& scheduler, schedule::Speculator& speculator) {
-  const schedule::Job job = {.prompt = given["prompt"].get<Tokens>(),
-                             .max_tokens = given["max_tokens"],
-                             .sampling = {.seed = 1, .top_logprobs = 0},
-                             .tier = given.value("flex", false) ? api::Tier::flex : api::Tier::standard,
-                             .scope = given.value("cache", false) ? "all" : "",
-                             .received = now};
+  const schedule::Job job = {
+      .prompt = given["prompt"].get<Tokens>(),
+      .max_tokens = given["max_tokens"],
+      .sampling = {.temperature = given.value("temperature", 1.0F), .seed = 1, .top_logprobs = 0},
+      .tier = given.value("flex", false) ? api::Tier::flex : api::Tier::standard,
+      .scope = given.value("cache", false) ? "all" : "",
+      .received = now};
   MISER_CHECK(!scheduler.add(id, job, now));
   if (given.contains("prediction"))
     speculator.add(id, schedule::Speculator::sources(job, given["prediction"].get<Tokens>(), false));
@@ -73,7 +77,7 @@ Status run(std::span<char*> paths) {
   std::optional<schedule::DraftModel> draft;
   MISER_TRY(main.load(paths[0], 500));
   if (paths.size() > 1) {
-    MISER_TRY(small.load(paths[1], 10));
+    MISER_TRY(small.load(paths[1], 10, paths.size() > 2 ? std::stoi(paths[2]) : kContext));
     draft.emplace(small, small.cost, [] { return now; });
   }
   schedule::Scheduler scheduler(main.limits(), {.max_sequences = 2}, main.cost);

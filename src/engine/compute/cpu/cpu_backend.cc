@@ -228,6 +228,8 @@ class CpuBackend final : public Backend {
     auto* const head = ops_.empty() ? nullptr : std::get_if<LinearOp>(&ops_.back());
     if (head != nullptr && head->product.out.data == buffer.data) {
       head->is_head = true;
+      list_head_panels(*head->matrix, rows_, tokens, head_panels_);
+      head->panels = head_panels_;
       op.head = head->product.bias == nullptr && head->matrix->rounds_activations() ? head->matrix : nullptr;
       op.head_input = head->product.in;
     }
@@ -413,6 +415,7 @@ class CpuBackend final : public Backend {
   std::vector<Op> ops_;
   std::array<std::optional<Rope>, 2> table_ropes_;  // what rope_tables_ will hold
   size_t output_count_ = 0;
+  std::vector<int> head_panels_;
 
   std::vector<OpCost>* costs_ = nullptr;
   std::vector<base::TimePoint> ends_;  // of each op

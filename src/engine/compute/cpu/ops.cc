@@ -63,6 +63,19 @@ struct Costing {
 
 OpCost cost_of(const Op& op) { return std::visit(Costing(), op); }
 
+void list_head_panels(const PackedMatrix& head, std::span<const Row> rows, int tokens, std::vector<int>& panels) {
+  constexpr int kWord = 64;  // a multiple of any panel's rows
+  const int height = head.panel_rows();
+  panels.clear();
+  panels.reserve(divide_up(tokens, height));
+  if (!std::ranges::all_of(rows, [](const Row& row) { return row.sequence->shortlist != nullptr; })) return;
+  for (int first = 0; first < tokens; first += height) {
+    const uint64_t bits = ((uint64_t{1} << height) - 1) << first % kWord;
+    const auto wants = [&](const Row& row) { return (row.sequence->shortlist[first / kWord] & bits) != 0; };
+    if (std::ranges::any_of(rows, wants)) panels.push_back(first / height);
+  }
+}
+
 void OpRunner::operator()(const EmbedOp& op) const {
   for_rows(pool, std::ssize(op.rows), op.out.width,
            [&](int r) { op.table->read_row(op.rows[r].token(), op.out.row(r)); });
@@ -124,6 +137,13 @@ void OpRunner::operator()(const AddRowsOp& op) const {
     std::transform(op.sum.row(r), op.sum.row(r) + op.sum.width, &op.table[index * op.sum.width], op.sum.row(r),
                    std::plus());
   });
+}
+
+void OpRunner::operator()(const LinearOp& op) const {
+  const auto& [matrix, product, is_head, panels] = op;
+  for (int r = 0; !panels.empty() && r < product.rows; ++r)
+    std::fill_n(product.out.row(r), product.out.width, kExcluded);
+  matrix->multiply(product, blocks, pool, panels);
 }
 
 void OpRunner::operator()(const RopeTableOp& op) const {

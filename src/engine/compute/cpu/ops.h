@@ -2,6 +2,7 @@
 
 #include <span>
 #include <variant>
+#include <vector>
 
 #include "engine/compute/cpu/delta_net.h"
 #include "engine/compute/cpu/kv_cache.h"
@@ -80,7 +81,8 @@ struct AddRowsOp {
 struct LinearOp {
   const PackedMatrix* matrix;
   PackedMatrix::Product product;
-  bool is_head;  // its result is sampled
+  bool is_head;                 // its result is sampled
+  std::span<const int> panels;  // of a head, those with a token of a shortlist; empty for all
 };
 
 // The cosines and sines for KvWrite, which all layers with the same rotation share.
@@ -132,13 +134,17 @@ struct OpRunner {
   void operator()(const GateOp& op) const;
   void operator()(const MoeOp& op) const { moe_runner.run(op, pool); }
   void operator()(const DeltaNetOp& op) const { DeltaNet::run(op, delta_nets, pool); }
-  void operator()(const LinearOp& op) const { op.matrix->multiply(op.product, blocks, pool); }
+  void operator()(const LinearOp& op) const;
   void operator()(const RopeTableOp& op) const;
   void operator()(const KvWrite& op) const { op.run(kernels, pool); }
   void operator()(const AttentionOp& op) const { attention.run(op, pool); }
   void operator()(const KeepRowsOp& op) const;
   void operator()(const SampleOp& op) const;
 };
+
+// The panels of `head` that have one of the first `tokens` tokens on some row's shortlist. None if a row has no
+// shortlist.
+void list_head_panels(const PackedMatrix& head, std::span<const Row> rows, int tokens, std::vector<int>& panels);
 
 // The op's name and the work that it must do.
 OpCost cost_of(const Op& op);

@@ -110,11 +110,12 @@ int64_t PackedMatrix::bytes() const {
 void PackedMatrix::read_row(int row, float* out) const {
   MISER_CHECK(runs_.size() == 1 && !gated_ && row >= 0 && row < outputs_);
   const Run& run = runs_[0];
-  const int height = 2 * kernels_->lanes;
-  run.type->unpack(panel(run, row / height), row % height, out);
+  run.type->unpack(panel(run, row / panel_rows()), row % panel_rows(), out);
 }
 
-void PackedMatrix::multiply(const Product& product, Activations blocks, base::ThreadPool& pool) const {
+void PackedMatrix::multiply(const Product& product, Activations blocks, base::ThreadPool& pool,
+                            std::span<const int> only) const {
+  MISER_CHECK(only.empty() || (runs() == 1 && !gated_));
   const int64_t chunks = divide_up(product.rows, kChunkTokens);
   const auto chunk_size = static_cast<int>(divide_up(product.rows, chunks));
   const auto chunk_from = [&](int first) {
@@ -138,10 +139,11 @@ void PackedMatrix::multiply(const Product& product, Activations blocks, base::Th
                       std::min(columns, inputs_ - column));
       });
     }
-    const int64_t count = panels(run);
+    const int64_t count = only.empty() ? panels(run) : std::ssize(only);
     pool.parallel_for(chunks * count, [&](int64_t item) {
       const int first = static_cast<int>(item / count) * chunk_size;
-      multiply_panel(run, item % count, chunk_from(first), blocks_from(blocks, first));
+      const int64_t index = only.empty() ? item % count : only[item % count];
+      multiply_panel(run, index, chunk_from(first), blocks_from(blocks, first));
     });
   }
 }

@@ -37,8 +37,11 @@ class PackedMatrix {
   void read_row(int row, float* out) const;
   bool rounds_activations() const { return runs_[0].type->quantize != nullptr; }
 
-  // `blocks` has room for every row of the input.
-  void multiply(const Product& product, Activations blocks, base::ThreadPool& pool) const;
+  // `blocks` has room for every row of the input. Given `only` some panels of a matrix of one part, it leaves the other
+  // outputs as they are.
+  void multiply(const Product& product, Activations blocks, base::ThreadPool& pool,
+                std::span<const int> only = {}) const;
+  int panel_rows() const { return 2 * kernels_->lanes; }
 
   // The pieces of multiply(), for a chunk of at most kChunkTokens rows. Each run is of one type, and needs the one
   // before it finished. Its rows are all rounded, into `blocks`, before any of its panels is multiplied.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <limits>
 #include <numeric>
 
 #include "engine/compute/cpu/workspace.h"
@@ -12,8 +11,6 @@
 namespace miser::compute {
 namespace {
 
-// The score of banned tokens and of padding. It is finite, so that only a broken model looks broken.
-constexpr float kExcluded = std::numeric_limits<float>::lowest();
 constexpr float kLowestScore = kExcluded / 2;
 
 constexpr auto kBetter = [](const auto& a, const auto& b) {
@@ -50,7 +47,7 @@ api::Sampled Sampler::sample(const Row& row) {
   float* const unmasked = logits_;
   row.mask() == nullptr ? refresh_changed_runs() : use_masked_copy(row.mask());
   api::Sampled result;
-  result.chosen.token = draw(sampling, uniform_draw(sampling.seed, row.position + 1));
+  result.chosen.token = draw(sampling, uniform_draw(sampling, row.position + 1));
   logits_ = unmasked;
   std::for_each(changes_.rbegin(), changes_.rend(), [&](Change changed) { logits_[changed.token] = changed.logit; });
   if (sampling.top_logprobs >= 0) {

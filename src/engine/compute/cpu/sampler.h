@@ -1,11 +1,15 @@
 #pragma once
 
+#include <limits>
 #include <vector>
 
 #include "engine/compute/cpu/kernels.h"
 #include "engine/compute/rows.h"
 
 namespace miser::compute {
+
+// The score of banned tokens and of padding. It is finite, so that only a broken model looks broken.
+inline constexpr float kExcluded = std::numeric_limits<float>::lowest();
 
 // Samples as api::Sampling defines it, without sorting the vocabulary. One vector pass finds the largest logit of each
 // run of kLogitRun, and the rest skips every run that cannot matter. One thread uses a Sampler.

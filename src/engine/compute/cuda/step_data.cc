@@ -121,7 +121,7 @@ const Draw* StepData::put_draws(const api::StepPlan& plan) {
         continue;
       }
       Draw& draw = draws_.emplace_back(shared);
-      draw.uniform = static_cast<float>(uniform_draw(sequence.sampling->seed, seen));
+      draw.uniform = static_cast<float>(uniform_draw(*sequence.sampling, seen));
       const int end = std::min(shared.history.size, seen);
       const int skipped = std::max(0, end - sequence.sampling->penalty_window);
       if (shared.history.data != nullptr) draw.history = {shared.history.data + skipped, end - skipped};

@@ -62,7 +62,7 @@ api::TokenId draw(std::span<const float> scores, const Row& row) {
   }
 
   std::sort(kept.begin(), kept.end());
-  double left = uniform_draw(sampling.seed, row.position + 1) * mass(kept);
+  double left = uniform_draw(sampling, row.position + 1) * mass(kept);
   for (const api::TokenId token : kept) {
     left -= weight(token);
     if (left < 0) return token;

@@ -15,6 +15,12 @@ constexpr int kMostLag = api::kMaxDraftTokens + 2;
 // The share of a reply's remaining time that a draft model may be expected to save.
 constexpr double kLikelySaving = 0.25;
 
+// An excerpt has so many tokens from the start of a sequence, where the task is set, and from its end. Lookup still
+// copies from all of it, so reading the rest saves only a little more of the reply's time.
+constexpr int kExcerptStart = 96;
+constexpr int kExcerptEnd = 32;
+constexpr double kSavingOfWholeText = 0.08;
+
 // When drafts have been too poor to pay, one is made this seldom, to notice if they get better.
 constexpr int kRetryAfterSteps = 16;
 constexpr float kHopefulChance = 0.8F;
@@ -46,9 +52,9 @@ void DraftModel::propose(std::span<const Target> targets, StepShape step, Second
   int rows = 0;
   drafting_.clear();
   for (const Target& target : targets) {
-    Mirror* const mirror = update_mirror(*target.sequence);
-    const Seconds worth = kLikelySaving * latency.tokens_to_come(*target.sequence) * step_time / step.rows;
-    if (mirror == nullptr || !catch_up(*mirror, worth, time_left)) continue;
+    const Seconds time_to_come = latency.tokens_to_come(*target.sequence) * step_time / step.rows;
+    Mirror* const mirror = update_mirror(*target.sequence, time_to_come);
+    if (mirror == nullptr || !catch_up(*mirror, kLikelySaving * time_to_come, time_left)) continue;
     rows += mirror->certain - mirror->computed;
     if (rows > limits.step_tokens || std::ssize(drafting_) == limits.step_outputs) break;
     drafting_.push_back({target, mirror});
@@ -56,38 +62,72 @@ void DraftModel::propose(std::span<const Target> targets, StepShape step, Second
   draft_tokens(step, step_time + time_left, latency);
 }
 
-// Drops the rejected draft tokens and adds the sequence's new tokens. nullptr if the model cannot take them.
-DraftModel::Mirror* DraftModel::update_mirror(const Sequence& sequence) {
+// nullptr if the model cannot take the sequence's tokens. `time_to_come` is what its reply would take without drafts.
+DraftModel::Mirror* DraftModel::update_mirror(const Sequence& sequence, Seconds time_to_come) {
   if (!sequence.job().embeddings.empty()) return nullptr;  // they are of the large model's space
   const auto [entry, is_new] = mirrors_.try_emplace(sequence.id());
   Mirror& mirror = entry->second;
-  const auto news = sequence.first(sequence.num_tokens()).subspan(mirror.certain);
-  const auto lacks = [&](api::TokenId token) { return token >= executor_.limits().vocabulary; };
-  if (sequence.num_tokens() + api::kMaxDraftTokens > context_ || std::ranges::any_of(news, lacks)) {
-    forget(sequence.id());
-    return nullptr;
+  const auto news = sequence.first(sequence.num_tokens()).subspan(mirror.certain + mirror.skipped());
+  if (std::ranges::none_of(news, [&](api::TokenId token) { return lacks(token); }) &&
+      (is_new ? start_mirror(mirror, sequence, time_to_come) : extend_mirror(mirror, news))) {
+    mirror.lease.publish(std::span(mirror.tokens).first(mirror.computed));
+    mirror.lease.slide_to(mirror.computed);
+    if (mirror.lease.reach() > mirror.computed) return &mirror;
   }
-  if (is_new) {
-    mirror.scope = sequence.job().scope;
-    mirror.prompt_tokens = sequence.num_prompt();
-    mirror.sampling = sequence.job().sampling;
-    mirror.sampling.top_logprobs = 0;
-    std::erase_if(mirror.sampling.banned, lacks);
-    std::erase_if(mirror.sampling.logit_bias, [&](const api::TokenBias& bias) { return lacks(bias.token); });
-    mirror.lease = PageLease(pool_, std::min(context_, sequence.max_length() + api::kMaxDraftTokens), mirror.scope);
-    mirror.computed = mirror.lease.adopt(sequence.first(sequence.num_tokens() - 1), 0);
-  } else {
-    const auto right = std::ranges::mismatch(news, std::span(mirror.tokens).subspan(mirror.certain)).in1 - news.begin();
-    mirror.computed = std::min({mirror.computed, mirror.certain + static_cast<int>(right), sequence.num_tokens() - 1});
-  }
-  mirror.tokens.resize(mirror.certain);
-  mirror.tokens.insert(mirror.tokens.end(), news.begin(), news.end());
-  mirror.certain = sequence.num_tokens();
-  mirror.lease.publish(sequence.first(mirror.computed));
-  mirror.lease.slide_to(mirror.computed);
-  if (mirror.lease.reach() > mirror.computed) return &mirror;
   forget(sequence.id());
   return nullptr;
+}
+
+// This and the next return whether the model's context has room for a draft.
+bool DraftModel::start_mirror(Mirror& mirror, const Sequence& sequence, Seconds time_to_come) {
+  const int skipped = tokens_to_skip(sequence, time_to_come);
+  mirror.certain = sequence.num_tokens() - skipped;
+  if (!has_room_after(mirror.certain)) return false;
+  mirror.scope = sequence.job().scope;
+  mirror.prompt_tokens = std::max(std::min(sequence.num_prompt(), kExcerptStart), sequence.num_prompt() - skipped);
+  mirror.sampling = sequence.job().sampling;
+  mirror.sampling.top_logprobs = 0;
+  mirror.sampling.position_offset = skipped;
+  std::erase_if(mirror.sampling.banned, [&](api::TokenId token) { return lacks(token); });
+  std::erase_if(mirror.sampling.logit_bias, [&](const api::TokenBias& bias) { return lacks(bias.token); });
+
+  const std::span<const api::TokenId> all = sequence.first(sequence.num_tokens());
+  mirror.shortlist = Shortlist(executor_.limits().vocabulary, mirror.sampling, all.first(sequence.num_prompt()));
+  mirror.shortlist.add_reply(all.subspan(sequence.num_prompt()));
+
+  const int most_tokens = std::min(context_, sequence.max_length() - skipped + api::kMaxDraftTokens);
+  mirror.tokens.reserve(most_tokens);
+  const int start = std::min(mirror.certain, kExcerptStart);
+  mirror.tokens.assign(all.begin(), all.begin() + start);
+  mirror.tokens.insert(mirror.tokens.end(), all.begin() + start + skipped, all.end());
+  mirror.lease = PageLease(pool_, most_tokens, mirror.scope);
+  mirror.computed = mirror.lease.adopt(std::span(mirror.tokens).first(mirror.certain - 1), 0);
+  return true;
+}
+
+// Drops the rejected draft tokens and adds the sequence's new tokens.
+bool DraftModel::extend_mirror(Mirror& mirror, std::span<const api::TokenId> news) {
+  const int certain = mirror.certain + static_cast<int>(news.size());
+  if (!has_room_after(certain)) return false;
+  const auto right = std::ranges::mismatch(news, std::span(mirror.tokens).subspan(mirror.certain)).in1 - news.begin();
+  mirror.computed = std::min({mirror.computed, mirror.certain + static_cast<int>(right), certain - 1});
+  mirror.tokens.resize(std::exchange(mirror.certain, certain));
+  mirror.tokens.insert(mirror.tokens.end(), news.begin(), news.end());
+  mirror.shortlist.add_reply(news);
+  return true;
+}
+
+// The middle of a sequence is left out if it does not fit, or if prefilling it takes longer than it is likely to save.
+int DraftModel::tokens_to_skip(const Sequence& sequence, Seconds time_to_come) {
+  constexpr int kExcerpt = kExcerptStart + kExcerptEnd;
+  const int tokens = sequence.num_tokens();
+  // In a shorter context, the reply would soon need a new excerpt.
+  if (tokens <= kExcerpt || context_ < 2 * kExcerpt) return 0;
+  if (!has_room_after(tokens)) return tokens - kExcerpt;
+  const int cached = PageLease(pool_, tokens, sequence.job().scope).adopt(sequence.first(tokens - 1), 0);
+  const Seconds more_time =
+      cost_(StepShape().with(cached, tokens)) - cost_(StepShape().with(std::min(cached, kExcerptStart), kExcerpt));
+  return more_time > kSavingOfWholeText * time_to_come ? tokens - kExcerpt : 0;
 }
 
 // Whether the mirror has nearly caught up with its sequence now.
@@ -112,17 +152,20 @@ void DraftModel::draft_tokens(StepShape step, Seconds budget, const LatencyModel
   for (int round = 0; round < api::kMaxDraftTokens; ++round) {
     double more_tokens = 0;
     StepShape longer = step;
+    int64_t own_positions = 0;
     std::erase_if(drafting_, [&](const Drafting& each) {
       const auto [sequence, scorer] = each.target;
       const auto end = static_cast<int>(each.mirror->tokens.size());
-      if (end + 1 >= sequence->max_length() || each.mirror->lease.reach() < end) return true;
+      const int position = end + each.mirror->skipped();
+      if (position + 1 >= sequence->max_length() || each.mirror->lease.reach() < end) return true;
       each.mirror->lease.cover(end);
       more_tokens += scorer->chance_of_sample() * (round == 0 ? 1 : sequence->draft.chances[round - 1]);
-      longer = longer.with_draft(end);
+      longer = longer.with_draft(position);
+      own_positions += end;
       return false;
     });
     const Seconds time = spent + latency.cost()(step);
-    const Seconds own = cost_(StepShape::decodes(longer.rows - step.rows, longer.attended - step.attended));
+    const Seconds own = cost_(StepShape::decodes(longer.rows - step.rows, own_positions));
     const Seconds more_time = own + latency.cost()(longer) - latency.cost()(step);
     if (drafting_.empty() || time + more_time > budget) return;
     if (round > 0 && !Planner::draft_pays(tokens, time, more_tokens, more_time)) return;
@@ -152,7 +195,8 @@ void DraftModel::plan(Mirror& mirror, int end, int outputs) {
           .computed = std::exchange(mirror.computed, end),
           .outputs = outputs,
           .prompt_tokens = mirror.prompt_tokens,
-          .sampling = &mirror.sampling};
+          .sampling = &mirror.sampling,
+          .shortlist = mirror.shortlist.mask()};
   // The sequence's last token may be run again, if the sequence skips a step.
   const bool in_prefill = step.computed < mirror.prompt_tokens;
   mirror.lease.stage(step, mirror.certain - 1, in_prefill ? std::optional(mirror.prompt_tokens) : std::nullopt);
