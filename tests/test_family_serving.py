@@ -117,6 +117,15 @@ def test_a_control_token_may_lack_a_row_in_the_model_or_in_its_draft(miser, tmp_
             assert said(guessed) == said(plain)
 
 
+@pytest.mark.parametrize(("flags", "kind"), [([], "q4_0"), (["--draft-quant=q8_0"], "q8_0")])
+def test_a_draft_model_has_a_type_of_its_own(miser, tmp_path, flags, kind):
+    model, draft = (language_model(tmp_path / name) for name in ("model", "draft"))
+    with serving([miser, "serve", f"{MODEL}={model}", "--quant=none", "--draft", draft, *flags], tmp_path) as server:
+        assert server.await_log(r"loaded \S*draft in [^:]*: (\w+)") == kind
+        assert server.await_log(rf"loaded {MODEL} in [^:]*: (\w+)") in ("f32", "bf16")
+        assert said(ask(server, PROMPTS[0])) == said(ask(server, PROMPTS[0], speculate=False))
+
+
 def test_suppressed_tokens_are_never_sampled(miser, tmp_path):
     folder = language_model(tmp_path / "model")
     edit_json(folder / "generation_config.json", suppress_tokens=[*range(64), *range(65, 257), 258, 259, 9999])

@@ -103,8 +103,9 @@ Result<OpenedModel> open_draft(const text::Tokenizer& tokenizer, const Settings&
   return source;
 }
 
-// Its context may be shorter than the model's, and then it drafts only that far.
+// Its context may be shorter than the model's, and then it drafts from excerpts.
 Result<std::unique_ptr<model::Model>> load_draft(OpenedModel source, model::Options options, const Settings& settings) {
+  options.quant = weights::type_named(settings.text(kDraftQuant));
   options.context.reset();
   options.snapshot_memory.reset();
   options.kv_share *= kDraftKvShare;

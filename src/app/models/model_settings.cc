@@ -76,6 +76,7 @@ const SettingTable<runner::Options> kEngineTable = {
       .help = "Keep computed prompts and replies in the KV memory, and reuse them for prompts that begin alike."}},
     {MISER_FIELD(speculate), &kSpeculate},
     &kDraft,
+    &kDraftQuant,
     {MISER_FIELD(generic_tools),
      {.name = "generic-tools",
       .type = takes::toggle(),

@@ -38,6 +38,11 @@ inline constexpr Setting kDraft{.name = "draft",
                                     "A much smaller model with the same vocabulary, to draft with. Without it, drafts "
                                     "come only from the prompt, the prediction and earlier replies."};
 
+inline constexpr Setting kDraftQuant{.name = "draft-quant",
+                                     .type = kQuant.type,
+                                     .preset = "q4_0",
+                                     .help = "What a draft model's unquantised weights become as they load."};
+
 // What load_model() reads.
 SettingList model_settings();
 // What load_engine() reads: those, and the ones about prompts, caching and speculation.
