@@ -173,8 +173,8 @@ def draft(args: argparse.Namespace) -> None:
     prompts = read_prompts(args.prompts)
     print(SPEED_UP_HEADER)
     with served(args.miser, args.large, f"--draft={args.draft}") as server:
-        for category in ("mt_bench", "qa", "math_reasoning"):
-            pairs = [in_turns(server, [text], max_tokens=96) for text in spread_over(prompts[category], args.count)]
+        for category, texts in prompts.items():
+            pairs = [in_turns(server, [text], max_tokens=96) for text in spread_over(texts, args.count)]
             report_speed_up(f"{category}, with a draft model", pairs)
 
 
