@@ -81,6 +81,7 @@ const SettingTable<runner::Options> kEngineTable = {
       .help = "While the model is idle, prefill what a chat's next prompt will have before the new message."}},
     {MISER_FIELD(speculate), &kSpeculate},
     &kDraft,
+    &kDraftQuant,
     {MISER_FIELD(generic_tools),
      {.name = "generic-tools",
       .type = takes::toggle(),

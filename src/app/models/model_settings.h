@@ -39,6 +39,11 @@ inline constexpr Setting kDraft{.name = "draft",
                                     "draft with. Without it, drafts come from the prompt, the prediction, earlier "
                                     "replies and the model's MTP layer."};
 
+inline constexpr Setting kDraftQuant{.name = "draft-quant",
+                                     .type = kQuant.type,
+                                     .preset = "q4_0",
+                                     .help = "What a draft model's unquantised weights become as they load."};
+
 // What load_model() reads.
 SettingList model_settings();
 // What load_engine() reads: those, and the ones about prompts, caching and speculation.
