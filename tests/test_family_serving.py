@@ -51,7 +51,8 @@ def test_a_served_reply_is_the_same_batched_and_cached(serve, name):
         for _ in range(2):
             replies = list(pool.map(lambda prompt: ask(server, prompt), PROMPTS))
             assert [said(reply) for reply in replies] == alone
-        assert [cached(reply) for reply in replies] == [128 if name.startswith("qwen3.5") else 139] * 3
+        # The prompt's last page has no snapshot, or has left the window before the reply ended.
+        assert [cached(reply) for reply in replies] == [128 if name.startswith(("qwen3.5", "gemma")) else 139] * 3
 
 
 def schedule(build_dir, folder, jobs, *draft):

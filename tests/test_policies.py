@@ -149,7 +149,7 @@ def test_a_growing_conversation_stays_in_its_budget_and_in_the_prefix_cache(serv
         if reply.context["messages_dropped"] != last.context["messages_dropped"]:
             moves += 1
         else:
-            assert reply.timings["cache_n"] == last.usage.prompt_tokens // 32 * 32
+            assert reply.timings["cache_n"] == last.usage.prompt_tokens
     assert 3 <= moves <= 5
 
 

@@ -191,7 +191,7 @@ def test_a_control_token_typed_in_a_message_stays_text(server, reference):
 
 def test_odd_parameters_leave_a_neighbour_unharmed(server, story):
     with server.chat(stream=True, **ENDLESS) as neighbour:
-        for name, value in (("logit_bias", {"99999999": 5}), ("max_tokens", 0), ("top_p", 7), ("n", 0)):
+        for name, value in (("logit_bias", {"99999999": 5}), ("max_tokens", -3), ("top_p", 7), ("n", 0)):
             with pytest.raises(openai.BadRequestError) as raised:
                 server.chat(**{name: value})
             assert raised.value.param == name

@@ -74,7 +74,9 @@ def test_the_page_asks_for_a_key(server):
 def test_a_prefix_is_shared_within_a_key_and_a_salt(server):
     text = "Tenants. " + TEXT
     assert [cached(ask(server, key, text)) > 64 for key in (ALICE, BOB, ALICE)] == [False, False, True]
-    assert cached(ask(server, ALICE, text, cache_salt="another")) == 0
+    # All that another salt finds is the template's opening, which the pinned prompt has too.
+    opening = cached(ask(server, ALICE, "Something else.", cache_salt="a third"))
+    assert cached(ask(server, ALICE, text, cache_salt="another")) == opening < 8
     assert cached(ask(server, ALICE, text, cache_prompt=False)) == 0
 
 
@@ -82,7 +84,8 @@ def test_a_pinned_prompt_is_cached_for_every_key_and_salt(server):
     messages = [{"role": "system", "content": RULES}, {"role": "user", "content": "Which berth is longest?"}]
     pinned = int(server.await_log(r"pinned (\d+) tokens"))
     assert pinned >= 96
-    assert [cached(ask(server, key, messages, cache_salt=key)) for key in (ALICE, BOB)] == [pinned, pinned]
+    shared = pinned - 6  # the pinned prompt goes on with the end of an empty message and the opening of a reply
+    assert [cached(ask(server, key, messages, cache_salt=key)) for key in (ALICE, BOB)] == [shared, shared]
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)

@@ -1,8 +1,9 @@
 #include "engine/model/network.h"
 
-#include <algorithm>
-
 #include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
 #include <map>
 #include <tuple>
 #include "engine/weights/quantize.h"
