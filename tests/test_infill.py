@@ -68,4 +68,4 @@ def test_a_marker_in_the_code_stays_text_and_one_in_the_reply_ends_it(server, to
 def test_an_editor_can_fill_the_cache_and_choose_what_it_is_told(server):
     fields = {"input_prefix": "z" * 100, "response_fields": ["content", "timings/cache_n", "no/such"]}
     assert infill(server, n_predict=0, **fields)["content"] == ""
-    assert infill(server, n_predict=0, **fields) == {"content": "", "timings/cache_n": 128}
+    assert infill(server, n_predict=0, **fields) == {"content": "", "timings/cache_n": 133}

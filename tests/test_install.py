@@ -53,7 +53,7 @@ def test_the_package_does_too_and_names_its_libraries(build_dir, tmp_path):
     ("typed", "offered"),
     [
         (["se"], ["serve", "settings"]),
-        (["serve", "--no-pre"], ["--no-prefix-cache"]),
+        (["serve", "--no-pre"], ["--no-prefix-cache", "--no-prefill-next-turn"]),
         (["pull", "--"], ["--help", "--json"]),
         (["serve", "--quant", "q4"], ["q4_k", "q4_0"]),
         (["serve", "--device", "="], ["cpu", "cuda"]),

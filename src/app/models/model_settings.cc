@@ -36,7 +36,7 @@ constexpr Setting kDevice{.name = "device",
                           .preset = "cpu",
                           .help =
                               "Where language models run. cuda takes dense models, and needs a build with CUDA and an "
-                              "NVIDIA GPU. That back end has not yet run on a GPU."};
+                              "NVIDIA GPU."};
 
 const SettingTable<model::Options> kModelTable = {
     {MISER_FIELD(quant, weights::type_named), &kQuant},

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <utility>
 
 #include "core/base/check.h"
 #include "core/base/half.h"
@@ -31,6 +32,7 @@ struct Thread {
   uint64_t value = 0;
   std::array<uint32_t, 6> words = {};
   float* sums = nullptr;
+  bool has_awaited = false;
 };
 
 // They wait for the next block for ever, and so are never destroyed.
@@ -53,6 +55,7 @@ void add_thread() {
                   thread.scheduler = std::move(from);
                   while (kernel != nullptr) {
                     (*kernel)();
+                    MISER_CHECK(std::exchange(thread.has_awaited, false));
                     wait_at({Meeting::end});
                   }
                   return std::move(thread.scheduler);
@@ -133,6 +136,8 @@ void run_grid(dim3 blocks, unsigned threads, size_t shared_bytes, const std::fun
 }
 
 void* launch_memory() { return shared.data(); }
+
+void await_previous() { current->has_awaited = true; }
 
 void meet_block(int line) { wait_at({Meeting::block, line}); }
 

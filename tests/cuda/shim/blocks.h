@@ -26,6 +26,9 @@ void run_grid(dim3 blocks, unsigned threads, size_t shared_bytes, const std::fun
 
 inline int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 void* launch_memory();
+// A thread that ends without it aborts the program, since the next kernel could then overtake the one before.
+void await_previous();
+bool is_on_device(const void* data, size_t bytes);
 void meet_block(int line);
 // Returns every lane's value.
 const std::array<uint64_t, kWarp>& meet_warp(unsigned mask, uint64_t value, int line);

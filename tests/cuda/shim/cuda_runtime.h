@@ -45,10 +45,6 @@ inline void sincospif(float half_turns, float* sine, float* cosine) {
 }
 
 template <class T>
-T __ldg(const T* at) {
-  return *at;
-}
-template <class T>
 T __ldcs(const T* at) {
   return *at;
 }
@@ -97,10 +93,20 @@ struct cudaDeviceProp {
   int major, minor, multiProcessorCount, l2CacheSize;
 };
 
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
+
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   size_t dynamicSmemBytes;
   cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
 };
 
 const char* cudaGetErrorString(cudaError_t error);

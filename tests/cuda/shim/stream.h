@@ -25,8 +25,6 @@ namespace miser::shim {
 
 inline std::mutex mutex;
 
-bool is_on_device(const void* data, size_t bytes);
-
 // Counts an API call, and says whether it is the one to fail.
 inline bool fails(std::string_view name) {
   ++calls.counts[name];

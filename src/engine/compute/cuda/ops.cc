@@ -8,7 +8,7 @@ namespace {
 
 // Up to these many rows, miser's own kernel multiplies. cuBLAS reads floats where they lie, but codes would first have
 // to be written out and read again, which costs eight times the bytes of 4-bit weights.
-constexpr int kFewRowsOfFloats = 16;
+constexpr int kFewRowsOfFloats = 8;
 constexpr int kFewRowsOfCodes = 64;
 
 Columns part_of(Columns columns, int first, int width) {

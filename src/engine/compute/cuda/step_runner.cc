@@ -9,6 +9,8 @@ namespace {
 constexpr int kAttendingWarps = 8;        // that a multiprocessor has the registers for
 constexpr int64_t kSpareBytes = 1 << 20;  // for biases and bans
 
+bool overlaps_kernels(const Gpu& device) { return device.properties().major >= 9; }
+
 int splitting_warps(const Gpu& device) { return kAttendingWarps * device.properties().multiProcessorCount; }
 
 }  // namespace
@@ -68,7 +70,7 @@ OpLauncher StepRunner::launcher(const Extent& all, const Extent& outputs) const 
 }
 
 Extent StepRunner::extent_of(const RowSet& set) const {
-  Extent extent = {device_.stream(), set.count};
+  Extent extent = {device_.stream(), overlaps_kernels(device_), set.count};
   std::ranges::copy(set.tile_counts, extent.tiles);
   return extent;
 }
@@ -82,7 +84,7 @@ Status StepRunner::enqueue(std::span<const Op> ops, const Extent& all, const Ext
 // All at once, so that the engine's warming up pays for them, and no request does.
 Status StepRunner::capture_graphs(std::span<const Op> ops) {
   for (int index = 0; index < kGraphs && (1 << index) / 2 < most_rows_; ++index) {
-    Extent extent = {device_.stream(), 1 << index};
+    Extent extent = {device_.stream(), overlaps_kernels(device_), 1 << index};
     std::ranges::fill(extent.tiles, extent.rows);
     // Relaxed, since cuBLAS may load a kernel on its first use, and other models' threads go on working.
     MISER_CUDA(cudaStreamBeginCapture(device_.stream(), cudaStreamCaptureModeRelaxed));

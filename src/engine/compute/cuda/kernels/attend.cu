@@ -58,7 +58,7 @@ __device__ void score_page(const uint4* queries, const uint4* keys, int runs, fl
     uint4 loaded[kDimensions / 32][4] = {};
 #pragma unroll
     for (int i = 0; i < kDimensions / 8; ++i) {
-      if (first + i / 4 < runs) loaded[i / 4][i % 4] = __ldg(keys + (4 * first + i) * kLanes);
+      if (first + i / 4 < runs) loaded[i / 4][i % 4] = keys[(4 * first + i) * kLanes];
     }
 #pragma unroll
     for (int run = 0; run < kDimensions / 32; ++run) {
@@ -107,7 +107,7 @@ __device__ void add_values(const uint4* values, int dimensions, int written, con
   uint4 loaded[kDimensions / 8] = {};
 #pragma unroll
   for (int n = 0; n < kDimensions / 8; ++n) {
-    if (8 * n < dimensions) loaded[n] = __ldg(values + n * kLanes);
+    if (8 * n < dimensions) loaded[n] = values[n * kLanes];
   }
   const auto mask = [&](int j) { return written > 8 * j + 1 ? 0xffffffffU : written > 8 * j ? 0xffffU : 0U; };
 #pragma unroll
@@ -150,6 +150,7 @@ __device__ void store_slot(const Attend& op, const Division& division, const Slo
 
 template <int kDimensions>
 __global__ void __launch_bounds__(kAttendWarps* kLanes) attend_pages(Attend op, Division division) {
+  take_turn();
   int item = block_index() * warp_count() + warp_index();
   const auto take = [&](int count) {
     const int digit = item % count;
@@ -204,6 +205,7 @@ __global__ void __launch_bounds__(kAttendWarps* kLanes) attend_pages(Attend op, 
 // A block has 32 dimensions of one head of one row. Its warps take the splits in turns.
 __global__ void merge_splits(Attend op, Division division) {
   __shared__ float of_warps[kMergeWarps][kLanes];
+  take_turn();
   const int row = block_index();
   if (row >= op.set->count) return;
   const int head = static_cast<int>(blockIdx.y);

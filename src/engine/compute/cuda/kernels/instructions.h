@@ -42,6 +42,29 @@ __device__ inline void mma_f16(uint4 a, uint2 b, float (&sums)[4]) { MISER_MMA("
 __device__ inline void mma_bf16(uint4 a, uint2 b, float (&sums)[4]) { MISER_MMA("bf16"); }
 #undef MISER_MMA
 
+// From compute capability 9.0 on, a kernel may start while the one before it still runs (programmatic dependent
+// launch). So every thread calls await_previous() before it returns, and before it touches anything but weights and the
+// step's plan. What another kernel has written must not be read through the read-only cache, since such loads may be
+// moved before the wait.
+__device__ inline void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+__device__ inline void await_previous() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
+// Starts reading into the L2 cache. The address and the size are multiples of 16.
+__device__ inline void prefetch([[maybe_unused]] const void* data, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(data), "r"(bytes));
+#endif
+}
+
 // The shared memory that the launch asked for.
 __device__ inline uint4* launch_memory() {
   extern __shared__ uint4 memory[];

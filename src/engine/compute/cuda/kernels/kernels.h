@@ -9,6 +9,7 @@ namespace miser::compute::cuda {
 // What a launch is sized for. The step may have fewer rows and tiles.
 struct Extent {
   cudaStream_t stream = nullptr;
+  bool overlaps = false;  // the GPU can start a kernel before the one before it has ended
   int rows = 0;
   int tiles[kTileKinds] = {};
 };

@@ -12,6 +12,7 @@ namespace miser::compute::cuda {
 namespace {
 
 constexpr int kGroupTokens = 8;
+constexpr int kPrefetchedBytes = 32 << 10;  // of a tile. On an H200, 128 KB was slower than none
 
 // The sums of several groups need more registers than 16 warps leave to each.
 __host__ __device__ constexpr int most_warps(int groups) { return groups == 1 ? 16 : 8; }
@@ -23,11 +24,11 @@ __device__ uint4 load_inputs(const Staged& in, int token, int tokens, int first_
   if (token >= tokens || column >= in.stride) return {0, 0, 0, 0};
   const uint16_t* const at = in.data + int64_t{token} * in.stride + column;
   if constexpr (S::format().coding == Coding::split) {
-    const uint2 first = __ldg(reinterpret_cast<const uint2*>(at));
-    const uint2 second = __ldg(reinterpret_cast<const uint2*>(at + kBlockColumns / 2));
+    const uint2 first = *reinterpret_cast<const uint2*>(at);
+    const uint2 second = *reinterpret_cast<const uint2*>(at + kBlockColumns / 2);
     return {first.x, first.y, second.x, second.y};
   } else {
-    return __ldg(reinterpret_cast<const uint4*>(at));
+    return *reinterpret_cast<const uint4*>(at);
   }
 }
 
@@ -98,15 +99,32 @@ __device__ void store_group(const Multiply& op, const float (&sums)[2][4], const
   __syncthreads();
 }
 
+// Starts reading the block's first strips. Its first warp has a lane for each row of the two tiles.
+template <class S>
+__device__ void prefetch_tiles(const Weights& weights, const int (&tiles)[2]) {
+  const int lane = thread_index();
+  if (lane >= 2 * kTileRows) return;
+  const std::byte* const tile = weights.data + (lane < kTileRows ? tiles[0] : tiles[1]) * weights.tile_bytes();
+  const int bytes = min(static_cast<int>(weights.tile_bytes()), kPrefetchedBytes);
+  if constexpr (S::format().is_float()) {
+    prefetch(tile + lane % kTileRows * (weights.tile_bytes() / kTileRows), bytes / kTileRows);
+  } else if (lane % kTileRows == 0) {
+    prefetch(tile, bytes);
+  }
+}
+
 // Blocks that share weights are neighbours, so that the later one finds them in the cache.
 template <class S, int kGroups>
 __global__ void __launch_bounds__(most_warps(kGroups) * kLanes, 1) multiply_few(Multiply op, int passes) {
+  let_next_start();
   const int tokens = op.set->count;
   const int first_token = block_index() % passes * kGroups * kGroupTokens;
-  if (first_token >= tokens) return;
   const int index = block_index() / passes;
   const bool gated = op.store == Store::gate;
   const int tiles[2] = {gated ? index : 2 * index, gated ? index + parts_of(op.out.width, kTileRows) : 2 * index + 1};
+  if (first_token == 0) prefetch_tiles<S>(op.weights, tiles);
+  await_previous();
+  if (first_token >= tokens) return;
   const auto is_used = [&](int group) { return group == 0 || first_token + group * kGroupTokens < tokens; };
 
   float sums[kGroups][2][4] = {};
@@ -150,7 +168,7 @@ cudaError_t launch_multiply(const Multiply& op, const Extent& extent) {
 
 cudaError_t enqueue(const Multiply& op, const Extent& extent) {
   return with_strip(op.weights.format, [&]<class S>(std::type_identity<S>) {
-    constexpr int kMostGroups = S::format().is_float() ? 2 : 4;
+    constexpr int kMostGroups = S::format().is_float() ? 1 : 4;  // more rows of floats go to cuBLAS
     return extent.rows <= kGroupTokens ? launch_multiply<S, 1>(op, extent)
                                        : launch_multiply<S, kMostGroups>(op, extent);
   });

@@ -24,6 +24,7 @@ __device__ void rotate_head(const Rotate& op, int position, float* head) {
 
 __global__ void rotate_and_store(Rotate op) {
   __shared__ float heads[kRotateWarps][kLargestHead];
+  take_turn();
   const int size = op.pages.head_size;
   const int index = static_cast<int>(blockIdx.y) * kRotateWarps + warp_index();
   if (block_index() >= op.set->count || index * size >= op.qkv.width) return;

@@ -61,10 +61,12 @@ __device__ void normalize_run(const Normalize& op, int row, int first) {
 }
 
 __global__ void __launch_bounds__(1024) normalize_rows(Normalize op) {
+  take_turn();
   if (block_index() < op.set->count) normalize_run(op, block_index(), static_cast<int>(blockIdx.y) * op.norm.size);
 }
 
 __global__ void __launch_bounds__(1024) add_rows(Add op) {
+  take_turn();
   const int row = block_index();
   if (row >= op.set->count) return;
   float* const in = op.in.row(row);
@@ -80,6 +82,7 @@ __global__ void __launch_bounds__(1024) add_rows(Add op) {
 }
 
 __global__ void scale_rows(Scale op) {
+  take_turn();
   if (block_index() >= op.set->count) return;
   float* const values = op.values.row(block_index());
   map_own_columns(
@@ -87,6 +90,7 @@ __global__ void scale_rows(Scale op) {
 }
 
 __global__ void gate_rows(Gate op) {
+  take_turn();
   const int row = block_index();
   if (row >= op.set->count) return;
   map_own_columns(
@@ -101,6 +105,7 @@ __global__ void gate_rows(Gate op) {
 }
 
 __global__ void stage_rows(Stage op) {
+  take_turn();
   const int row = block_index();
   if (row >= op.set->count) return;
   map_own_columns(
@@ -110,6 +115,7 @@ __global__ void stage_rows(Stage op) {
 
 // Rows only move up, so a thread that takes its columns' rows in order overwrites none that is still needed.
 __global__ void keep_rows(KeepRows op) {
+  take_turn();
   for (int row = 0; row < op.set->count; ++row) {
     const int source = op.set->rows[row].source;
     if (source == row) continue;

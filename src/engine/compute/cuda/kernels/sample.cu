@@ -238,6 +238,7 @@ __device__ int choose(const Draw& draw, Candidates& candidates, uint64_t best_ke
 }
 
 __global__ void __launch_bounds__(1024) sample_rows(Sample op, SampleRoom room) {
+  take_turn();
   const int row = block_index();
   if (row >= op.step->outputs.count) return;
   const Draw& draw = op.step->draws[row];

@@ -19,7 +19,17 @@ cudaError_t launch(void (*kernel)(Arguments...), dim3 blocks, int warps, size_t 
   config.blockDim = dim3(warps * kLanes);
   config.dynamicSmemBytes = shared_bytes;
   config.stream = extent.stream;
+  cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &overlap;
+  config.numAttrs = extent.overlaps ? 1 : 0;
   return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+// How a kernel begins if it has nothing to do while the one before it ends.
+__device__ inline void take_turn() {
+  let_next_start();
+  await_previous();
 }
 
 __device__ inline int thread_index() { return static_cast<int>(threadIdx.x); }

@@ -10,6 +10,7 @@ constexpr int kUnpackWarps = 4;
 // Four threads have a strip's row.
 template <class S>
 __global__ void embed_rows(Embed op) {
+  take_turn();
   const int item = static_cast<int>(blockIdx.y) * thread_count() + thread_index();
   if (block_index() >= op.set->count || item / 4 >= op.table.strips()) return;
   const int token = op.set->rows[block_index()].token;
@@ -28,6 +29,7 @@ __global__ void embed_rows(Embed op) {
 // A warp has a strip.
 template <class S>
 __global__ void expand_tiles(Expand op) {
+  take_turn();
   const int strips = op.weights.strips();
   const int item = block_index() * warp_count() + warp_index();
   if (item >= op.tiles * strips) return;

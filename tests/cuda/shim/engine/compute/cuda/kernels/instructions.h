@@ -35,6 +35,13 @@ inline void mma_bf16(uint4 a, uint2 b, float (&sums)[4], int line = __builtin_LI
   shim::multiply_in_warp(false, {a.x, a.y, a.z, a.w, b.x, b.y}, sums, line);
 }
 
+inline void let_next_start() {}
+inline void await_previous() { shim::await_previous(); }
+
+inline void prefetch(const void* data, int bytes) {
+  if (!shim::is_on_device(data, bytes) || (reinterpret_cast<uintptr_t>(data) | bytes) % 16 != 0) __builtin_trap();
+}
+
 inline uint4* launch_memory() { return static_cast<uint4*>(shim::launch_memory()); }
 
 }  // namespace miser::compute::cuda
