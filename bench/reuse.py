@@ -87,9 +87,8 @@ def restart(args: argparse.Namespace) -> None:
     print(f"{args.tokens} tokens, {megabytes:.0f} MB of files")
     for column, start in enumerate(("cold", "from the page cache", "from the disk")):
         seconds = statistics.median(each[column] for each in rounds)
-        print(
-            f"| {start} | {1000 * seconds:.0f} ms | {statistics.median(each[0] / each[column] for each in rounds):.1f} |"
-        )
+        gain = statistics.median(each[0] / each[column] for each in rounds)
+        print(f"| {start} | {1000 * seconds:.0f} ms | {gain:.1f} |")
 
 
 def main() -> None:
