@@ -228,3 +228,10 @@ def test_a_cache_that_cannot_work_stops_the_start(miser, models, flags, cause, t
     command = [miser.resolve(), "serve", models["dense"], "--port=0", *flags]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, cwd=tmp_path)
     assert done.returncode != 0 and cause in done.stderr
+
+
+def test_a_configs_tilde_is_the_home_folder(miser, models, tmp_path):
+    (tmp_path / "miser.yaml").write_text("cache_dir: ~/prefixes\n")
+    command = [miser, "serve", models["dense"], "--config", tmp_path / "miser.yaml"]
+    with serving(command, tmp_path, os.environ | {"HOME": str(tmp_path)}):
+        assert (tmp_path / "prefixes").is_dir()
