@@ -79,6 +79,7 @@ Result<std::shared_ptr<PageFiles>> PageFiles::open(const std::string& folder, in
   }
   std::shared_ptr<PageFiles> files(new PageFiles(folder, most_bytes));
   MISER_TRY(files->make_room(0, Time::max()));
+  files->room_ = 0;  // how many bytes the free inodes hold shows only with a page's size
   return files;
 }
 
