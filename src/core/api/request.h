@@ -139,6 +139,9 @@ struct Request {
   std::function<bool(const Delta&)> may_hold;
   std::string verbatim;  // a route that gets `unknown` as its body; the reply's body is the one choice's text
 
+  // Whether all that it does is to fill the prefix cache.
+  bool only_prefills() const { return max_tokens == 0 && !prompt_logprobs; }
+
   // Whether `verbatim` is a route that embeds, ranks or classifies.
   bool relays_encoding() const {
     return verbatim == "/v1/embeddings" || verbatim == "/v1/rerank" || verbatim == "/v1/classify";

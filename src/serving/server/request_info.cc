@@ -59,7 +59,7 @@ RequestInfo request_info(const net::IncomingRequest& request, std::string_view r
 void describe(const wire::GenerationCall& call, RequestInfo& info) {
   const api::Request& request = call.requests.front();
   info.max_tokens = request.max_tokens;
-  info.only_prefills = request.max_tokens == 0 && !request.prompt_logprobs;
+  info.only_prefills = request.only_prefills();
   info.temperature = request.sampling.temperature;
   info.stream = call.form.stream;
   if (const auto* chat = std::get_if<api::Chat>(&request.prompt)) info.prompt = shape_of(*chat);

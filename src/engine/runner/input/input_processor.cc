@@ -132,7 +132,7 @@ Result<schedule::Job> InputProcessor::generation_job(const api::Envelope& envelo
   static std::atomic<uint64_t> private_scopes = 0;
   if (job.scope.empty() && request.choices > 1) job.scope = fmt::format("#{}", private_scopes++);
   job.max_tokens = std::max(1, request.max_tokens.value_or(limits_.context));  // the Reply drops an unwanted one
-  job.prefill_only = request.max_tokens == 0 && !request.prompt_logprobs;
+  job.prefill_only = request.only_prefills();
   job.may_stop = !request.ignore_eos && request.token_rules.min_tokens < job.max_tokens;
   MISER_ASSIGN(job.sampling, sampling_for(request));
   return job;

@@ -92,7 +92,7 @@ bool ResponseCache::is_cacheable(const api::Task& task) const {
   const api::SamplingOptions& sampling = request->sampling;
   const bool greedy = sampling.temperature ? *sampling.temperature == 0 : card().greedy;
   // The stored form of a reply has no place for a prompt's scores, and a hit would prefill nothing.
-  return request->choices > 0 && !request->prompt_logprobs && request->max_tokens != 0 && request->verbatim.empty() &&
+  return request->choices > 0 && !request->prompt_logprobs && !request->only_prefills() && request->verbatim.empty() &&
          (greedy || sampling.seed || sampled_);
 }
 
